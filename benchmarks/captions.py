@@ -9,8 +9,8 @@ import pyarrow as pa
 from benchmarks.works import Job, Work
 from input_pipeline import sources
 from input_pipeline.batches import Plan
-from input_pipeline.order import Order
-from input_pipeline.pairs import Pairs, PictureFiles
+from input_pipeline.dataset import ImageFiles, Pairs
+from input_pipeline.sampler import Sampler
 
 _SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
@@ -20,7 +20,7 @@ def plan(job: Job) -> Plan:
     pairs = real(job) if work.kind == "small" else made_up(job)
     if len(pairs) < work.batch:
         raise ValueError(f"{job.pairs} has {len(pairs)} pairs, fewer than a batch of {work.batch}.")
-    return Plan(pairs, Order(pairs.picture, work.batch, 0, by_picture=False), work.parts)
+    return Plan(pairs, Sampler(pairs.image, work.batch, 0, by_image=False), work.parts)
 
 
 def real(job: Job) -> Pairs:
@@ -47,4 +47,4 @@ def made_up(job: Job) -> Pairs:
         lengths = rng.choice(counts, job.calls * work.batch)
     words, rows = np.array(_words(work), object), np.arange(len(lengths))
     captions = pa.array(" ".join(words[rng.integers(len(words), size=length)]) for length in lengths)
-    return Pairs(PictureFiles("made up", ".", pa.array(map(str, rows)), 0), rows, captions, rows)
+    return Pairs(ImageFiles("made up", ".", pa.array(map(str, rows)), 0), rows, captions, rows)

@@ -33,7 +33,7 @@ def measure_loop(job: Job) -> list[Measurement]:
     """The first run fills the store and the compile cache. The second is measured, by its own metrics.jsonl."""
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     os.environ["JAX_PLATFORMS"] = "cpu"  # this process only writes files, and leaves the accelerator to the runs
-    from lit_jax.training import journal, monitor
+    from lit_jax.training import metrics_writer, monitor
 
     with tempfile.TemporaryDirectory() as name:
         folder, steps = Path(name), 4 * job.calls + monitor.WINDOW
@@ -42,24 +42,24 @@ def measure_loop(job: Job) -> list[Measurement]:
         for workdir in (folder / "cold", folder / "warm"):
             start = time.perf_counter()
             with subprocess.Popen([*MAIN, *flags, f"--workdir={workdir}"], env=environment, stdout=sys.stderr) as run:
-                while run.poll() is None and not journal.read(workdir):
+                while run.poll() is None and not metrics_writer.read(workdir):
                     time.sleep(0.05)
                 first_step = time.perf_counter() - start
             if run.returncode:
                 raise RuntimeError("The run failed.")
-        rates = [line["pairs_per_second"] for line in journal.read(workdir)][monitor.WINDOW : -monitor.LAG]
+        rates = [line["pairs_per_second"] for line in metrics_writer.read(workdir)][monitor.WINDOW : -monitor.LAG]
     return [Measurement(job.work.batch / statistics.harmonic_mean(rates), first_step=first_step)]
 
 
 def _prepare(job: Job, folder: Path) -> list[str]:
-    """A model of the work's size with random weights, and a table of as many small pictures as a batch has pairs."""
+    """A model of the work's size with random weights, and a table of as many small images as a batch has pairs."""
     from benchmarks import ours
     from lit_jax.formats import model_folder
-    from lit_jax.training import assemble
+    from lit_jax.training import initial_model
 
-    work = dataclasses.replace(job.work, pixels=job.work.patch)  # the store hides the picture's size
+    work = dataclasses.replace(job.work, pixels=job.work.patch)  # the store hides the image's size
     pairs = captions.made_up(job)
-    model_folder.write(assemble.assemble(ours.configure(work, str(folder)), pairs), folder / "start")
+    model_folder.write(initial_model.assemble(ours.configure(work, str(folder)), pairs), folder / "start")
     for number in range(len(pairs)):
         Image.effect_noise((work.pixels, work.pixels), 64).save(folder / f"{number}.png")
     rows = (f"{number}.png\t{caption}\n" for number, caption in enumerate(pairs.captions.to_pylist()))

@@ -24,17 +24,19 @@ from typing import Any
 import numpy as np
 
 from benchmarks import synthetic
-from input_pipeline import columns, sources, vocabulary
+from input_pipeline import sources
 from input_pipeline.augment import Augmentation
 from input_pipeline.batches import Feed, LiveImages, Plan, StoredImages, Texts, batches
+from input_pipeline.dataset import ImageFiles, Pairs
+from input_pipeline.embeddings.store import Store
 from input_pipeline.images import Preprocessing
-from input_pipeline.order import Order
-from input_pipeline.pairs import Pairs, PictureFiles
-from input_pipeline.store import Store
-from input_pipeline.tokenizer import Framing, Tokenizer
+from input_pipeline.io import columns
+from input_pipeline.sampler import Sampler
+from input_pipeline.text import vocabulary
+from input_pipeline.text.tokenizer import Framing, Tokenizer
 
 Figures = dict[str, float]
-Pass = Callable[[], Iterable[int]]  # over all the pictures, giving the size of each batch
+Pass = Callable[[], Iterable[int]]  # over all the images, giving the size of each batch
 
 STEPS = 32  # of 32,768 pairs: one whole window of the order
 JPEG_BATCH, PASSES, CROPS = 32, 7, ("centre", "random")
@@ -52,11 +54,11 @@ def main() -> None:
     if scale:
         print(_table(scale), f"\n\nLooking at picture files: {measure_files(arguments.folder):,.0f} a second.\n")
     if arguments.jpegs:
-        print(_table(measure_loading(_jpeg_table(arguments.folder, arguments.jpegs, arguments.pictures), cores)))
+        print(_table(measure_loading(_jpeg_table(arguments.folder, arguments.jpegs, arguments.images), cores)))
 
 
 def measure_scale(folder: Path, batch: int) -> Figures:
-    """What a run does from its start to its 32nd batch, less looking at each picture's file."""
+    """What a run does from its start to its 32nd batch, less looking at each image's file."""
     figures: Figures = {}
 
     def timed(name: str, work: Callable[[], Any]) -> Any:
@@ -67,12 +69,12 @@ def measure_scale(folder: Path, batch: int) -> Figures:
 
     def open_store() -> Store:
         store = Store(folder / "store", synthetic.PROVENANCE)
-        assert (store.find(pairs.pictures.identities) >= 0).all()
+        assert (store.find(pairs.images.identities) >= 0).all()
         return store
 
     _evict(folder)
     pairs = timed("open the table, cold", lambda: sources.read_pairs(str(folder / "pairs.csv"), sources.Options()))
-    pairs.pictures.identities = np.asarray(np.load(folder / "identities.npy", "r"))
+    pairs.images.identities = np.asarray(np.load(folder / "identities.npy", "r"))
     timed("digest it", pairs.digest)
     texts = timed("tokenise it", lambda: Texts(_plan(pairs, batch), _tokenizer(folder / "vocab.txt")))
     timed("open the store and find every picture, cold", open_store)
@@ -81,7 +83,7 @@ def measure_scale(folder: Path, batch: int) -> Figures:
         texts.plan = plan = _plan(pairs, batch)  # a new order, which has nothing cached
         fed = batches(plan, range(STEPS), Feed(StoredImages(store), texts))
         if state == "warm":
-            next(fed)  # which looks every picture up, once for the whole run
+            next(fed)  # which looks every image up, once for the whole run
         figures[f"tokenised pairs/s, {state} store"] = _rate(len(each.valid) for each in fed)
     return figures
 
@@ -92,12 +94,12 @@ def measure_files(folder: Path, count: int = 100_000) -> float:
         for name in names:
             (folder / "files" / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / "files" / name).touch()
-    pictures = PictureFiles("files", str(folder / "files"), columns.as_text(names), 0)
-    return _rate(len(each.identities) for each in [pictures])
+    images = ImageFiles("files", str(folder / "files"), columns.as_text(names), 0)
+    return _rate(len(each.identities) for each in [images])
 
 
 def measure_loading(table: Path, cores: list[int]) -> dict[str, Figures]:
-    """Median pictures a second. The loaders take turns, so that a machine whose speed drifts favours none."""
+    """Median images a second. The loaders take turns, so that a machine whose speed drifts favours none."""
     with contextlib.ExitStack() as stack:
         sides = {
             f"{side}, {count} core{'s' * (count > 1)}": (stack.enter_context(_process_on(cores[:count])), loader)
@@ -140,7 +142,7 @@ def _open_clip(table: Path, crop: str) -> Pass:
 
 
 def _plan(pairs: Pairs, batch: int) -> Plan:
-    return Plan(pairs, Order(pairs.picture, batch, 0, by_picture=False))
+    return Plan(pairs, Sampler(pairs.image, batch, 0, by_image=False))
 
 
 def _tokenizer(path: Path) -> Tokenizer:
@@ -213,7 +215,7 @@ def _arguments() -> argparse.Namespace:
     if not re.fullmatch(r"(\d+(,\d+)*)?", arguments.rows):
         parser.error("--rows is a list of numbers, such as 1000000,10000000.")
     arguments.rows = [int(rows) for rows in arguments.rows.split(",") if rows]
-    if min(arguments.rows, default=arguments.batch) < arguments.batch or arguments.pictures < JPEG_BATCH:
+    if min(arguments.rows, default=arguments.batch) < arguments.batch or arguments.images < JPEG_BATCH:
         parser.error(f"--rows must be at least --batch, and --pictures at least {JPEG_BATCH}.")
     if folder := arguments.jpegs:
         arguments.jpegs = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))

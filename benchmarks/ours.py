@@ -15,12 +15,13 @@ from benchmarks import captions
 from benchmarks.timing import Measurement, Step, medians
 from benchmarks.works import WIDTHS, Job, Work
 from input_pipeline.batches import Batch, Feed, Plan, Texts, batches
-from input_pipeline.store import Store
+from input_pipeline.embeddings.store import Store
 from lit_jax import inference, losses, sharding
 from lit_jax.config import Config, build, recipe
 from lit_jax.formats import Bundle
 from lit_jax.models.layers import Compute, unit_length
-from lit_jax.training import assemble, cost, locking, precompute
+from lit_jax.planning import cost
+from lit_jax.training import initial_model, locked_towers, precompute
 from lit_jax.training.step import Frozen, Trainer
 
 STEPS = 1000  # of the schedules; only the first few are run
@@ -37,7 +38,7 @@ def _train(job: Job, mesh: Mesh) -> list[Measurement]:
     work, plan = job.work, captions.plan(job)
     with tempfile.TemporaryDirectory() as folder:
         config = configure(work, folder)
-        model = assemble.assemble(config, plan.pairs)
+        model = initial_model.assemble(config, plan.pairs)
     if work.kind == "psd":
         configs = [build(config, {"loss.name": "psd"}), config]
     elif work.kind == "clip":
@@ -45,7 +46,7 @@ def _train(job: Job, mesh: Mesh) -> list[Measurement]:
     else:  # a random tower, locked, is of no use except here
         configs = [dataclasses.replace(config, locking="Lu")]
     trainers = [Trainer(each, STEPS, mesh, model.spec) for each in configs]
-    trained, locked = locking.split(configs[0], model.spec, model.weights)
+    trained, locked = locked_towers.split(configs[0], model.spec, model.weights)
     frozen = sharding.replicate(Frozen(locked if work.kind == "live" else {}, {}), mesh)
     state = trainers[0].initial_state(trained)  # shared by the trainers, to halve the memory
     fed = [sharding.distribute(batch, mesh) for batch in _batches(job, plan, model)]
@@ -73,7 +74,7 @@ def _train(job: Job, mesh: Mesh) -> list[Measurement]:
 
 def _embed(job: Job, mesh: Mesh) -> list[Measurement]:
     with tempfile.TemporaryDirectory() as folder:
-        tower = assemble.image_tower(configure(job.work, folder), None)
+        tower = initial_model.image_tower(configure(job.work, folder), None)
     weights, pixels = sharding.replicate(tower.weights, mesh), sharding.distribute(_pixels(job.work), mesh)
     # What `ImageEncoder` calls, without its copies to and from the device.
     return _time(job, [inference._image_features.trace(tower.spec, weights, pixels, Compute.choose())], weights, pixels)
@@ -84,16 +85,16 @@ def _files(job: Job, mesh: Mesh) -> list[Measurement]:
     work, pairs = job.work, captions.real(job)
     tiny_text = {"locking": "Lu", "text.variant": "Ti", "text.depth": 1, "text.tokenizer": "wordpiece"}
     config = build(recipe("lit_small"), tiny_text | {"image.size": work.pixels})
-    model = inference.Model(assemble.assemble(config, pairs), Compute.choose(), mesh)
-    chosen = np.arange(work.batch) % len(pairs.pictures)
+    model = inference.Model(initial_model.assemble(config, pairs), Compute.choose(), mesh)
+    chosen = np.arange(work.batch) % len(pairs.images)
 
     def fill(_: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             store = Store(Path(folder), provenance)
-            precompute.fill(store, model.bundle.image, [(pairs.pictures, chosen)], config, mesh)
+            precompute.fill(store, model.bundle.image, [(pairs.images, chosen)], config, mesh)
 
     provenance = precompute.open_store(config, Path("unused"), model.bundle.image).provenance
-    step = fill if work.kind == "fill" else lambda _: model.encode_images(map(pairs.pictures.open, chosen))
+    step = fill if work.kind == "fill" else lambda _: model.encode_images(map(pairs.images.open, chosen))
     return list(map(Measurement, medians(job, lambda _: None, step)))
 
 

@@ -94,7 +94,7 @@ def _scratch(job: Job) -> Step:
 def _files(job: Job) -> Step:
     from transformers import AutoImageProcessor, AutoModel
 
-    work, pictures = job.work, captions.real(job).pictures
+    work, images = job.work, captions.real(job).images
     square = {"height": work.pixels, "width": work.pixels}
     processor = AutoImageProcessor.from_pretrained(DINO, size=square, do_center_crop=False)
     with torch.device("cpu"):  # loading straight onto a GPU would need Accelerate
@@ -105,7 +105,7 @@ def _files(job: Job) -> Step:
     @torch.inference_mode()
     def step(_: int) -> None:
         for first in range(0, work.batch, size):
-            opened = [Image.open(pictures.open(i % len(pictures))) for i in range(first, min(first + size, work.batch))]
+            opened = [Image.open(images.open(i % len(images))) for i in range(first, min(first + size, work.batch))]
             tower(processor(opened, return_tensors="pt")["pixel_values"].to(model.device)).cpu()
 
     return step
@@ -137,7 +137,7 @@ def _small(job: Job) -> Step:
     images, labels = torch.randn(work.batch, work.width), torch.arange(work.batch)
 
     def batch(call: int) -> tuple[Tensor, Tensor]:
-        texts = plan.pairs.captions.take(plan.order(call).pair).to_pylist()
+        texts = plan.pairs.captions.take(plan.sampler(call).pair).to_pylist()
         tokens = tokenizer(texts, padding="longest", truncation=True, max_length=work.tokens)
         return torch.tensor(tokens["input_ids"]), torch.tensor(tokens["attention_mask"])
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.timing import Measurement
 from benchmarks.worker import Outcome
 from benchmarks.works import Work
-from input_pipeline.tf import cores
+from input_pipeline.io.tf import cores
 
 Sides = dict[str, Outcome]  # "ours", and what it is compared with
 

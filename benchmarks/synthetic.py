@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from input_pipeline import columns
-from input_pipeline.store import Provenance, Store
+from input_pipeline.embeddings.store import Provenance, Store
+from input_pipeline.io import columns
 
 WIDTH = 768
 PROVENANCE = Provenance("synthetic", {}, {}, WIDTH, "float16")
@@ -18,7 +18,7 @@ _SYLLABLES = ["".join(letters) for letters in itertools.product("bcdfghklmnprstv
 
 
 def write(folder: Path, rows: int) -> None:
-    """pairs.csv, vocab.txt, store/ and identities.npy, which stands in for the pictures' files."""
+    """pairs.csv, vocab.txt, store/ and identities.npy, which stands in for the images' files."""
     if (folder / "identities.npy").exists():
         return
     shutil.rmtree(folder / "store", ignore_errors=True)

@@ -18,7 +18,8 @@ from benchmarks import ours
 from benchmarks.works import SHAPES, Work
 from lit_jax import losses, sharding
 from lit_jax.config import build
-from lit_jax.training import cost, fitting
+from lit_jax.planning import cost
+from lit_jax.training import fitting
 
 WORKS = ("A", "B", "C", "C_million", "E", "G", "psd")
 H100 = """
@@ -60,7 +61,7 @@ def _trace(work: Work, mesh: Mesh) -> jax.stages.Traced:
         changes = {"live": {"data.store": "off"}, "psd": {"loss.name": "psd"}}.get(work.kind, {})
         config = build(ours.configure(work, folder), changes)
         locking = "Lu" if work.kind in ("live", "stored") else "uu"
-        return fitting.Sketch(dataclasses.replace(config, locking=locking), mesh).traced
+        return fitting.AbstractStep(dataclasses.replace(config, locking=locking), mesh).traced
 
 
 def _moved(program: str) -> int | None:

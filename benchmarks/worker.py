@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.timing import Measurement
 from benchmarks.works import Job, Work
-from lit_jax.memory import keep_freed_memory
+from lit_jax.runtime.allocator import keep_freed_memory
 
 Outcome = Measurement | str  # or why there is none
 
@@ -59,7 +59,7 @@ def _answer(request: dict[str, Any] | str | None) -> Any:
         import jax
 
         from lit_jax.models.layers import Compute
-        from lit_jax.training import hardware
+        from lit_jax.planning import hardware
 
         return jax.default_backend(), jax.devices()[0].device_kind, hardware.local_flops(Compute.choose().dtype)
     if isinstance(request, str):

@@ -1,4 +1,4 @@
-"""Random changes to training pictures. All randomness comes from the generator that is passed in."""
+"""Random changes to training images. All randomness comes from the generator that is passed in."""
 
 import dataclasses
 import math
@@ -7,14 +7,14 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from input_pipeline.images import Picture, Pixels, Preprocessing, decode
+from input_pipeline.images import ImageLike, Pixels, Preprocessing, decode
 
 _GREY = (128, 128, 128)
 
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
-    """Random resized crop, then flip, then RandAugment. With the defaults, a picture is only preprocessed."""
+    """Random resized crop, then flip, then RandAugment. With the defaults, an image is only preprocessed."""
 
     min_crop_area: float | None = None
     flip: bool = False
@@ -24,7 +24,7 @@ class Augmentation:
     def __bool__(self) -> bool:
         return self.min_crop_area is not None or self.flip or self.randaugment_ops > 0
 
-    def __call__(self, picture: Picture, preprocessing: Preprocessing, rng: np.random.Generator) -> Pixels:
+    def __call__(self, picture: ImageLike, preprocessing: Preprocessing, rng: np.random.Generator) -> Pixels:
         if not self:
             return preprocessing(picture)
         if self.min_crop_area is None:
@@ -41,14 +41,14 @@ class Augmentation:
 
 
 def random_box(width: int, height: int, min_area: float, rng: np.random.Generator) -> tuple[float, float, float, float]:
-    """The Inception crop: `min_area` to all of the picture, at an aspect of 3/4 to 4/3."""
+    """The Inception crop: `min_area` to all of the image, at an aspect of 3/4 to 4/3."""
     for _ in range(10):
         area = width * height * rng.uniform(min_area, 1)
         aspect = (4 / 3) ** rng.uniform(-1, 1)
         across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
         if across <= width and down <= height:
             break
-    else:  # no such box fits a picture of this shape
+    else:  # no such box fits an image of this shape
         across, down = min(width, height * 4 / 3), min(height, width * 4 / 3)
     left, top = rng.uniform(0, width - across), rng.uniform(0, height - down)
     return left, top, min(left + across, width), min(top + down, height)

@@ -10,16 +10,17 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
-from input_pipeline import columns, packing, yfcc
 from input_pipeline.augment import Augmentation
-from input_pipeline.cutting import cut_all
-from input_pipeline.graph_cutting import cut_in_graph
+from input_pipeline.dataset import Pairs
+from input_pipeline.embeddings.store import Store
 from input_pipeline.images import Pixels, Preprocessing
+from input_pipeline.io import columns
 from input_pipeline.loader import load_batches
-from input_pipeline.order import MixedOrder, Order, Purpose, generator
-from input_pipeline.pairs import Pairs
-from input_pipeline.store import Store
-from input_pipeline.tokenizer import Tokenizer, Tokens
+from input_pipeline.sampler import MixtureSampler, Purpose, Sampler, generator
+from input_pipeline.text import packing, yfcc
+from input_pipeline.text.corpus import tokenize_all
+from input_pipeline.text.tf_corpus import tokenize_in_graph
+from input_pipeline.text.tokenizer import Tokenizer, Tokens
 
 Images = Shaped[np.ndarray, "batch ..."]  # uint8 pixels, or stored embeddings
 Readable = Bool[np.ndarray, " batch"]
@@ -44,7 +45,7 @@ class Batch(NamedTuple):
     group: Int[np.ndarray, " batch"]
     example: Int[np.ndarray, " batch"]
     epoch: Int[np.ndarray, " batch"]
-    has_text: Bool[np.ndarray, "batch texts"] | None = None  # None: every picture has the one
+    has_text: Bool[np.ndarray, "batch texts"] | None = None  # None: every image has the one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,38 +53,38 @@ class Plan:
     """Which pairs make each step, and which of them are this host's."""
 
     pairs: Pairs
-    order: Order | MixedOrder
+    sampler: Sampler | MixtureSampler
     parts: int = 1  # microbatches in a global batch, over all devices
     host: int = 0
     hosts: int = 1
-    joint: bool = False  # a YFCC picture comes with its title, description and tags, and not with one of them
+    joint: bool = False  # a YFCC image comes with its title, description and tags, and not with one of them
 
     def mine(self, count: int) -> slice:
         return slice(count * self.host // self.hosts, count * (self.host + 1) // self.hosts)
 
     @property
     def rows(self) -> slice:
-        return self.mine(self.order.batch_size)
+        return self.mine(self.sampler.batch_size)
 
-    def pictures(self, step: int) -> Int[np.ndarray, " rows"]:
-        return self.pairs.picture[self.order(step).pair[self.rows]]
+    def images(self, step: int) -> Int[np.ndarray, " rows"]:
+        return self.pairs.image[self.sampler(step).pair[self.rows]]
 
     def texts(self, step: int) -> Int[np.ndarray, "batch texts"]:
-        """For the global batch, the pairs whose captions go with each picture. -1 is a text that it lacks."""
-        drawn = self.order(step).pair
+        """For the global batch, the pairs whose captions go with each image. -1 is a text that it lacks."""
+        drawn = self.sampler(step).pair
         if not self.joint or self.pairs.kinds is None or (plain := self.pairs.kinds[drawn] < 0).all():
             return drawn[:, None]
-        texts = self._by_kind[self.pairs.picture[drawn]]
+        texts = self._by_kind[self.pairs.image[drawn]]
         texts[plain] = -1
         texts[plain, 0] = drawn[plain]
         return texts
 
     @functools.cached_property
-    def _by_kind(self) -> Int[np.ndarray, "pictures texts"]:
-        table = np.full((len(self.pairs.pictures), len(yfcc.KINDS)), -1, np.int32)
+    def _by_kind(self) -> Int[np.ndarray, "images texts"]:
+        table = np.full((len(self.pairs.images), len(yfcc.KINDS)), -1, np.int32)
         for kind in yfcc.KINDS:
             pairs = np.flatnonzero(self.pairs.kinds == kind)
-            table[self.pairs.picture[pairs], kind] = pairs
+            table[self.pairs.image[pairs], kind] = pairs
         return table
 
 
@@ -92,10 +93,10 @@ class StoredImages:
     store: Store
 
     def __call__(self, plan: Plan, steps: range) -> Iterator[tuple[Images, Readable]]:
-        row_of = self.store.find(plan.pairs.pictures.identities)
+        row_of = self.store.find(plan.pairs.images.identities)
 
         def read(step: int) -> tuple[Images, Readable]:
-            rows = row_of[plan.pictures(step)]
+            rows = row_of[plan.images(step)]
             return self.store.read(rows), rows >= 0
 
         with ThreadPoolExecutor(1) as thread:  # a step ahead, so that reading goes on while the texts are packed
@@ -113,17 +114,17 @@ class LiveImages:
     augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
 
     def __call__(self, plan: Plan, steps: range) -> Iterator[tuple[Images, Readable]]:
-        pictures, count = plan.pairs.pictures, plan.order.batch_size // plan.hosts
-        drawn = functools.lru_cache(8)(plan.pictures)
+        images, count = plan.pairs.images, plan.sampler.batch_size // plan.hosts
+        drawn = functools.lru_cache(8)(plan.images)
 
         def load(index: int) -> Pixels:
             step, row = steps[index // count], index % count
-            rng = generator(plan.order.seed, Purpose.AUGMENTATION, step, plan.rows.start + row)
-            return self.augmentation(pictures.open(drawn(step)[row]), self.preprocessing, rng)
+            rng = generator(plan.sampler.seed, Purpose.AUGMENTATION, step, plan.rows.start + row)
+            return self.augmentation(images.open(drawn(step)[row]), self.preprocessing, rng)
 
         loaded = load_batches(load, len(steps) * count, count, self.preprocessing.size)
         for step, (pixels, faults) in zip(steps, loaded, strict=True):
-            yield pixels, pictures.unreadable.sift(drawn(step), faults)
+            yield pixels, images.unreadable.sift(drawn(step), faults)
 
 
 class Texts:
@@ -131,7 +132,7 @@ class Texts:
 
     def __init__(self, plan: Plan, tokenizer: Tokenizer, random_windows: bool = False) -> None:
         self.plan, self.tokenizer, self.random_windows = plan, tokenizer, random_windows
-        self.pieces = (cut_in_graph if plan.pairs.in_graph else cut_all)(tokenizer, plan.pairs.captions)
+        self.pieces = (tokenize_in_graph if plan.pairs.in_graph else tokenize_all)(tokenizer, plan.pairs.captions)
         counts = np.diff(self.pieces.offsets[:-1])
         self.histogram = np.bincount(counts)  # of the captions' lengths in pieces
         self.truncated = float(self.histogram[tokenizer.framing.room + 1 :].sum() / len(counts))
@@ -152,7 +153,7 @@ class Texts:
 
     def __call__(self, step: int) -> list[packing.PackedText]:
         plan, texts = self.plan, self.plan.texts(step).T
-        shifts = generator(plan.order.seed, Purpose.SUBSEQUENCE, step).random(texts.shape)
+        shifts = generator(plan.sampler.seed, Purpose.SUBSEQUENCE, step).random(texts.shape)
         return [
             packing.pack_parts(
                 self._frame(pairs, shifts[place] if self.random_windows else None),
@@ -167,8 +168,8 @@ class Texts:
         return self.tokenizer.frame(self.pieces, np.where(pairs < 0, len(self.plan.pairs), pairs), shift)
 
     def _typical_parts(self) -> list[Int[np.ndarray, "rows texts"]]:
-        plan, size = self.plan, self.plan.order.batch_size // self.plan.parts
-        if isinstance(plan.order, MixedOrder) or plan.joint:
+        plan, size = self.plan, self.plan.sampler.batch_size // self.plan.parts
+        if isinstance(plan.sampler, MixtureSampler) or plan.joint:
             return [plan.texts(step)[:size] for step in range(64)]
         rng = generator(0, Purpose.SAMPLE)  # not the run's seed, so that seeds share a compilation
         return [rng.choice(len(plan.pairs), size, replace=False)[:, None] for _ in range(64)]
@@ -186,12 +187,12 @@ def batches(plan: Plan, steps: range, student: Feed, teacher: Feed | None = None
     for step, images in zip(steps, zip(*(feed.images(plan, steps) for feed in feeds), strict=True), strict=True):
         texts = [feed.texts(step) for feed in feeds]
         inputs = [Inputs(image, text, tuple(more)) for (image, _), (text, *more) in zip(images, texts, strict=True)]
-        pair, example, epoch = (column[plan.rows] for column in plan.order(step))
+        pair, example, epoch = (column[plan.rows] for column in plan.sampler(step))
         yield Batch(
             student=inputs[0],
             teacher=None if teacher is None else inputs[1],
             valid=np.all([readable for _, readable in images], axis=0),
-            group=plan.pairs.group[plan.pairs.picture[pair]].astype(np.int32),
+            group=plan.pairs.group[plan.pairs.image[pair]].astype(np.int32),
             example=example.astype(np.int32),
             epoch=epoch.astype(np.int32),
             has_text=plan.texts(step)[plan.rows] >= 0 if inputs[0].more_texts else None,

@@ -18,7 +18,7 @@ class BucketError(InputError, OSError):
 
 
 class Unreadable:
-    """Names and counts a source's unreadable pictures, and stops the run when they pass a share of it."""
+    """Names and counts a source's unreadable images, and stops the run when they pass a share of it."""
 
     NAMED = 20  # a wrong base folder would otherwise print millions of lines
 
@@ -26,10 +26,10 @@ class Unreadable:
         self.source, self.total, self.limit = source, total, limit
         self.reasons: dict[int, str] = {}
 
-    def add(self, picture: int, reason: str) -> None:
-        if picture in self.reasons:
+    def add(self, image: int, reason: str) -> None:
+        if image in self.reasons:
             return
-        self.reasons[picture] = reason
+        self.reasons[image] = reason
         if len(self.reasons) > self.limit * self.total or len(self.reasons) == self.total:
             raise InputError(
                 f"More than {self.limit * 100:g}% of the {self.total:,} pictures of {self.source} cannot be read. "
@@ -39,9 +39,9 @@ class Unreadable:
         if len(self.reasons) <= self.NAMED:
             log.warning("Leaving out %s.", reason)
 
-    def sift(self, pictures: Iterable[int], faults: Sequence[str]) -> Bool[np.ndarray, " pictures"]:
-        """Notes the faults of a loaded batch, and says which of its pictures have none."""
-        for picture, fault in zip(pictures, faults, strict=True):
+    def sift(self, images: Iterable[int], faults: Sequence[str]) -> Bool[np.ndarray, " images"]:
+        """Notes the faults of a loaded batch, and says which of its images have none."""
+        for image, fault in zip(images, faults, strict=True):
             if fault:
-                self.add(int(picture), fault)
+                self.add(int(image), fault)
         return np.array([not fault for fault in faults])

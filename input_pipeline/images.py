@@ -17,13 +17,13 @@ SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", "
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _WHITE = (255, 255, 255)
 
-Picture = str | os.PathLike[str] | IO[bytes] | Image.Image | np.ndarray
+ImageLike = str | os.PathLike[str] | IO[bytes] | Image.Image | np.ndarray
 Pixels = UInt8[np.ndarray, "size size 3"]
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
 
 
-def decode(picture: Picture) -> Image.Image:
+def decode(picture: ImageLike) -> Image.Image:
     """Upright 8-bit RGB, told by content, not by suffix. Transparency goes on white."""
     if isinstance(picture, np.ndarray):
         if picture.dtype != np.uint8 or picture.ndim < 2 or picture.shape[2:] not in ((), (3,), (4,)):
@@ -55,7 +55,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """How a picture becomes a square of bytes. The tower normalises them, so that only uint8 crosses to the device."""
+    """How an image becomes a square of bytes. The tower normalises them, so that only uint8 crosses to the device."""
 
     size: int
     resize: Literal["squash", "crop", "pad"] = "squash"
@@ -66,7 +66,7 @@ class Preprocessing:
     def filter(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
 
-    def __call__(self, picture: Picture) -> Pixels:
+    def __call__(self, picture: ImageLike) -> Pixels:
         image = decode(picture)
         if self.resize == "crop":
             return np.asarray(self._crop(image))

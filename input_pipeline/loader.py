@@ -1,4 +1,4 @@
-"""Pictures decoded in parallel, in a fixed order, ahead of their use."""
+"""Images decoded in parallel, in a fixed order, ahead of their use."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ from jaxtyping import UInt8
 
 from input_pipeline.errors import BucketError, InputError
 from input_pipeline.images import Pixels
-from input_pipeline.tf import cores, map_on_all_cores, tensorflow
+from input_pipeline.io.tf import cores, map_on_all_cores, tensorflow
 
 Load = Callable[[int], Pixels]
 

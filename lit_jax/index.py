@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Float, Int
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 
 FORMAT_VERSION = 1
 CHUNK = 8192  # rows

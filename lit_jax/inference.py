@@ -1,4 +1,4 @@
-"""Using a model: pictures and texts of any number -> embeddings. Needs no TensorFlow."""
+"""Using a model: images and texts of any number -> embeddings. Needs no TensorFlow."""
 
 import functools
 import logging
@@ -12,10 +12,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 from PIL import Image
 
-from input_pipeline import loader, packing
+from input_pipeline import loader
 from input_pipeline.errors import InputError
-from input_pipeline.images import SUFFIXES, Picture
-from input_pipeline.tokenizer import Tokens
+from input_pipeline.images import SUFFIXES, ImageLike
+from input_pipeline.text import packing
+from input_pipeline.text.tokenizer import Tokens
 from lit_jax import formats, sharding
 from lit_jax.formats.bundle import digest
 from lit_jax.index import Hit, Index
@@ -80,14 +81,14 @@ class Model:
         """What turns cosines into logits."""
         return float(np.exp(self._weights["log_scale"]))
 
-    def encode_images(self, images: Picture | Iterable[Picture]) -> Embeddings:
+    def encode_images(self, images: ImageLike | Iterable[ImageLike]) -> Embeddings:
         """Paths, open files, Pillow images or uint8 arrays, of any size. One alone counts as a list of one.
 
         A model that was trained on embeddings computed elsewhere takes such embeddings instead, as floats [n, width].
         """
         pictures = _listed(images)
         if isinstance(spec := self.bundle.spec.image, two_tower.ExternalSpec):
-            return self.project("image", _given_features(pictures, spec.width))
+            return self.project("image", _external_features(pictures, spec.width))
         preprocessing, encoder = self.bundle.preprocessing, self.image_encoder
         batches = loader.load_batches_in_threads(
             lambda index: preprocessing(pictures[index]), len(pictures), encoder.batch_size, preprocessing.size
@@ -105,7 +106,7 @@ class Model:
         if not all(isinstance(text, str) for text in texts):
             raise InputError(f"Texts must be strings, not {next(t for t in texts if not isinstance(t, str))!r}.")
         spec, tokenizer = self.bundle.spec.text, self.bundle.tokenizer
-        pieces, weights = tokenizer.cut(texts), two_tower.part_of(self._weights, "text")
+        pieces, weights = tokenizer.tokenize(texts), two_tower.part_of(self._weights, "text")
         features = np.zeros((len(texts), spec.width), np.float32)
         by_length = np.argsort(np.diff(pieces.offsets), kind="stable")
         most = self.mesh.size * _rows_at_once(64, tokenizer.framing.max_tokens)
@@ -128,20 +129,20 @@ class Model:
         return means / np.linalg.norm(means, axis=1, keepdims=True).clip(1e-8)
 
     def classify(
-        self, images: Picture | Iterable[Picture], classes: Sequence[str], templates: Sequence[str] = TEMPLATES
+        self, images: ImageLike | Iterable[ImageLike], classes: Sequence[str], templates: Sequence[str] = TEMPLATES
     ) -> Float[np.ndarray, "n classes"]:
-        """Each picture's probabilities over `classes`."""
+        """Each image's probabilities over `classes`."""
         prompts = self.encode_classes(classes, templates)
         logits = self.scale * self.encode_images(images) @ prompts.T
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         return odds / odds.sum(axis=1, keepdims=True)
 
     def search(
-        self, queries: Picture | Iterable[Picture], index: str | os.PathLike[str] | Embeddings, k: int = 10
+        self, queries: ImageLike | Iterable[ImageLike], index: str | os.PathLike[str] | Embeddings, k: int = 10
     ) -> list[list[Hit]]:
         """Each query's `k` nearest rows, best first, in a file that --mode=encode wrote or an array of embeddings.
 
-        A string is always a text. A picture is a `Path`, an open file, a Pillow image or an array.
+        A string is always a text. An image is a `Path`, an open file, a Pillow image or an array.
         """
         opened, listed = Index(index), _listed(queries)
         if "weights" in opened.about and opened.about["weights"] != self.digest(opened.about["side"]):
@@ -176,7 +177,7 @@ class Model:
         return min(max(16, 1 << (longest - 1).bit_length()), self.bundle.tokenizer.framing.max_tokens)
 
 
-def _listed(images: Picture | Iterable[Picture]) -> list[Picture]:
+def _listed(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
     if isinstance(images, np.ndarray) and images.dtype.kind not in "OU":
         several = images.ndim == 4 or (images.ndim == 2 and images.dtype.kind == "f")  # of pixels, or of features
         return list(images) if several else [images]
@@ -184,7 +185,7 @@ def _listed(images: Picture | Iterable[Picture]) -> list[Picture]:
     return [images] if alone else list(images)  # type: ignore[arg-type, list-item]
 
 
-def _given_features(rows: Sequence[object], width: int) -> Float[np.ndarray, "n width"]:
+def _external_features(rows: Sequence[object], width: int) -> Float[np.ndarray, "n width"]:
     arrays = [np.asarray(row) for row in rows]
     if not all(row.dtype.kind == "f" and row.shape == (width,) and np.isfinite(row).all() for row in arrays):
         raise InputError(

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from tqdm import tqdm
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from lit_jax import config as configs
-from lit_jax.memory import keep_freed_memory
+from lit_jax.runtime.allocator import keep_freed_memory
 
 
 class Mode(NamedTuple):
@@ -34,7 +34,7 @@ class Mode(NamedTuple):
 MODES = {
     "train": Mode("training.run:train", "config workdir accept_changes?", "embed, train, evaluate, write the model"),
     "embed": Mode("training.run:embed", "config workdir", "only fill the embedding store"),
-    "sweep": Mode("training.sweep:sweep", "config workdir accept_changes?", "tabulate variants over seeds"),
+    "sweep": Mode("modes.sweep:sweep", "config workdir accept_changes?", "tabulate variants over seeds"),
     "plan": Mode("modes.plan:run", "config topology? pictures?", "memory and time of a step, without data or weights"),
     "dedup": Mode("modes.dedup:run", "config workdir", "find evaluation pictures in the training data"),
     "eval": Mode("modes.evaluate:run", "config? model workdir", "score any model"),
@@ -93,11 +93,11 @@ def _start_jax(flags: argparse.Namespace) -> None:
     keep_freed_memory()
     import jax
 
-    from lit_jax import sharding
+    from lit_jax.runtime import hosts
 
     if flags.coordinator or flags.cluster:
         try:
-            sharding.connect(flags.coordinator, flags.hosts, flags.host)
+            hosts.connect(flags.coordinator, flags.hosts, flags.host)
         except ValueError as error:
             raise InputError(f"No hosts were found: {error} Give --coordinator, --hosts and --host.") from None
         signal.signal(signal.SIGTERM, _interrupt)  # JAX has just taken it over
@@ -105,7 +105,7 @@ def _start_jax(flags: argparse.Namespace) -> None:
         raise InputError("This machine is one of a pod's hosts. Run the command on all of them, with --cluster.")
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder("xla")))
-    _show_messages(logging.INFO if sharding.is_lead() else logging.WARNING)
+    _show_messages(logging.INFO if hosts.is_lead() else logging.WARNING)
 
 
 def _interrupt(number: int, _: object) -> NoReturn:

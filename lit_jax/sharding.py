@@ -4,14 +4,13 @@ A batch is split by rows over all devices. Each matrix of weights or of optimize
 and copied along the `replica` axis.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
 AXES = ("replica", "fsdp")
 
@@ -98,32 +97,6 @@ def replicate(tree: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map(place, tree)
 
 
-def is_lead() -> bool:
-    """Whether this is the host that writes logs and the model."""
-    return jax.process_index() == 0
-
-
-def wait_for_all_hosts(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
-
-
-def my_share(items: np.ndarray) -> np.ndarray:
-    return np.array_split(items, jax.process_count())[jax.process_index()]
-
-
-def from_all_hosts(value: np.ndarray | np.generic) -> np.ndarray:
-    """Each host's value, stacked."""
-    return np.asarray(value)[None] if jax.process_count() == 1 else multihost_utils.process_allgather(np.asarray(value))
-
-
-def union_over_hosts(numbers: Iterable[int]) -> Int[np.ndarray, " n"]:
-    """Those that any host has. None may be negative."""
-    mine = np.fromiter(numbers, np.int32)
-    most = from_all_hosts(np.int32(len(mine))).max()
-    return np.unique(from_all_hosts(np.pad(mine, (0, 1 + most - len(mine)), constant_values=-1)))[1:]
-
-
 def on_any_host(flags: Bool[np.ndarray, " n"], mesh: Mesh) -> Bool[jax.Array | np.ndarray, " n"]:
     """Which flags some host has raised. It does not wait: the answer is ready when the devices get to it."""
     if jax.process_count() == 1:
@@ -132,13 +105,3 @@ def on_any_host(flags: Bool[np.ndarray, " n"], mesh: Mesh) -> Bool[jax.Array | n
 
 
 _any = jax.jit(lambda flags: flags.any(axis=0))
-
-
-def connect(coordinator: str | None, hosts: int | None = None, host: int | None = None) -> None:
-    """Joins the other processes of a run. With no address, JAX asks the TPU pod or Slurm for all three."""
-    if coordinator is None:
-        jax.distributed.initialize()
-    else:  # it listens on the given address only
-        jax.distributed.initialize(
-            coordinator, hosts, host, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
-        )

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from PIL import Image
 
-from input_pipeline import packing, vocabulary
 from input_pipeline.images import Preprocessing
-from input_pipeline.learn_vocabulary import learn_sentencepiece, learn_wordpiece
-from input_pipeline.tokenizer import Framing, Tokenizer
+from input_pipeline.text import packing, vocabulary
+from input_pipeline.text.learn_vocabulary import learn_sentencepiece, learn_wordpiece
+from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax.formats import Bundle
 from lit_jax.formats.export import fast_tokenizer
 from lit_jax.models import sizes, two_tower

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from input_pipeline.batches import Batch, Inputs
-from input_pipeline.packing import PackedText
+from input_pipeline.text.packing import PackedText
 from lit_jax import config as configs
 from lit_jax import formats
 from lit_jax.models import sizes, two_tower
-from lit_jax.training import assemble, data, locking, run, sweep
+from lit_jax.modes import sweep
+from lit_jax.training import data, initial_model, locked_towers, run
 from lit_jax.training.step import Frozen, Trainer
 from tests import toys
 
@@ -41,7 +42,7 @@ def no_downloads(monkeypatch):
     monkeypatch.setattr(formats, "load_text_tower", text)
     monkeypatch.setattr(formats, "load_vocabulary", lambda name: toy.tokenizer.vocabulary)
     monkeypatch.setattr(formats, "load_model", lambda name: toy)
-    monkeypatch.setattr(assemble, "_random", lambda part, spec, seed: zeros(two_tower.part_shapes(part, spec)))
+    monkeypatch.setattr(initial_model, "_random", lambda part, spec, seed: zeros(two_tower.part_shapes(part, spec)))
 
 
 @pytest.mark.parametrize("name", configs.shipped_recipes())
@@ -56,8 +57,8 @@ def test_every_recipe_and_variant_builds_its_model_and_traces_its_step(toy, tmp_
         if (program := (config.locking, config.loss.name, config.loss.targets, config.loss.split)) in seen:
             continue
         seen.add(program)
-        model = assemble.assemble(config, pairs)
-        trained, locked = locking.split(config, model.spec, model.weights)
+        model = initial_model.assemble(config, pairs)
+        trained, locked = locked_towers.split(config, model.spec, model.weights)
         trainer, size = Trainer(config, 100, toys.mesh(8), model.spec), model.preprocessing.size
 
         def rows(*shape, dtype=np.int32, count=config.batch_size):

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from input_pipeline.images import Preprocessing
-from input_pipeline.learn_vocabulary import learn_wordpiece
-from input_pipeline.tokenizer import Framing, Tokenizer
+from input_pipeline.text.learn_vocabulary import learn_wordpiece
+from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax import config, sharding
 from lit_jax.formats import Bundle, model_folder
 from lit_jax.models import two_tower

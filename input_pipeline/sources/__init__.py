@@ -5,9 +5,9 @@ import posixpath
 from collections.abc import Callable
 from pathlib import Path
 
-from input_pipeline import files
+from input_pipeline.dataset import Classes, Pairs
 from input_pipeline.errors import BucketError, InputError
-from input_pipeline.pairs import Classes, Pairs
+from input_pipeline.io import files
 from input_pipeline.sources import (
     class_folders,
     clip_benchmark,
@@ -17,14 +17,13 @@ from input_pipeline.sources import (
     embeddings,
     folders,
     json_lines,
-    locate,
     parquet,
-    shards,
     tfds,
 )
+from input_pipeline.sources.common import locate, shards
+from input_pipeline.sources.common.loose import visible
+from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.examples import ArrayRecord, TFRecord
-from input_pipeline.sources.loose import visible
-from input_pipeline.sources.table import Options
 from input_pipeline.sources.tar import GzippedTar, Tar
 
 __all__ = ["Options", "read_classes", "read_pairs"]

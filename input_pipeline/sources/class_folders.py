@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from input_pipeline import files
+from input_pipeline.dataset import Classes
 from input_pipeline.errors import InputError
 from input_pipeline.images import SUFFIXES
-from input_pipeline.pairs import Classes
-from input_pipeline.sources.loose import picture_files, visible
+from input_pipeline.io import files
+from input_pipeline.sources.common.loose import image_files, visible
 
 log = logging.getLogger(__name__)
 
@@ -31,5 +31,5 @@ def read(source: str, root: Path, max_unreadable: float) -> Classes:
     except UnicodeEncodeError as error:
         raise InputError(f"{source} has a picture whose name is not UTF-8: {error.object!a}. Rename it.") from None
     label = np.repeat(np.arange(len(classes)), [len(members) for members in classes.values()])
-    pictures = picture_files(source, root, names, max_unreadable)
-    return Classes(pictures, label, [name.replace("_", " ") for name in classes])
+    images = image_files(source, root, names, max_unreadable)
+    return Classes(images, label, [name.replace("_", " ") for name in classes])

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from input_pipeline import files
+from input_pipeline.dataset import Classes, Pairs
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Classes, Pairs
-from input_pipeline.sources import shards
-from input_pipeline.sources.labels import classes_of, label_options
-from input_pipeline.sources.table import Options
+from input_pipeline.io import files
+from input_pipeline.sources.common import shards
+from input_pipeline.sources.common.labels import classes_of, label_options
+from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.tar import Tar
 
 
@@ -32,7 +32,7 @@ def read(source: str, root: Path, split: str | None, options: Options) -> Pairs:
     written = pc.not_equal(captions, "")
     pair = pc.list_parent_indices(lines).filter(written).to_numpy()
     beside = {name: column.take(pair) for name in ("ids", "languages") if (column := getattr(pairs, name))}
-    return dataclasses.replace(pairs, picture=pairs.picture[pair], captions=captions.filter(written), **beside)
+    return dataclasses.replace(pairs, image=pairs.image[pair], captions=captions.filter(written), **beside)
 
 
 def read_classes(source: str, root: Path, split: str | None, max_unreadable: float) -> Classes:

@@ -1,15 +1,15 @@
-"""COCO's caption files, and Karpathy's, which assign the pictures of COCO and Flickr to splits."""
+"""COCO's caption files, and Karpathy's, which assign the images of COCO and Flickr to splits."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from input_pipeline import files
+from input_pipeline.dataset import Pairs
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Pairs
+from input_pipeline.io import files
+from input_pipeline.sources.common.records import Record
+from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.folders import loose_record, read_loose
-from input_pipeline.sources.records import Record
-from input_pipeline.sources.table import Options
 
 KARPATHY = {"karpathy_train": "train+restval", "karpathy_val": "val", "karpathy_test": "test"}
 
@@ -60,7 +60,7 @@ def _karpathy(path: Path, images: list[dict[str, Any]], split: str | None) -> It
 
 
 def _base(path: Path, names: list[str]) -> Path:
-    """The first of the usual places that holds a picture: captions_val2017.json has its own in ../val2017."""
+    """The first of the usual places that holds an image: captions_val2017.json has its own in ../val2017."""
     part = path.stem.rpartition("_")[2]
     sample = names[:: max(1, len(names) // 8)]
     here = path.parent if files.is_remote(path) else path.absolute().parent

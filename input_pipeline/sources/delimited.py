@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from input_pipeline.columns import as_text, buffers
+from input_pipeline.dataset import Pairs
 from input_pipeline.errors import InputError
 from input_pipeline.images import SUFFIXES
-from input_pipeline.pairs import Pairs
-from input_pipeline.sources.table import Columns, Options, candidates, collect_chunks, find_columns, spread
+from input_pipeline.io.columns import as_text, buffers
+from input_pipeline.sources.common.table import Columns, Options, candidates, collect_chunks, find_columns, spread
 
 SEPARATORS = "\t,;|"
 HEADER_WITHIN = 30  # lines: titles and notes may stand above it
@@ -160,16 +160,16 @@ class _Table:
             cells = next(reader)
         except csv.Error:
             return None
-        if self.separator == "\t" and not self._names_picture(first) and any("\t" in c and "\n" in c for c in cells):
+        if self.separator == "\t" and not self._names_image(first) and any("\t" in c and "\n" in c for c in cells):
             return None  # rows between two lone quotes, where no suffix gives them away
         return cells, reader.line_num
 
     def _is_row(self, line: str, first: str) -> bool:
-        """Whether `line` holds a pair of its own although the record that began at `first` already has a picture."""
+        """Whether `line` holds a pair of its own although the record that began at `first` already has an image."""
         whole = line.count(self.separator) >= max([self.columns.image or 0, *self.columns.captions[:1]])
-        return whole and self._names_picture(first) and self._names_picture(line)
+        return whole and self._names_image(first) and self._names_image(line)
 
-    def _names_picture(self, line: str) -> bool:
+    def _names_image(self, line: str) -> bool:
         """Only the image column counts: another may hold a web address or a thumbnail."""
         if self.columns.image is None:
             return False

@@ -10,24 +10,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from input_pipeline import columns, files
+from input_pipeline.dataset import Pairs
+from input_pipeline.embeddings.external import ExternalEmbeddings, open_matrix
 from input_pipeline.errors import InputError
-from input_pipeline.given import GivenPictures, open_matrix
-from input_pipeline.pairs import Pairs
+from input_pipeline.io import columns, files
 from input_pipeline.sources import delimited, json_lines
-from input_pipeline.sources.table import Collected, Options, find_columns, spread
+from input_pipeline.sources.common.table import Collected, Options, find_columns, spread
 
 log = logging.getLogger(__name__)
 
 
 def read(path: Path, options: Options) -> Pairs:
-    """The array has a row for each row of the table or, if that names its pictures, for each picture."""
+    """The array has a row for each row of the table or, if that names its images, for each image."""
     matrix, table = open_matrix(path), _table_beside(path)
     options = dataclasses.replace(options, only="caption")
     names = columns.Strings()
 
     def named(chunks: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        """Notes every row's picture before those without a caption are left out, so that none slides."""
+        """Notes every row's image before those without a caption are left out, so that none slides."""
         last = -1
         for chunk in chunks:
             lines = chunk["line"].to_numpy()
@@ -44,21 +44,21 @@ def read(path: Path, options: Options) -> Pairs:
         found = Collected(table, named(_TABLES[table.suffix.lower()](table, options)), options)
     except UnicodeError:
         raise InputError(f"{table} is not UTF-8 text. Save it as UTF-8.") from None
-    pictures, picture = columns.distinct(names.finish())
+    images, picture = columns.distinct(names.finish())
     if len(matrix) == len(picture):
         rows = np.unique(picture, return_index=True)[1]
-    elif len(matrix) == len(pictures):
+    elif len(matrix) == len(images):
         log.info("%s: its rows are taken for the pictures of %s, in order of first appearance.", path, table)
-        rows = np.arange(len(pictures))
+        rows = np.arange(len(images))
     else:
-        distinct = f", of {len(pictures):,} pictures" if len(pictures) < len(picture) else ""
+        distinct = f", of {len(images):,} pictures" if len(images) < len(picture) else ""
         raise InputError(
             f"{path} has {len(matrix):,} rows, but {table} has {len(picture):,} that are not blank{distinct}. "
             "The array needs a row for each row of the table, or for each picture that it names."
         )
-    if not found.names.equals(pictures):
-        rows = rows[pc.index_in(found.names, pictures).to_numpy()]
-    return found.pairs(GivenPictures(path, matrix, found.names, rows))
+    if not found.names.equals(images):
+        rows = rows[pc.index_in(found.names, images).to_numpy()]
+    return found.pairs(ExternalEmbeddings(path, matrix, found.names, rows))
 
 
 def _parquet_chunks(path: Path, options: Options) -> Iterator[pa.Table]:

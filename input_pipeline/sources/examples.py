@@ -10,13 +10,13 @@ from typing import Any
 
 import google_crc32c
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
-from input_pipeline.sources import records
-from input_pipeline.sources.records import Place, Record
-from input_pipeline.sources.shards import CHUNK, DamagedError, Shard
-from input_pipeline.sources.table import Options
-from input_pipeline.tf import tensorflow
+from input_pipeline.io import files
+from input_pipeline.io.tf import tensorflow
+from input_pipeline.sources.common import records
+from input_pipeline.sources.common.records import Place, Record
+from input_pipeline.sources.common.shards import CHUNK, DamagedError, Shard
+from input_pipeline.sources.common.table import Options
 
 _importing = threading.Lock()
 
@@ -60,7 +60,7 @@ class ArrayRecord(Shard):
                 for number, example in enumerate(reader.read(first, min(first + 256, count)), first):
                     yield _record(example, number, options, part=number)
 
-    def picture(self, part: int, start: int, size: int, options: Options) -> bytes:
+    def image(self, part: int, start: int, size: int, options: Options) -> bytes:
         with self._reader() as reader:
             return reader.read([part])[0][start : start + size]
 
@@ -108,12 +108,12 @@ def _record(example: bytes, number: int, options: Options, start: int = 0, part:
     kinds = {name: features[name].WhichOneof("kind") for name in sorted(features)}
     fields = {name: list(getattr(features[name], kind).value) if kind else [] for name, kind in kinds.items()}
     name = records.name_of(fields, number)
-    pictures = [field for field in fields if kinds[field] == "bytes_list" and records.holds_picture(field, options)]
-    if len(pictures) > 1:
-        return Record(name, None, fields, records.several_pictures(pictures))
-    if not pictures:
+    images = [field for field in fields if kinds[field] == "bytes_list" and records.holds_image(field, options)]
+    if len(images) > 1:
+        return Record(name, None, fields, records.several_images(images))
+    if not images:
         return Record(name, None, fields, f"no picture among {', '.join(fields)}; see --config.data.image_column")
-    values = fields.pop(pictures[0])
+    values = fields.pop(images[0])
     if len(values) != 1 or not values[0]:
         return Record(name, None, fields, "several pictures in one field" if len(values) > 1 else "")
     return Record(name, Place.of(values[0], start + example.find(values[0]), part), fields)

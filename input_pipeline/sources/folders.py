@@ -1,4 +1,4 @@
-"""Folders of pictures, with a .txt beside each or with one table of metadata."""
+"""Folders of images, with a .txt beside each or with one table of metadata."""
 
 import itertools
 import os
@@ -9,26 +9,26 @@ from typing import Any
 
 import pyarrow as pa
 
-from input_pipeline import files
+from input_pipeline.dataset import Pairs
 from input_pipeline.errors import BucketError
 from input_pipeline.images import SUFFIXES
-from input_pipeline.pairs import Pairs
-from input_pipeline.sources import records
-from input_pipeline.sources.loose import picture_files
-from input_pipeline.sources.members import MAX_TEXT, Members
-from input_pipeline.sources.records import Place, Record
-from input_pipeline.sources.table import Options
+from input_pipeline.io import files
+from input_pipeline.sources.common import records
+from input_pipeline.sources.common.loose import image_files
+from input_pipeline.sources.common.members import MAX_TEXT, Members
+from input_pipeline.sources.common.records import Place, Record
+from input_pipeline.sources.common.table import Options
 
 
 def loose_record(name: str, fields: Mapping[str, Any]) -> Record:
-    """A record whose picture is a file of its own, known by its name."""
+    """A record whose image is a file of its own, known by its name."""
     return Record(name, _place(name), records.flatten(fields))
 
 
 def read_loose(source: str, base: Path, found: Iterable[Record], options: Options) -> Pairs:
     indexes = (("", pa.Table.from_batches([batch])) for batch in records.index(files.path(source), found, options))
     return records.gather(
-        source, indexes, options, lambda names, _: picture_files(source, base, names, options.max_unreadable)
+        source, indexes, options, lambda names, _: image_files(source, base, names, options.max_unreadable)
     )
 
 
@@ -50,7 +50,7 @@ def read_sidecars(source: str, root: Path, names: Sequence[str], options: Option
             while chunk := list(itertools.islice(samples, 4096)):
                 yield from pool.map(record, chunk)
 
-    # Nobody misses the picture of img2dataset's statistics.
+    # Nobody misses the image of img2dataset's statistics.
     samples = members.samples((name, name) for name in names if not name.endswith("_stats.json"))
     if not files.is_remote(root):
         return read_loose(source, root, map(record, samples), options)
@@ -58,9 +58,9 @@ def read_sidecars(source: str, root: Path, names: Sequence[str], options: Option
 
 
 def report_unlisted(source: str, base: Path, names: Iterable[str], pairs: Pairs) -> None:
-    """Names the pictures of a folder that its table leaves without a caption."""
+    """Names the images of a folder that its table leaves without a caption."""
     prefix = f"{base.absolute()}/"
-    listed = {pairs.pictures.name(index).removeprefix(prefix) for index in range(len(pairs.pictures))}
+    listed = {pairs.images.name(index).removeprefix(prefix) for index in range(len(pairs.images))}
     left_out = records.LeftOut(source)
     for name in names:
         if name.lower().endswith(SUFFIXES) and name not in listed:

@@ -9,9 +9,17 @@ from typing import Any
 
 import pyarrow as pa
 
+from input_pipeline.dataset import Pairs
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Pairs
-from input_pipeline.sources.table import Columns, Options, Row, collect_chunks, find_columns, in_chunks, yfcc_columns
+from input_pipeline.sources.common.table import (
+    Columns,
+    Options,
+    Row,
+    collect_chunks,
+    find_columns,
+    in_chunks,
+    yfcc_columns,
+)
 
 KEYS_WITHIN = 30  # objects: any one of them may lack a key
 

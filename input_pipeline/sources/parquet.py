@@ -1,4 +1,4 @@
-"""Parquet with the pictures in a column: as bytes, or in Hugging Face's struct of bytes and path."""
+"""Parquet with the images in a column: as bytes, or in Hugging Face's struct of bytes and path."""
 
 import contextlib
 import posixpath
@@ -8,45 +8,45 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from input_pipeline import files
+from input_pipeline.dataset import Pairs
 from input_pipeline.errors import BucketError, InputError
-from input_pipeline.pairs import Pairs
-from input_pipeline.sources import records, shards, table
+from input_pipeline.io import files
+from input_pipeline.sources.common import records, shards, table
+from input_pipeline.sources.common.records import Place, Record
+from input_pipeline.sources.common.shards import DamagedError, Shard
+from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.folders import loose_record, read_loose
-from input_pipeline.sources.records import Place, Record
-from input_pipeline.sources.shards import DamagedError, Shard
-from input_pipeline.sources.table import Options
 
 ROWS = 128  # in memory at once: a row group may hold gigabytes
 
 
 class Parquet(Shard):
-    """A part is a row group. Its pictures are compressed together, so they are unpacked together, into the cache."""
+    """A part is a row group. Its images are compressed together, so they are unpacked together, into the cache."""
 
     streamed = True
 
     def records(self, options: Options) -> Iterator[Record]:
         with self._file() as file:
             schema, number = file.schema_arrow, 0
-            column = self._picture_column(schema, options)
+            column = self._image_column(schema, options)
             others = [field.name for field in schema if field.name != column and _is_wanted(field)]
             for part in range(file.num_row_groups):
                 start = 0
                 for batch in file.iter_batches(ROWS, [part], [column, *others], use_threads=False):
                     for row in batch.to_pylist():
                         fields = records.flatten(row)
-                        picture = fields.pop(column, None) or fields.pop(f"{column}/bytes", None) or b""
+                        image = fields.pop(column, None) or fields.pop(f"{column}/bytes", None) or b""
                         name = fields.get(f"{column}/path") or records.name_of(fields, number)
-                        yield Record(name, Place.of(picture, start, part) if picture else None, fields)
-                        start, number = start + len(picture), number + 1
+                        yield Record(name, Place.of(image, start, part) if image else None, fields)
+                        start, number = start + len(image), number + 1
 
-    def picture(self, part: int, start: int, size: int, options: Options) -> bytes:
-        def unpack(pictures: IO[bytes]) -> None:
+    def image(self, part: int, start: int, size: int, options: Options) -> bytes:
+        def unpack(images: IO[bytes]) -> None:
             with self._file() as file:
-                column = self._picture_column(file.schema_arrow, options)
+                column = self._image_column(file.schema_arrow, options)
                 for batch in file.iter_batches(ROWS, [part], [column], use_threads=False):
                     for value in batch[0].to_pylist():
-                        pictures.write((value["bytes"] if isinstance(value, dict) else value) or b"")
+                        images.write((value["bytes"] if isinstance(value, dict) else value) or b"")
 
         return self.cache.read((self.key, options.image_column, part), unpack, start, size)
 
@@ -60,22 +60,22 @@ class Parquet(Shard):
                     raise
                 raise DamagedError("is cut off, damaged or not Parquet") from None
 
-    def _picture_column(self, schema: pa.Schema, options: Options) -> str:
+    def _image_column(self, schema: pa.Schema, options: Options) -> str:
         binary = [field.name for field in schema if _is_binary(field.type)]
-        found = [name for name in binary if records.holds_picture(name, options)]
+        found = [name for name in binary if records.holds_image(name, options)]
         found = found if found or options.image_column else binary
         if len(found) > 1:
-            raise InputError(f"{self.path} has {records.several_pictures(found)}.")
+            raise InputError(f"{self.path} has {records.several_images(found)}.")
         if not found:
             named = f" named {options.image_column!r}" if options.image_column else ""
-            raise _NoPicturesError(
+            raise _NoImagesError(
                 f"{self.path} has no column of pictures{named}, as bytes or as paths. Its columns are: "
                 f"{', '.join(schema.names)[:500]}. Name one with --config.data.image_column."
             )
         return found[0]
 
     def paths(self, options: Options, first: "Parquet") -> Iterator[Record]:
-        """The records of a table that only names its pictures, with the names as seen from `first`'s folder."""
+        """The records of a table that only names its images, with the names as seen from `first`'s folder."""
         folder = posixpath.relpath(posixpath.dirname(self.name), posixpath.dirname(first.name))
         with self._file() as file:
             header = file.schema_arrow.names
@@ -87,14 +87,14 @@ class Parquet(Shard):
                 yield loose_record(name, row) if name else Record(f"row {number}", None, row)
 
 
-class _NoPicturesError(InputError):
+class _NoImagesError(InputError):
     pass
 
 
 def read(source: str, found: list[Parquet], options: Options) -> Pairs:
     try:
         return shards.read(source, found, options)
-    except _NoPicturesError:
+    except _NoImagesError:
         with found[0]._file() as file:
             if not table.candidates(file.schema_arrow.names, "image", options):
                 raise

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from input_pipeline.sources.loose import visible
-from input_pipeline.sources.members import MAX_TEXT, Members
-from input_pipeline.sources.records import Place, Record
-from input_pipeline.sources.shards import MAX_PICTURE, DamagedError, Shard
-from input_pipeline.sources.table import Options
+from input_pipeline.sources.common.loose import visible
+from input_pipeline.sources.common.members import MAX_TEXT, Members
+from input_pipeline.sources.common.records import Place, Record
+from input_pipeline.sources.common.shards import MAX_IMAGE, DamagedError, Shard
+from input_pipeline.sources.common.table import Options
 
 BLOCK = 512
 _ZEROS = bytes(BLOCK)
@@ -27,7 +27,7 @@ class Tar(Shard):
                     suffix = members.split(name)[1]
                     if not visible([name]):
                         continue
-                    if members.is_picture(suffix):
+                    if members.is_image(suffix):
                         found.append((name, Place.of(_exactly(file, size, name), start)))
                     elif members.is_text(suffix):
                         found.append((name, _exactly(file, min(size, MAX_TEXT + 1), name)))
@@ -47,7 +47,7 @@ class GzippedTar(Tar):
 
     streamed = True
 
-    def picture(self, part: int, start: int, size: int, options: Options) -> bytes:
+    def image(self, part: int, start: int, size: int, options: Options) -> bytes:
         return self.cache.read((self.key, "unpacked"), self._unpack, start, size)
 
     def _plain(self) -> contextlib.AbstractContextManager[IO[bytes]]:
@@ -116,8 +116,8 @@ def _name(header: bytes) -> bytes:
 
 
 def _exactly(file: IO[bytes], size: int, name: str) -> bytes:
-    if size > MAX_PICTURE:
-        raise DamagedError(f"holds {name}, which is over the limit of {MAX_PICTURE:,} bytes")
+    if size > MAX_IMAGE:
+        raise DamagedError(f"holds {name}, which is over the limit of {MAX_IMAGE:,} bytes")
     if len(content := file.read(size)) < size:
         raise DamagedError(f"is cut off at {name}")
     return content

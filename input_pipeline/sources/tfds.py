@@ -7,15 +7,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from input_pipeline import files
+from input_pipeline.dataset import Classes, Pairs
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Classes, Pairs
-from input_pipeline.sources import shards
+from input_pipeline.io import files
+from input_pipeline.io.tf import tensorflow
 from input_pipeline.sources.coco import KARPATHY
+from input_pipeline.sources.common import shards
+from input_pipeline.sources.common.labels import classes_of, label_options
+from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.examples import ArrayRecord, TFRecord
-from input_pipeline.sources.labels import classes_of, label_options
-from input_pipeline.sources.table import Options
-from input_pipeline.tf import tensorflow
 
 PREFIX = "tfds:"
 INFO = "dataset_info.json"

@@ -5,46 +5,45 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from input_pipeline.files import write_csv
-from input_pipeline.pairs import Pairs, strings
-from input_pipeline.store import Store
-from lit_jax import progress
-from lit_jax.evaluation import hosts
-from lit_jax.evaluation.pictures import Indices, embed_pictures
+from input_pipeline.dataset import Pairs, strings
+from input_pipeline.embeddings.store import Store
+from input_pipeline.io.files import write_csv
+from lit_jax.evaluation.images import Indices, embed_images
 from lit_jax.evaluation.results import LeastAligned, Pair
 from lit_jax.inference import Model
+from lit_jax.runtime import hosts, progress
 
 _CHUNK = 8192
 
 
 def cosines(model: Model, store: Store | None, pairs: Pairs) -> Float[np.ndarray, " pairs"]:
-    """Each caption's cosine with its own picture, and NaN where that is unreadable. The hosts share the work."""
-    by_picture = np.argsort(pairs.picture, kind="stable")  # so that a picture is embedded once
+    """Each caption's cosine with its own image, and NaN where that is unreadable. The hosts share the work."""
+    by_image = np.argsort(pairs.image, kind="stable")  # so that an image is embedded once
 
     def work(mine: Indices) -> list[np.ndarray]:
         found = np.empty(len(mine), np.float32)
         with progress.bar("Scoring pairs", len(mine), "pairs") as bar:
             for first in range(0, len(mine), _CHUNK):
-                chosen = by_picture[mine[first : first + _CHUNK]]
-                pictures, place = np.unique(pairs.picture[chosen], return_inverse=True)
-                images, readable = embed_pictures(model, store, pairs.pictures, pictures)
+                chosen = by_image[mine[first : first + _CHUNK]]
+                pictures, place = np.unique(pairs.image[chosen], return_inverse=True)
+                images, readable = embed_images(model, store, pairs.images, pictures)
                 texts = model.encode_texts(strings(pairs.captions.take(chosen)))
                 found[first : first + _CHUNK] = np.where(readable[place], np.sum(images[place] * texts, axis=1), np.nan)
                 bar.update(len(chosen))
         return [found]
 
     result = np.empty(len(pairs), np.float32)
-    (result[by_picture],) = hosts.shared(len(pairs), work)
+    (result[by_image],) = hosts.shared(len(pairs), work)
     return result
 
 
 def least_aligned(pairs: Pairs, cosine: Float[np.ndarray, " pairs"], count: int = 12) -> LeastAligned:
     worst = np.argsort(cosine, kind="stable")[: min(count, np.isfinite(cosine).sum())]
-    found = [Pair(int(pairs.picture[i]), pairs.captions[i].as_py(), float(cosine[i])) for i in worst]
-    return LeastAligned(pairs.pictures, found)
+    found = [Pair(int(pairs.image[i]), pairs.captions[i].as_py(), float(cosine[i])) for i in worst]
+    return LeastAligned(pairs.images, found)
 
 
 def write_least_aligned(path: Path, pairs: Pairs, cosine: Float[np.ndarray, " pairs"], count: int) -> None:
     worst = least_aligned(pairs, cosine, count).pairs
-    rows = [(pairs.pictures.name(pair.picture), pair.caption, round(pair.cosine, 4)) for pair in worst]
+    rows = [(pairs.images.name(pair.image), pair.caption, round(pair.cosine, 4)) for pair in worst]
     write_csv(path, [("filepath", "caption", "cosine"), *rows])

@@ -9,16 +9,15 @@ import pyarrow as pa
 from jaxtyping import Float
 from tqdm.auto import tqdm
 
-from input_pipeline import given
+from input_pipeline.dataset import ImageSet, strings
+from input_pipeline.embeddings import external
+from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Pictures, strings
-from input_pipeline.store import Store
-from lit_jax import progress
-from lit_jax.evaluation import hosts
+from lit_jax.evaluation.images import Indices, Readable, run_tower
 from lit_jax.evaluation.metrics import Logits
-from lit_jax.evaluation.pictures import Indices, Readable, run_tower
 from lit_jax.inference import Embeddings, Model
 from lit_jax.models.two_tower import Weights
+from lit_jax.runtime import hosts, progress
 
 Result = TypeVar("Result")
 Features = Float[np.ndarray, "n width"]
@@ -57,23 +56,23 @@ class Embedder:
         bias = self.model.bundle.weights.get("logit_bias")
         return Logits(self.model.scale, None if bias is None else float(np.asarray(bias)))
 
-    def features(self, pictures: Pictures, chosen: Indices) -> tuple[Features, Readable]:
+    def features(self, images: ImageSet, chosen: Indices) -> tuple[Features, Readable]:
         """The image tower's output before any head, for those of `chosen` that are readable."""
-        store = self.store if (own := given.store_of(pictures)) is None else own
+        store = self.store if (own := external.store_of(images)) is None else own
         if store is None:
-            key = (id(pictures), chosen.tobytes(), self.model.compute)
-            features, readable = self.of_images.recall(key, lambda: self._run_tower(pictures, chosen))
+            key = (id(images), chosen.tobytes(), self.model.compute)
+            features, readable = self.of_images.recall(key, lambda: self._run_tower(images, chosen))
         else:
-            rows = store.find(pictures.identities[chosen])
+            rows = store.find(images.identities[chosen])
             features, readable = store.read(rows[rows >= 0]), rows >= 0
         if features.shape[1] != (width := self.model.bundle.spec.image_head.inputs):
-            raise InputError(f"{pictures.unreadable.source} has {features.shape[1]} columns; the model takes {width}.")
+            raise InputError(f"{images.unreadable.source} has {features.shape[1]} columns; the model takes {width}.")
         if not readable.any():
-            raise InputError(f"None of the pictures to evaluate in {pictures.unreadable.source} can be read.")
+            raise InputError(f"None of the pictures to evaluate in {images.unreadable.source} can be read.")
         return _finite(features), readable
 
-    def images(self, pictures: Pictures, chosen: Indices) -> tuple[Embeddings, Readable]:
-        features, readable = self.features(pictures, chosen)
+    def images(self, images: ImageSet, chosen: Indices) -> tuple[Embeddings, Readable]:
+        features, readable = self.features(images, chosen)
         return _finite(self.model.project("image", features)), readable
 
     def captions(self, captions: pa.Array) -> Embeddings:
@@ -101,20 +100,20 @@ class Embedder:
 
         return _finite(hosts.shared(count, work)[0])
 
-    def _run_tower(self, pictures: Pictures, chosen: Indices) -> tuple[Features, Readable]:
+    def _run_tower(self, images: ImageSet, chosen: Indices) -> tuple[Features, Readable]:
         def work(mine: Indices) -> list[np.ndarray]:
             features = np.empty((len(mine), self.model.bundle.spec.image.width), np.float32)
             readable, done, encoder = np.zeros(len(mine), bool), 0, self.model.image_encoder
             with self._bar(len(mine), "pictures", encoder.batch_size) as bar:
-                for batch, *found in run_tower(encoder, pictures, chosen[mine]) if len(mine) else ():
+                for batch, *found in run_tower(encoder, images, chosen[mine]) if len(mine) else ():
                     features[done : done + len(batch)], readable[done : done + len(batch)] = found
                     done += len(batch)
                     bar.update(len(batch))
             return [features, readable]
 
         features, readable = hosts.shared(len(chosen), work)
-        for picture in chosen[~readable].tolist():  # so that every host counts those that another found
-            pictures.unreadable.add(picture, f"{pictures.name(picture)}: unreadable")
+        for image in chosen[~readable].tolist():  # so that every host counts those that another found
+            images.unreadable.add(image, f"{images.name(image)}: unreadable")
         return features[readable], readable
 
     def _bar(self, total: int, unit: str, at_once: int) -> tqdm:

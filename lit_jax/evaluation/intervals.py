@@ -1,6 +1,6 @@
-"""Scores with 95% intervals, for the luck of which test pictures were drawn.
+"""Scores with 95% intervals, for the luck of which test images were drawn.
 
-Captions of one picture succeed and fail together, so they are not independent trials: values come in `clusters`, and
+Captions of one image succeed and fail together, so they are not independent trials: values come in `clusters`, and
 the variance is that of the clusters' totals. The gallery and the model are taken as fixed.
 """
 
@@ -33,7 +33,7 @@ def share(hits: Values, clusters: Clusters | None = None) -> Estimate:
 
 
 def share_per_class(hits: Values, labels: Int[np.ndarray, " n"]) -> Estimate:
-    """The mean over the classes that have pictures, at Kish's effective number of trials."""
+    """The mean over the classes that have images, at Kish's effective number of trials."""
     _, place, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     return _wilson(float(np.mean(np.bincount(place, hits) / sizes)), len(sizes) ** 2 / np.sum(1 / sizes))
 

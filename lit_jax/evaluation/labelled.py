@@ -1,4 +1,4 @@
-"""Pictures with their right classes, as zero-shot classification and the probes take them."""
+"""Images with their right classes, as zero-shot classification and the probes take them."""
 
 import dataclasses
 import hashlib
@@ -7,43 +7,43 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
+from input_pipeline.dataset import Classes, ImageSet
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Classes, Pictures
-from lit_jax.evaluation.pictures import Indices
+from lit_jax.evaluation.images import Indices
 
 
 @dataclasses.dataclass(frozen=True)
 class Labelled:
-    """A list of right answers, in order of picture. A picture may have several, and one with none is not used."""
+    """A list of right answers, in order of image. An image may have several, and one with none is not used."""
 
-    pictures: Pictures
-    picture: Int[np.ndarray, " answers"]
+    images: ImageSet
+    image: Int[np.ndarray, " answers"]
     label: Int[np.ndarray, " answers"]
     names: list[str]
     split: str
 
     @classmethod
     def of(cls, classes: Classes, split: str) -> "Labelled":
-        picture, label = np.arange(len(classes.label)), classes.label
+        image, label = np.arange(len(classes.label)), classes.label
         if (sets := classes.label_sets) is not None:
-            picture, label = sets.value_parent_indices().to_numpy(), sets.flatten().to_numpy()
-        return cls(classes.pictures, picture, label, list(classes.names), split).where(label >= 0)
+            image, label = sets.value_parent_indices().to_numpy(), sets.flatten().to_numpy()
+        return cls(classes.images, image, label, list(classes.names), split).where(label >= 0)
 
     @property
     def source(self) -> str:
-        return self.pictures.unreadable.source
+        return self.images.unreadable.source
 
     @property
-    def wanted(self) -> tuple[Pictures, Indices]:
-        return self.pictures, np.unique(self.picture)
+    def wanted(self) -> tuple[ImageSet, Indices]:
+        return self.images, np.unique(self.image)
 
     def where(self, kept: Bool[np.ndarray, " answers"], split: str | None = None) -> "Labelled":
         if not kept.any():
             raise InputError(f"{self.source} has no picture of a class that is to be scored.")
-        return dataclasses.replace(self, picture=self.picture[kept], label=self.label[kept], split=split or self.split)
+        return dataclasses.replace(self, image=self.image[kept], label=self.label[kept], split=split or self.split)
 
     def renamed(self, names: list[str], place: Int[np.ndarray, " classes"] | None = None) -> "Labelled":
-        """Class `i` becomes `names[place[i]]`. Where that place is -1, it leaves, and so do its pictures."""
+        """Class `i` becomes `names[place[i]]`. Where that place is -1, it leaves, and so do its images."""
         label = self.label if place is None else place[self.label]
         return dataclasses.replace(self, names=names, label=label).where(label >= 0)
 

@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from lit_jax import sharding
-from lit_jax.evaluation import hosts
 from lit_jax.evaluation.results import Histograms
+from lit_jax.runtime import hosts
 
 Embeddings = Float[np.ndarray, "n d"]
 Labels = Int[np.ndarray, " n"]  # from 0

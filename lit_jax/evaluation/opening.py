@@ -8,15 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from input_pipeline import files, sources
+from input_pipeline import sources
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from input_pipeline.sources import clip_benchmark
 from lit_jax.config import Config
 from lit_jax.evaluation import prompts
+from lit_jax.evaluation.benchmarks import catalogue, layouts, naming
+from lit_jax.evaluation.benchmarks.catalogue import BENCHMARKS, Benchmark
+from lit_jax.evaluation.benchmarks.published import Published
 from lit_jax.evaluation.labelled import Labelled
-from lit_jax.evaluation.named import catalogue, layouts, naming
-from lit_jax.evaluation.named.catalogue import BENCHMARKS, Benchmark
-from lit_jax.evaluation.named.published import Published
 from lit_jax.evaluation.probing import Probing
 from lit_jax.evaluation.retrieval import Retrieval
 from lit_jax.evaluation.zero_shot import ZeroShot
@@ -54,7 +55,7 @@ def own_classes(config: Config) -> dict[str, Task]:
     tasks: dict[str, Task] = {"data.zero_shot": task}
     if settings.probe_train:
         train = read(settings.probe_train, None)
-        if np.array_equal(train.pictures.identities, test.pictures.identities):
+        if np.array_equal(train.images.identities, test.images.identities):
             raise InputError("eval.probe_train is data.zero_shot itself. Give the probes others, as in SOURCE@train.")
         tasks["eval.probe_train"] = Probing.of(train, test, settings.few_shot, settings.linear_probe)
     return tasks

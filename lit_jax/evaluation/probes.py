@@ -12,9 +12,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
 from lit_jax import sharding
-from lit_jax.evaluation import hosts, metrics
+from lit_jax.evaluation import metrics
 from lit_jax.evaluation.embedder import Features
 from lit_jax.evaluation.metrics import Labels
+from lit_jax.runtime import hosts
 
 RIDGE_L2, RIDGE_CONSTANT = 1024.0, 100.0
 ITERATIONS = 1000
@@ -52,7 +53,7 @@ def logistic(features: Features, labels: Labels, classes: int, l2: float, mesh: 
     """
     mesh, (count, width) = sharding.local_mesh(mesh), features.shape
     mean = features.mean(axis=0, dtype=np.float64)  # the bias is free, so centring changes only the speed
-    mine = sharding.my_share(np.arange(count))
+    mine = hosts.my_share(np.arange(count))
     size = mesh.size * max(1, -(-len(mine) // mesh.size))
     x, y = hosts.pad(features[mine] - mean.astype(np.float32), size), hosts.pad(labels[mine], size, -1)
     rows = sharding.distribute((x, y), mesh)
@@ -63,7 +64,7 @@ def logistic(features: Features, labels: Labels, classes: int, l2: float, mesh: 
         loss = np.asarray(losses).sum(dtype=np.float64)
         # Two float32 halves carry the loss between hosts, since the line search needs its last digits.
         sums = np.append(gradient, np.array([loss, loss - np.float32(loss)], np.float32))
-        sums, decayed = sharding.from_all_hosts(sums).sum(axis=0, dtype=np.float64), flat[:-classes]
+        sums, decayed = hosts.from_all_hosts(sums).sum(axis=0, dtype=np.float64), flat[:-classes]
         sums[: len(decayed)] += l2 * decayed
         return (sums[-2:].sum() + l2 * (decayed @ decayed) / 2) / count, sums[:-2] / count
 

@@ -1,4 +1,4 @@
-"""The probes as a task: fitted on one set of labelled pictures, and scored on another."""
+"""The probes as a task: fitted on one set of labelled images, and scored on another."""
 
 import dataclasses
 import functools
@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from input_pipeline.dataset import ImageSet
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Pictures
 from lit_jax.evaluation import intervals, probes
 from lit_jax.evaluation.embedder import Embedder
+from lit_jax.evaluation.images import Indices
 from lit_jax.evaluation.labelled import Labelled
 from lit_jax.evaluation.metrics import Labels
-from lit_jax.evaluation.pictures import Indices
 from lit_jax.evaluation.results import Evaluation, under
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Probing:
     def of(cls, train: Labelled, test: Labelled, shots: Sequence[int], linear: bool, name: str = "") -> "Probing":
         """Gives `test` the class numbers of `train`, and refuses what cannot be probed."""
         for part in (train, test):
-            if len(np.unique(part.picture)) < len(part.picture):
+            if len(np.unique(part.image)) < len(part.image):
                 raise InputError(f"A probe needs one class for each picture, and {part.source} has several.")
         if train.names != test.names:
             known = {name: place for place, name in enumerate(train.names)}
@@ -54,12 +54,12 @@ class Probing:
         return [probes.places_in_class(self.train.label, seed) for seed in SEEDS]
 
     def used(self, linear: bool) -> np.ndarray:
-        """Few-shot alone embeds only the training pictures that it draws."""
+        """Few-shot alone embeds only the training images that it draws."""
         return linear | (np.min(self.places, axis=0) < max(self.shots, default=0))
 
     @property
-    def wanted(self) -> list[tuple[Pictures, Indices]]:
-        return [(self.train.pictures, self.train.picture[self.used(self.linear)]), self.test.wanted]
+    def wanted(self) -> list[tuple[ImageSet, Indices]]:
+        return [(self.train.images, self.train.image[self.used(self.linear)]), self.test.wanted]
 
     def digest(self) -> str:
         return self.train.digest()
@@ -73,7 +73,7 @@ class Probing:
 
     def _fit(self, embedder: Embedder, linear: bool) -> Evaluation:
         rows, classes, mesh = np.flatnonzero(self.used(linear)), len(self.train.names), embedder.model.mesh
-        x, readable = embedder.features(self.train.pictures, self.train.picture[rows])
+        x, readable = embedder.features(self.train.images, self.train.image[rows])
         rows = rows[readable]
         y, (test, tested) = self.train.label[rows], embedder.features(*self.test.wanted)
         answers = self.test.label[tested]

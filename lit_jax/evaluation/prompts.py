@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 
 _PLACEHOLDER = re.compile(r"\{c?\}")  # ours, and CLIP_benchmark's
 _LIMIT = 16 << 20

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from input_pipeline.pairs import Pictures
+from input_pipeline.dataset import ImageSet
 from lit_jax.evaluation import scores
 from lit_jax.evaluation.intervals import Estimate
 
@@ -14,19 +14,19 @@ class Confusion:
     true: str
     predicted: str
     count: int
-    of: int  # the true class's pictures
-    examples: list[int]  # a few of the mistaken pictures
+    of: int  # the true class's images
+    examples: list[int]  # a few of the mistaken images
 
 
 @dataclass(frozen=True)
 class Confusions:
-    pictures: Pictures
+    images: ImageSet
     pairs: list[Confusion]  # the most frequent first
 
 
 @dataclass(frozen=True)
 class Hit:
-    picture: int
+    image: int
     cosine: float
     right: bool
 
@@ -34,27 +34,27 @@ class Hit:
 @dataclass(frozen=True)
 class Query:
     caption: str
-    picture: int  # its own
+    image: int  # its own
     rank: int
     hits: list[Hit]  # the best ten
 
 
 @dataclass(frozen=True)
 class Gallery:
-    pictures: Pictures
+    images: ImageSet
     queries: list[Query]  # evenly spaced from the best rank to the worst, so that the page does not flatter
 
 
 @dataclass(frozen=True)
 class Pair:
-    picture: int
+    image: int
     caption: str
     cosine: float
 
 
 @dataclass(frozen=True)
 class LeastAligned:
-    pictures: Pictures
+    images: ImageSet
     pairs: list[Pair]  # the worst first
 
 

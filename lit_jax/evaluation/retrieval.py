@@ -1,4 +1,4 @@
-"""Retrieval both ways, and the loss, on held-out pairs. Unreadable pictures are neither queries nor candidates."""
+"""Retrieval both ways, and the loss, on held-out pairs. Unreadable images are neither queries nor candidates."""
 
 import dataclasses
 import functools
@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from input_pipeline.pairs import Pairs, Pictures
+from input_pipeline.dataset import ImageSet, Pairs
 from lit_jax.evaluation import alignment, intervals, metrics
 from lit_jax.evaluation.embedder import Embedder
+from lit_jax.evaluation.images import Indices
 from lit_jax.evaluation.intervals import Estimate
 from lit_jax.evaluation.metrics import Embeddings, Labels, Logits, Ranking
-from lit_jax.evaluation.pictures import Indices
 from lit_jax.evaluation.results import Evaluation, Gallery, Hit, Query, under
 
 _QUERIES, _HITS = 12, 10  # of the report's gallery
@@ -23,7 +23,7 @@ _QUERIES, _HITS = 12, 10  # of the report's gallery
 
 @dataclasses.dataclass(frozen=True)
 class Embedded:
-    """Each picture once, and any number of captions for each. Any item of a query's group is a hit."""
+    """Each image once, and any number of captions for each. Any item of a query's group is a hit."""
 
     images: Embeddings
     group: Labels  # of each image
@@ -61,7 +61,7 @@ class Embedded:
         return metrics.cosines(self.texts, np.arange(len(self.texts)), self.images, self.image)
 
     def only(self, texts: Indices) -> "Embedded":
-        """These captions, and the pictures that they describe."""
+        """These captions, and the images that they describe."""
         images, image = np.unique(self.image[texts], return_inverse=True)
         return Embedded(self.images[images], self.group[images], self.texts[texts], image)
 
@@ -76,8 +76,8 @@ class Retrieval:
     name: str = ""
 
     @property
-    def wanted(self) -> list[tuple[Pictures, Indices]]:
-        return [(self.pairs.pictures, np.unique(self.pairs.picture))]
+    def wanted(self) -> list[tuple[ImageSet, Indices]]:
+        return [(self.pairs.images, np.unique(self.pairs.image))]
 
     def digest(self) -> str:
         return self.pairs.digest()
@@ -86,10 +86,10 @@ class Retrieval:
         pairs, [(pictures, chosen)], mesh, logits = self.pairs, self.wanted, embedder.model.mesh, embedder.logits
         images, readable = embedder.images(pictures, chosen)
         shown, texts = chosen[readable], embedder.captions(pairs.captions)
-        rows = np.flatnonzero(np.isin(pairs.picture, shown))
+        rows = np.flatnonzero(np.isin(pairs.image, shown))
         group = np.unique(pairs.group[shown], return_inverse=True)[1]
         texts = texts if len(rows) == len(texts) else texts[rows]
-        embedded = Embedded(images, group, texts, np.searchsorted(shown, pairs.picture[rows]))
+        embedded = Embedded(images, group, texts, np.searchsorted(shown, pairs.image[rows]))
 
         rankings = embedded.rankings(logits, mesh)
         estimates = embedded.recalls(*rankings) | {"validation_loss": embedded.loss(*rankings, logits)}

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from input_pipeline import mixture, sources
+from input_pipeline import sources
 from input_pipeline.errors import InputError
+from input_pipeline.sources import mixture
 from lit_jax import config as configs
 from lit_jax.config import Config
 from lit_jax.evaluation.results import Evaluation

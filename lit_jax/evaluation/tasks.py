@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from input_pipeline.dataset import ImageSet, Pairs
+from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Pairs, Pictures
-from input_pipeline.store import Store
 from lit_jax.config import Config
 from lit_jax.evaluation import intervals, opening
+from lit_jax.evaluation.benchmarks.catalogue import SUITES
 from lit_jax.evaluation.embedder import Embedder, Memory
-from lit_jax.evaluation.named.catalogue import SUITES
+from lit_jax.evaluation.images import Indices
 from lit_jax.evaluation.opening import Task
-from lit_jax.evaluation.pictures import Indices
 from lit_jax.evaluation.probing import Probing
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.retrieval import Retrieval
@@ -30,17 +30,17 @@ class Tasks:
         return bool(self.tasks)
 
     @property
-    def wanted(self) -> list[tuple[Pictures, Indices]]:
-        """Each source's pictures, and which of them the tasks embed."""
-        found: dict[int, tuple[Pictures, Indices]] = {}
-        for pictures, chosen in (wanted for task in self.tasks.values() for wanted in task.wanted):
-            _, earlier = found.get(id(pictures), (pictures, chosen))
-            found[id(pictures)] = pictures, np.union1d(earlier, chosen)
+    def wanted(self) -> list[tuple[ImageSet, Indices]]:
+        """Each source's images, and which of them the tasks embed."""
+        found: dict[int, tuple[ImageSet, Indices]] = {}
+        for images, chosen in (wanted for task in self.tasks.values() for wanted in task.wanted):
+            _, earlier = found.get(id(images), (images, chosen))
+            found[id(images)] = images, np.union1d(earlier, chosen)
         return list(found.values())
 
     @property
-    def pictures(self) -> list[Pictures]:
-        return [pictures for pictures, _ in self.wanted]
+    def images(self) -> list[ImageSet]:
+        return [images for images, _ in self.wanted]
 
     def digests(self) -> dict[str, str | None]:
         found = {field: task.digest() for field, task in self.tasks.items()}
@@ -51,14 +51,14 @@ class Tasks:
         return self.evaluate(model, store, full=False).scores
 
     def evaluate(self, model: Model, store: Store | None, full: bool = True) -> Evaluation:
-        """A store must hold all that is `wanted`: a picture that it lacks counts as unreadable."""
+        """A store must hold all that is `wanted`: an image that it lacks counts as unreadable."""
         embedder, found = Embedder(model, store, *self.memories, loud=full), Evaluation()
         for task in self.tasks.values():
             found |= task.evaluate(embedder, full)
         return found | _suites(found)
 
     def search(self, model: Model, store: Store | None, queries: Sequence[str], hits: int = 5) -> dict[str, list[str]]:
-        """The names of the held-out pictures that fit each query best."""
+        """The names of the held-out images that fit each query best."""
         task = self.tasks.get("data.eval")
         if not (queries and isinstance(task, Retrieval)):
             return {}
@@ -88,6 +88,6 @@ def open_tasks(config: Config, held_out: Pairs | None) -> Tasks:
             "--config.data.zero_shot, or choose a named task that has a train split."
         )
     opened = Tasks(tasks)
-    for pictures in opened.pictures:
-        pictures.identities  # noqa: B018  (finds missing files now, and not in the last evaluation)
+    for images in opened.images:
+        images.identities  # noqa: B018  (finds missing files now, and not in the last evaluation)
     return opened

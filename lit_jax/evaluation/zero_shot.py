@@ -8,13 +8,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from input_pipeline.pairs import Pictures
+from input_pipeline.dataset import ImageSet
 from lit_jax.evaluation import intervals, metrics
 from lit_jax.evaluation.embedder import Embedder
+from lit_jax.evaluation.images import Indices
 from lit_jax.evaluation.intervals import Estimate
 from lit_jax.evaluation.labelled import Labelled
 from lit_jax.evaluation.metrics import Embeddings, Labels, Ranking
-from lit_jax.evaluation.pictures import Indices
 from lit_jax.evaluation.results import Confusion, Confusions, Evaluation, under
 
 _CONFUSIONS, _EXAMPLES = 20, 4
@@ -49,7 +49,7 @@ class ZeroShot:
     name: str = ""
 
     @property
-    def wanted(self) -> list[tuple[Pictures, Indices]]:
+    def wanted(self) -> list[tuple[ImageSet, Indices]]:
         return [self.test.wanted]
 
     def digest(self) -> str:
@@ -58,8 +58,8 @@ class ZeroShot:
     def evaluate(self, embedder: Embedder, full: bool) -> Evaluation:
         pictures, chosen = self.test.wanted
         images, readable = embedder.images(pictures, chosen)
-        test = self.test.where(np.isin(self.test.picture, chosen[readable]))
-        image = np.searchsorted(chosen[readable], test.picture)
+        test = self.test.where(np.isin(self.test.image, chosen[readable]))
+        image = np.searchsorted(chosen[readable], test.image)
         classes = embedder.classes(test.names, self.templates)
         estimates, ranking = accuracies(images, image, test.label, classes, test.names, embedder.model.mesh)
 
@@ -82,6 +82,6 @@ def _confusions(test: Labelled, ranking: Ranking, mistaken: np.ndarray) -> list[
     for place in np.argsort(-counts, kind="stable")[:_CONFUSIONS]:
         true, predicted = pairs[:, place]
         own = test.label == true
-        examples = test.picture[mistaken & own & (ranking.rival == predicted)][:_EXAMPLES].tolist()
+        examples = test.image[mistaken & own & (ranking.rival == predicted)][:_EXAMPLES].tolist()
         found.append(Confusion(test.names[true], test.names[predicted], int(counts[place]), int(own.sum()), examples))
     return found

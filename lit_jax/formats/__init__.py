@@ -6,8 +6,9 @@ where it can, and what it returns may have no weights.
 
 from pathlib import Path
 
-from input_pipeline import files, vocabulary
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
+from input_pipeline.text import vocabulary
 from lit_jax.formats import big_vision, hub, huggingface, model_folder, published, timm
 from lit_jax.formats.bundle import Bundle, ImageTower, TextTower
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from input_pipeline import vocabulary
 from input_pipeline.errors import InputError
 from input_pipeline.images import Preprocessing
-from input_pipeline.tokenizer import Framing, Tokenizer
+from input_pipeline.text import vocabulary
+from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax.formats import big_vision_names as names
 from lit_jax.formats import layout, model_folder
 from lit_jax.formats.bundle import Bundle, ImageTower

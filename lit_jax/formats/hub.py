@@ -10,8 +10,8 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import safetensors.numpy
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from lit_jax.models.two_tower import Weights
 
 _SETTINGS = ["*config.json", "model.json", "tokenizer.json", "vocab.txt", "*piece.model"]

@@ -9,10 +9,10 @@ from typing import Any
 
 from tokenizers import normalizers
 
-from input_pipeline import vocabulary
 from input_pipeline.errors import InputError
 from input_pipeline.images import Preprocessing
-from input_pipeline.tokenizer import Framing, Tokenizer
+from input_pipeline.text import vocabulary
+from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax.formats import hub, huggingface_names, layout
 from lit_jax.formats.bundle import Bundle, ImageTower, TextTower
 from lit_jax.formats.huggingface_specs import IMAGE_TOWERS, TEXT_TOWERS
@@ -108,7 +108,7 @@ def _tokenizer(folder: Path, kind: str, spec: TextSpec) -> Tokenizer:
 
 
 def _image_processor(folder: Path) -> Settings:
-    """A processor of both pictures and texts may keep the first's settings within its own."""
+    """A processor of both images and texts may keep the first's settings within its own."""
     both = Settings.read(folder / "processor_config.json", optional=True)
     if "image_processor" in both:
         return Settings(both.path, both["image_processor"])

@@ -58,7 +58,7 @@ def render(model: Bundle, facts: Facts | None = None, usage: str = _USAGE, libra
 
 
 def _architecture(model: Bundle) -> dict[str, str]:
-    spec, pictures, framing = model.spec, model.preprocessing, model.tokenizer.framing
+    spec, images, framing = model.spec, model.preprocessing, model.tokenizer.framing
 
     def tower(side: str) -> str:
         part, head = getattr(spec, side), getattr(spec, f"{side}_head")
@@ -68,7 +68,7 @@ def _architecture(model: Bundle) -> dict[str, str]:
 
     rows = {
         "Image tower": tower("image"),
-        "Pictures": f"{pictures.size} x {pictures.size} RGB: {pictures.resize}, {pictures.interpolation}",
+        "Pictures": f"{images.size} x {images.size} RGB: {images.resize}, {images.interpolation}",
     }
     if spec.image.kind == "external":
         rows = {"Image tower": f"none: the model takes {spec.image.width} features computed elsewhere"}

@@ -19,10 +19,11 @@ import numpy as np
 import pydantic
 import safetensors.numpy
 
-from input_pipeline import files, vocabulary
 from input_pipeline.errors import InputError
 from input_pipeline.images import Preprocessing
-from input_pipeline.tokenizer import Framing, Tokenizer
+from input_pipeline.io import files
+from input_pipeline.text import vocabulary
+from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax.formats import hub, model_card
 from lit_jax.formats.bundle import Bundle, check_weights
 from lit_jax.models import two_tower

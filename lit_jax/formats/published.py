@@ -6,16 +6,16 @@ import re
 import urllib.request
 from pathlib import Path
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
-from input_pipeline.vocabulary import Placeholder
-from lit_jax import progress
+from input_pipeline.io import files
+from input_pipeline.text.vocabulary import Placeholder
 from lit_jax.formats import big_vision
 from lit_jax.formats.bundle import Bundle, ImageTower
 from lit_jax.models import sizes
 from lit_jax.models.text import TextSpec
 from lit_jax.models.two_tower import HeadSpec, ImageSpec, TwoTowerSpec
 from lit_jax.models.vit import ViTSpec
+from lit_jax.runtime import progress
 
 STORAGE = "https://storage.googleapis.com"
 _PUBLIC = re.compile(r"(?:gs://|https://storage\.googleapis\.com/)((?:vit|bit|mixer)_models(?:/\w[\w.-]*)+)")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from input_pipeline.errors import InputError
-from input_pipeline.files import read_json
+from input_pipeline.io.files import read_json
 
 
 class Settings(dict[str, Any]):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from lit_jax.losses import tiles
-from lit_jax.losses.tiles import Table, Tile, Tiling
+from lit_jax.losses import tiled
+from lit_jax.losses.tiled import Table, Tile, Tiling
 
 
 @functools.partial(jax.jit, static_argnames=("mesh", "per_device", "tile"))
@@ -22,11 +22,11 @@ def sigmoid_loss(
     groups: Int[ArrayLike, " n"] | None = None,
     mesh: Mesh | None = None,
     per_device: bool = False,
-    tile: int = tiles.TILE,
+    tile: int = tiled.TILE,
 ) -> Float[Array, ""]:
     """Σ over i, j of softplus(-y · (s·S[i, j] + b)) / n, with y = +1 if i = j, else -1 (Zhai et al., 2023)."""
-    table = tiles.masks(len(image), valid, groups)
-    image, text = tiles.embeddings(image, text, table["valid"])
+    table = tiled.masks(len(image), valid, groups)
+    image, text = tiled.embeddings(image, text, table["valid"])
     scale, bias = (jnp.asarray(x, jnp.float32).reshape(()) for x in (scale, bias))
     inputs = {"image": image, "text": text, "scale": scale, "bias": bias}
     image, text, scale, bias = jax.lax.stop_gradient((image, text, scale, bias))
@@ -36,13 +36,13 @@ def sigmoid_loss(
         sign = jnp.where(tile.diagonal, -1, 1)
         error = sign * (scale * cosine + bias)
         weight = tile.counted * tile.row["weight"][:, None]
-        slope = weight * sign * jax.nn.sigmoid(error)
-        to_image, to_text = tile.embedding_gradients(slope)
-        sums = {"loss": weight * jax.nn.softplus(error), "scale": slope * cosine, "bias": slope}
+        gradient = weight * sign * jax.nn.sigmoid(error)
+        to_image, to_text = tile.embedding_gradients(gradient)
+        sums = {"loss": weight * jax.nn.softplus(error), "scale": gradient * cosine, "bias": gradient}
         return {name: x.sum(1) for name, x in sums.items()} | {"image": to_image}, {"text": to_text}
 
-    table |= {"image": image, "text": text, "weight": tiles.mean_weights(table["valid"])}
+    table |= {"image": image, "text": text, "weight": tiled.mean_weights(table["valid"])}
     rows, columns = Tiling(mesh, per_device, tile).sweep(visit, table)
     gradients = {"image": scale * rows["image"], "text": scale * columns["text"]}
     gradients |= {"scale": rows["scale"].sum(), "bias": rows["bias"].sum()}
-    return tiles.with_gradients(rows["loss"].sum(), inputs, gradients)
+    return tiled.with_gradients(rows["loss"].sum(), inputs, gradients)

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from lit_jax.losses import tiles
+from lit_jax.losses import tiled
 from lit_jax.losses.split import aligned_rows
-from lit_jax.losses.tiles import Logits, Table, Tile, Tiling
+from lit_jax.losses.tiled import Logits, Table, Tile, Tiling
 
 Targets = Literal["swapped", "column", "forward"]
 Embeddings = Float[Array, "n d"]
@@ -32,11 +32,11 @@ def softmax_loss(
     groups: Int[ArrayLike, " n"] | None = None,
     mesh: Mesh | None = None,
     per_device: bool = False,
-    tile: int = tiles.TILE,
+    tile: int = tiled.TILE,
 ) -> Float[Array, ""]:
     """The mean of the two cross-entropies of s·S against the identity (CLIP; LiT, Zhai et al., 2022)."""
-    table = tiles.masks(len(image), valid, groups)
-    table["hard"] = tiles.mean_weights(table["valid"])
+    table = tiled.masks(len(image), valid, groups)
+    table["hard"] = tiled.mean_weights(table["valid"])
     return _cross_entropy(image, text, scale, table, None, Tiling(mesh, per_device, tile))
 
 
@@ -54,7 +54,7 @@ def self_distillation_loss(
     groups: Int[ArrayLike, " n"] | None = None,
     mesh: Mesh | None = None,
     per_device: bool = False,
-    tile: int = tiles.TILE,
+    tile: int = tiled.TILE,
 ) -> Float[Array, ""]:
     """Progressive self-distillation (Andonian, Chen and Hamid, 2022).
 
@@ -72,12 +72,12 @@ def self_distillation_loss(
     """
     if targets not in get_args(Targets):
         raise ValueError(f"targets must be one of {', '.join(get_args(Targets))}, not {targets!r}.")
-    table = tiles.masks(len(image), valid, groups)
+    table = tiled.masks(len(image), valid, groups)
     if aligned is None:
         aligned = aligned_rows(table["index"], alpha, table["valid"])
-    one_hot = tiles.per_row("aligned", aligned, len(image)).astype(bool)
-    table["hard"] = tiles.mean_weights(table["valid"] & one_hot) * alpha
-    table["soft"] = tiles.mean_weights(table["valid"] & ~one_hot) * (1 - alpha)
+    one_hot = tiled.per_row("aligned", aligned, len(image)).astype(bool)
+    table["hard"] = tiled.mean_weights(table["valid"] & one_hot) * alpha
+    table["soft"] = tiled.mean_weights(table["valid"] & ~one_hot) * (1 - alpha)
     teacher = _Teacher("image", "text", 1 / teacher_temperature, targets)
     return _cross_entropy(image, text, scale, table, teacher, Tiling(mesh, per_device, tile))
 
@@ -96,16 +96,16 @@ def distillation_loss(
     groups: Int[ArrayLike, " n"] | None = None,
     mesh: Mesh | None = None,
     per_device: bool = False,
-    tile: int = tiles.TILE,
+    tile: int = tiled.TILE,
 ) -> Float[Array, ""]:
     """`softmax_loss`, plus `weight` times the same cross-entropies against a teacher's softmax rows.
 
     The teacher may have any width, and gets no gradient.
     """
-    table = tiles.masks(len(image), valid, groups)
-    table["hard"] = tiles.mean_weights(table["valid"])
+    table = tiled.masks(len(image), valid, groups)
+    table["hard"] = tiled.mean_weights(table["valid"])
     table["soft"] = table["hard"] * weight
-    table["teacher_image"], table["teacher_text"] = tiles.embeddings(teacher_image, teacher_text, table["valid"])
+    table["teacher_image"], table["teacher_text"] = tiled.embeddings(teacher_image, teacher_text, table["valid"])
     teacher = _Teacher("teacher_image", "teacher_text", teacher_scale, "forward")
     return _cross_entropy(image, text, scale, table, teacher, Tiling(mesh, per_device, tile))
 
@@ -134,7 +134,7 @@ def _cross_entropy(
     image: Embeddings, text: Embeddings, scale: Scalar, table: Table, teacher: _Teacher | None, tiling: Tiling
 ) -> Float[Array, ""]:
     """½ Σ over pairs of hard · H(one-hot) + soft · H(teacher), for the pair's image row and its text row."""
-    image, text = tiles.embeddings(image, text, table["valid"])
+    image, text = tiled.embeddings(image, text, table["valid"])
     inputs = {"image": image, "text": text, "scale": jnp.asarray(scale, jnp.float32).reshape(())}
 
     fixed, scale = jax.lax.stop_gradient((table | {"image": image, "text": text}, inputs["scale"]))
@@ -148,26 +148,26 @@ def _cross_entropy(
         # The targets and the softmaxes, each times its row's weight.
         image_target = text_target = tile.diagonal * row["hard"][:, None]
         row_weight, column_weight = row["hard"] + row.get("soft", 0), column["hard"] + column.get("soft", 0)
-        belief = row_weight[:, None] * jnp.exp(log_image) + column_weight * jnp.exp(log_text)
+        probabilities = row_weight[:, None] * jnp.exp(log_image) + column_weight * jnp.exp(log_text)
         if teacher:
             of_image, of_text = teacher.log_targets(tile)
             image_target += row["soft"][:, None] * jnp.exp(of_image - row["image_rescale"][:, None])
             text_target += column["soft"] * jnp.exp(of_text - column["text_rescale"])
         loss = jnp.where(tile.counted, -(image_target * log_image + text_target * log_text) / 2, 0)
-        slope = jnp.where(tile.counted, (belief - image_target - text_target) / 2, 0)
-        to_image, to_text = tile.embedding_gradients(slope)
-        return {"loss": loss.sum(1), "scale": (slope * cosine).sum(1), "image": to_image}, {"text": to_text}
+        gradient = jnp.where(tile.counted, (probabilities - image_target - text_target) / 2, 0)
+        to_image, to_text = tile.embedding_gradients(gradient)
+        return {"loss": loss.sum(1), "scale": (gradient * cosine).sum(1), "image": to_image}, {"text": to_text}
 
     rows, columns = tiling.sweep(visit, fixed)
     gradients = {"image": scale * rows["image"], "text": scale * columns["text"], "scale": rows["scale"].sum()}
-    return tiles.with_gradients(rows["loss"].sum(), inputs, gradients)
+    return tiled.with_gradients(rows["loss"].sum(), inputs, gradients)
 
 
 def _normalisers(table: Table, scale: Scalar, teacher: _Teacher | None, tiling: Tiling) -> Table:
     """The log-sum-exp of each image's and each text's logits, the student's and the teacher's."""
 
     def log_sum_exps(tile: Tile, of_image: Logits, of_text: Logits) -> tuple[Array, Array]:
-        of_image, of_text = (jnp.where(tile.counted, logits, tiles.NOTHING) for logits in (of_image, of_text))
+        of_image, of_text = (jnp.where(tile.counted, logits, tiled.NOTHING) for logits in (of_image, of_text))
         return jax.nn.logsumexp(of_image, axis=1), jax.nn.logsumexp(of_text, axis=0)
 
     def visit(tile: Tile) -> tuple[Table, Table]:
@@ -177,11 +177,11 @@ def _normalisers(table: Table, scale: Scalar, teacher: _Teacher | None, tiling: 
             by_row[f"{whose}image_norm"], by_column[f"{whose}text_norm"] = log_sum_exps(tile, values, values)
         return by_row, by_column
 
-    by_row, by_column = tiling.sweep(visit, table, tiles.LOG_SUM_EXP)
+    by_row, by_column = tiling.sweep(visit, table, tiled.LOG_SUM_EXP)
     norms = by_row | by_column
     of_image = of_text = jnp.zeros_like(norms["image_norm"])
     if teacher and teacher.targets == "column":  # the only targets whose rows do not sum to 1 as they are
         of_image, of_text = tiling.sweep(
-            lambda tile: log_sum_exps(tile, *teacher.log_targets(tile)), table | norms, tiles.LOG_SUM_EXP
+            lambda tile: log_sum_exps(tile, *teacher.log_targets(tile)), table | norms, tiled.LOG_SUM_EXP
         )
     return norms | {"image_rescale": of_image, "text_rescale": of_text}

@@ -44,8 +44,8 @@ def _logits(query: ByHead, key: ByHead) -> Logits:
 @_logits.defjvp
 def _in_the_inputs_dtype(inputs: tuple[ByHead, ByHead], tangents: tuple[ByHead, ByHead]) -> tuple[Logits, Logits]:
     """As in fused kernels. JAX's own rule would keep float32 copies of both inputs, and multiply in float32."""
-    _, slope = jax.jvp(functools.partial(jnp.einsum, "rhqd,rhkd->rhqk"), inputs, tangents)
-    return _logits(*inputs), slope.astype(jnp.float32)
+    _, gradient = jax.jvp(functools.partial(jnp.einsum, "rhqd,rhkd->rhqk"), inputs, tangents)
+    return _logits(*inputs), gradient.astype(jnp.float32)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))

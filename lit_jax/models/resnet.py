@@ -54,7 +54,7 @@ class Conv(nnx.Module):
 
 
 class FrozenBatchNorm(nnx.Module):
-    """Always uses its stored statistics, so no picture's features depend on the rest of its microbatch."""
+    """Always uses its stored statistics, so no image's features depend on the rest of its microbatch."""
 
     def __init__(self, width: int, gain: float = 1.0) -> None:
         self.scale, self.bias = nnx.Param(jnp.full(width, gain, jnp.float32)), nnx.Param(jnp.zeros(width))

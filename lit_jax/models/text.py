@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from input_pipeline.packing import PackedText
+from input_pipeline.text.packing import PackedText
 from lit_jax.models.layers import Compute, Dropout, normal
 from lit_jax.models.transformer import Transformer, TransformerSpec
 

@@ -14,7 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from input_pipeline.errors import InputError
-from input_pipeline.packing import PackedText
+from input_pipeline.text.packing import PackedText
 from lit_jax.models.layers import ACTIVATIONS, Compute, Dense, Dropout, unit_length
 from lit_jax.models.mixer import Mixer, MixerSpec
 from lit_jax.models.resnet import ResNet, ResNetSpec
@@ -26,7 +26,7 @@ Weights = dict[str, Any]  # NumPy or JAX arrays, or their shapes
 
 @dataclasses.dataclass(frozen=True)
 class ExternalSpec:
-    """In place of an image tower: the user computed the pictures' features elsewhere. It has no weights."""
+    """In place of an image tower: the user computed the images' features elsewhere. It has no weights."""
 
     width: int
     kind: Literal["external"] = "external"

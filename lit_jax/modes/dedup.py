@@ -1,4 +1,4 @@
-"""--mode=dedup: finds training pictures that are near-duplicates of evaluation pictures, by the locked tower."""
+"""--mode=dedup: finds training images that are near-duplicates of evaluation images, by the locked tower."""
 
 import dataclasses
 import itertools
@@ -11,17 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from input_pipeline import files, given, mixture
+from input_pipeline.dataset import ImageSet
+from input_pipeline.embeddings import external
+from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Pictures
-from input_pipeline.store import Store
-from lit_jax import formats, progress, sharding
+from input_pipeline.io import files
+from input_pipeline.sources import mixture
+from lit_jax import formats, sharding
 from lit_jax.config import AugmentConfig, Config
-from lit_jax.evaluation.pictures import Indices
+from lit_jax.evaluation.images import Indices
 from lit_jax.models.layers import unit_length
-from lit_jax.pages import duplicates
-from lit_jax.pages.duplicates import Nearest
-from lit_jax.training import assemble, precompute
+from lit_jax.reports import duplicates
+from lit_jax.reports.duplicates import Nearest
+from lit_jax.runtime import hosts, progress
+from lit_jax.training import initial_model, precompute
 from lit_jax.training.data import open_data
 
 log = logging.getLogger(__name__)
@@ -32,42 +35,42 @@ ROUNDING = 1e-5  # of a cosine, so that a threshold of 1 finds exact copies
 
 def run(config: Config, workdir: Path) -> None:
     config = _for_comparing(config)
-    (train, used), *evaluated = open_data(config).pictures()
+    (train, used), *evaluated = open_data(config).images()
     if not evaluated:
         raise InputError("--mode=dedup needs evaluation pictures. Set data.eval, data.zero_shot or eval.tasks.")
     workdir.mkdir(parents=True, exist_ok=True)
-    store = given.store_of(mixture.Joined([train, *(pictures for pictures, _ in evaluated)]))
+    store = external.store_of(mixture.Joined([train, *(images for images, _ in evaluated)]))
     if store is None:
-        tower = assemble.image_tower(config, formats.load_model(config.init) if config.init else None)
+        tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
         store = precompute.store_at(files.path(config.data.store or workdir / "store"), tower, config)
         precompute.fill(store, tower, [(train, used), *evaluated], config, sharding.make_mesh())
-    if sharding.is_lead():
+    if hosts.is_lead():
         _write(workdir, find_nearest(store, train, used, evaluated), config.dedup.threshold)
 
 
 def _for_comparing(config: Config) -> Config:
-    """The run's pretrained image tower, locked, on unchanged pictures, and with none of them excluded yet."""
+    """The run's pretrained image tower, locked, on unchanged images, and with none of them excluded yet."""
     if config.locking[0] == "u" and not config.image.init:
         raise InputError("--mode=dedup compares with a pretrained image tower. Name one with --config.image.init.")
     if config.data.store == "off":
         raise InputError("--mode=dedup keeps its embeddings in a store. Name a folder with --config.data.store.")
     data = dataclasses.replace(config.data, exclude=None, share=1.0)
-    # A probe's training pictures are not scored, and may well be the run's own.
+    # A probe's training images are not scored, and may well be the run's own.
     tasks = dataclasses.replace(config.eval, probe_train=None, few_shot=(), linear_probe=False)
     return dataclasses.replace(config, locking="L" + config.locking[1], augment=AugmentConfig(), data=data, eval=tasks)
 
 
 def find_nearest(
-    store: Store, train: Pictures, used: Indices, evaluated: Sequence[tuple[Pictures, Indices]]
+    store: Store, train: ImageSet, used: Indices, evaluated: Sequence[tuple[ImageSet, Indices]]
 ) -> Nearest:
     """The evaluation embeddings stay on the device, and the training ones pass by a tile at a time."""
     twins, rows = zip(*(_stored(store, *source) for source in evaluated), strict=True)
     source = np.repeat(np.arange(len(twins)), [len(each) for each in twins])
     tiles = [jnp.asarray(store.read(tile)) for tile in _tiles(np.concatenate(rows))]
-    picture, train_rows = _stored(store, train, used)
+    image, train_rows = _stored(store, train, used)
 
     cosines, places = [], []
-    with progress.bar("Comparing", len(picture), "pictures") as bar:
+    with progress.bar("Comparing", len(image), "pictures") as bar:
         for tile in _tiles(train_rows):
             features = jnp.asarray(store.read(tile))
             best, where = map(np.stack, zip(*[_nearest(features, other) for other in tiles], strict=True))
@@ -77,8 +80,8 @@ def find_nearest(
             bar.update(len(tile))
     cosine = np.concatenate(cosines).clip(max=1)
     order = np.argsort(-cosine, kind="stable")
-    place, sources = np.concatenate(places)[order], [pictures for pictures, _ in evaluated]
-    return Nearest(train, sources, picture[order], source[place], np.concatenate(twins)[place], cosine[order])
+    place, sources = np.concatenate(places)[order], [images for images, _ in evaluated]
+    return Nearest(train, sources, image[order], source[place], np.concatenate(twins)[place], cosine[order])
 
 
 @jax.jit
@@ -88,9 +91,9 @@ def _nearest(ours: Float[Array, "n d"], theirs: Float[Array, "m d"]) -> tuple[Fl
     return cosines.max(axis=1), cosines.argmax(axis=1)
 
 
-def _stored(store: Store, pictures: Pictures, wanted: Indices) -> tuple[Indices, Indices]:
+def _stored(store: Store, images: ImageSet, wanted: Indices) -> tuple[Indices, Indices]:
     """The readable ones, and their rows."""
-    rows = store.find(pictures.identities[wanted])
+    rows = store.find(images.identities[wanted])
     return wanted[rows >= 0], rows[rows >= 0]
 
 
@@ -106,8 +109,8 @@ def _write(workdir: Path, nearest: Nearest, threshold: float) -> None:
         files.copy_file(table, earlier)
         log.info("The earlier list is now %s.", earlier)
     rows = (
-        (nearest.train.name(picture), source.name(twin), source.unreadable.source, round(cosine, 4))
-        for picture, source, twin, cosine in nearest.matches(range(count))
+        (nearest.train.name(image), source.name(twin), source.unreadable.source, round(cosine, 4))
+        for image, source, twin, cosine in nearest.matches(range(count))
     )
     files.write_csv(table, itertools.chain([("filepath", "eval_filepath", "eval_source", "cosine")], rows))
     duplicates.write(page, nearest, count, threshold, table)

@@ -1,4 +1,4 @@
-"""--mode=encode: the final embeddings of a source's pictures or captions, in a file that `Model.search` reads."""
+"""--mode=encode: the final embeddings of a source's images or captions, in a file that `Model.search` reads."""
 
 import dataclasses
 import logging
@@ -9,15 +9,19 @@ import jax
 import numpy as np
 import pyarrow as pa
 
-from input_pipeline import files, given, mixture, sources
+from input_pipeline import sources
+from input_pipeline.dataset import Pairs, strings
+from input_pipeline.embeddings import external
+from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Pairs, strings
-from input_pipeline.store import Store
-from lit_jax import index, inference, progress
+from input_pipeline.io import files
+from input_pipeline.sources import mixture
+from lit_jax import index, inference
 from lit_jax.config import Config
-from lit_jax.evaluation.pictures import embed_pictures
+from lit_jax.evaluation.images import embed_images
 from lit_jax.inference import Embeddings, Model
 from lit_jax.models.two_tower import ExternalSpec
+from lit_jax.runtime import progress
 from lit_jax.training import precompute
 
 log = logging.getLogger(__name__)
@@ -38,33 +42,33 @@ def run(config: Config, model: str, source: str, side: Literal["images", "captio
     path.parent.mkdir(parents=True, exist_ok=True)
 
     if side == "images":
-        tower, chunks = "image", _pictures(loaded, pairs, _store(config, loaded, pairs))
+        tower, chunks = "image", _images(loaded, pairs, _store(config, loaded, pairs))
     else:
         tower, chunks = "text", _captions(loaded, pairs)
     count = index.write(path, chunks, {"model": model, "side": tower, "weights": loaded.digest(tower)})
-    if left_out := len(pairs.pictures.unreadable.reasons):
+    if left_out := len(pairs.images.unreadable.reasons):
         log.warning("%s: %d pictures were unreadable and have no row.", source, left_out)
     log.info("%s holds the embeddings of %s %s.", path, f"{count:,}", side)
 
 
 def _store(config: Config, model: Model, pairs: Pairs) -> Store | None:
-    """The user's own embeddings, or the store that data.store names, now holding these pictures too."""
-    source, spec, own = pairs.pictures.unreadable.source, model.bundle.spec.image, given.store_of(pairs.pictures)
+    """The user's own embeddings, or the store that data.store names, now holding these images too."""
+    source, spec, own = pairs.images.unreadable.source, model.bundle.spec.image, external.store_of(pairs.images)
     wanted = f"embeddings of width {spec.width}" if isinstance(spec, ExternalSpec) else "pictures"
     if (found := "pictures" if own is None else f"embeddings of width {own.provenance.width}") != wanted:
         raise InputError(f"{source} has {found}, but this model reads {wanted}.")
     if own is not None or config.data.store in (None, "off"):
         return own
     store = precompute.store_at(files.path(str(config.data.store)), model.bundle.image, config)
-    precompute.fill(store, model.bundle.image, [(pairs.pictures, np.unique(pairs.picture))], config, model.mesh)
+    precompute.fill(store, model.bundle.image, [(pairs.images, np.unique(pairs.image))], config, model.mesh)
     return store
 
 
-def _pictures(model: Model, pairs: Pairs, store: Store | None) -> Chunks:
-    """A row for each picture, under the id of its first pair."""
-    pictures, first_pair = np.unique(pairs.picture, return_index=True)
-    for chunk in _chunks(len(pictures), "pictures", 16 * model.image_encoder.batch_size):
-        embeddings, readable = embed_pictures(model, store, pairs.pictures, pictures[chunk])
+def _images(model: Model, pairs: Pairs, store: Store | None) -> Chunks:
+    """A row for each image, under the id of its first pair."""
+    images, first_pair = np.unique(pairs.image, return_index=True)
+    for chunk in _chunks(len(images), "pictures", 16 * model.image_encoder.batch_size):
+        embeddings, readable = embed_images(model, store, pairs.images, images[chunk])
         yield _names(pairs, first_pair[chunk][readable]), _finite(embeddings[readable])
 
 
@@ -82,7 +86,7 @@ def _chunks(count: int, unit: str, size: int) -> Iterator[np.ndarray]:
 
 
 def _names(pairs: Pairs, chosen: np.ndarray) -> pa.Table:
-    names = pa.array([pairs.pictures.name(picture) for picture in pairs.picture[chosen]], pa.string())
+    names = pa.array([pairs.images.name(image) for image in pairs.image[chosen]], pa.string())
     return pa.table({"id": names if pairs.ids is None else pairs.ids.take(chosen), "filepath": names})
 
 

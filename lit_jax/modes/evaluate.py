@@ -5,16 +5,18 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from input_pipeline import files, given
+from input_pipeline.embeddings import external
+from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from input_pipeline.store import Store
+from input_pipeline.io import files
 from lit_jax import __version__, formats, sharding
 from lit_jax.config import Config
 from lit_jax.evaluation.run import open_alone
 from lit_jax.formats import Bundle, bundle
 from lit_jax.inference import Model
 from lit_jax.models.layers import Compute
-from lit_jax.pages import report
+from lit_jax.reports import report
+from lit_jax.runtime import hosts
 from lit_jax.training import precompute
 from lit_jax.training.data import open_data
 
@@ -35,24 +37,24 @@ def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
     digest = bundle.digest(loaded.weights)
     if earlier and earlier["weights"] != digest:
         raise InputError(f"{output} holds the results of another model, {earlier['model']}. Choose another --workdir.")
-    if sharding.is_lead():
+    if hosts.is_lead():
         output.mkdir(parents=True, exist_ok=True)
 
     store, mesh = _open_store(config, workdir, output, loaded), sharding.make_mesh()
     if store is not None:
-        wanted = [(pictures, chosen) for pictures, chosen in tasks.wanted if given.store_of(pictures) is None]
+        wanted = [(images, chosen) for images, chosen in tasks.wanted if external.store_of(images) is None]
         precompute.fill(store, loaded.image, wanted, config, mesh)
     compute = Compute.choose(config.precision)
     evaluation = tasks.evaluate(Model(loaded, compute, mesh), store)
     results = {"format_version": FORMAT_VERSION, "lit_jax": __version__, "model": model, "weights": digest}
     results |= {"precision": str(compute.dtype), **evaluation.record()}
-    if sharding.is_lead():
+    if hosts.is_lead():
         if earlier and earlier != results:
             _set_aside(output)
         files.write_json(output / "results.json", results)
         report.write(output, results, evaluation)
         print(f"\n{evaluation}\n\nWrote {output / 'results.json'} and {output / 'report.html'}.")
-    sharding.wait_for_all_hosts("evaluated")
+    hosts.wait_for_all_hosts("evaluated")
     return results
 
 

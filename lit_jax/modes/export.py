@@ -7,12 +7,12 @@ from pathlib import Path
 
 import jax
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from lit_jax import formats, sharding
 from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.formats import export as exports
-from lit_jax.training import assemble, locking
+from lit_jax.training import initial_model, locked_towers
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.checkpoints import Checkpoints
 from lit_jax.training.data import open_data
@@ -66,9 +66,9 @@ def _checkpoint(workdir: Path, step: str) -> tuple[Bundle, int]:
         if (workdir / "results.json").exists() and model_folder.is_one(workdir / "model"):  # else it may be stale
             start = model_folder.read(workdir / "model")
         else:
-            start = assemble.assemble(config, open_data(config).train)
+            start = initial_model.assemble(config, open_data(config).train)
             workdirs.check(workdir, config, workdirs.model_digests(config, start))
-        trained, locked = locking.split(config, start.spec, start.weights)
+        trained, locked = locked_towers.split(config, start.spec, start.weights)
         here = sharding.everywhere(sharding.make_mesh(jax.local_devices()[:1]))
         like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in trained.items()}
         return dataclasses.replace(start, weights=locked | jax.device_get(checkpoints.weights(number, like))), number

@@ -9,30 +9,31 @@ import numpy as np
 from input_pipeline.errors import InputError
 from lit_jax import sharding
 from lit_jax.config import Config
-from lit_jax.training import cost, fitting, hardware
-from lit_jax.training.hardware import GIB
+from lit_jax.planning import cost, hardware
+from lit_jax.planning.hardware import GIB
+from lit_jax.training import fitting
 
 log = logging.getLogger(__name__)
 
 SETTINGS = ("microbatch_size", "remat", "fsdp")
 
 
-def run(config: Config, topology: str | None = None, pictures: int | None = None) -> dict[str, str]:
+def run(config: Config, topology: str | None = None, images: int | None = None) -> dict[str, str]:
     """Prints the plan and returns its rows. One that does not fit is an error, which names settings that do."""
     devices, chip = hardware.pod(topology) if topology else (jax.devices(), None)
     capacity = chip.memory if chip else hardware.local_memory()
-    sketch = fitting.Sketch(config, sharding.make_mesh(devices, config.fsdp))
+    step = fitting.AbstractStep(config, sharding.make_mesh(devices, config.fsdp))
     log.info("Compiling the step for %d x %s.", len(devices), devices[0].device_kind)
     if config.microbatch_size == "auto":
-        sketch = fitting.smaller_microbatches(sketch, capacity) or sketch
-    rate = chip.flops if chip else hardware.local_flops(sketch.trainer.compute.dtype)
-    rows = describe(sketch, capacity, rate, pictures)
+        step = fitting.smaller_microbatches(step, capacity) or step
+    rate = chip.flops if chip else hardware.local_flops(step.trainer.compute.dtype)
+    rows = describe(step, capacity, rate, images)
     print("\n".join(f"{name:<13}{value}" for name, value in rows.items()), flush=True)
-    if sketch.fits(capacity):
+    if step.fits(capacity):
         return rows
 
     log.info("Looking for settings that fit.")
-    found = fitting.remedy(sketch, capacity)
+    found = fitting.remedy(step, capacity)
     if found is None:
         raise InputError("It does not fit, with any microbatch size, remat or FSDP. Take more or larger chips.")
     changed = [name for name in SETTINGS if getattr(found.config, name) != getattr(config, name)]
@@ -40,34 +41,32 @@ def run(config: Config, topology: str | None = None, pictures: int | None = None
     raise InputError(f"It does not fit. With {flags} it does, in {found.memory / GIB:.1f} GiB.")
 
 
-def describe(sketch: fitting.Sketch, capacity: float, rate: float, pictures: int | None) -> dict[str, str]:
-    config, mesh, (state, frozen, batch) = sketch.config, sketch.mesh, sketch.arguments
+def describe(step: fitting.AbstractStep, capacity: float, rate: float, images: int | None) -> dict[str, str]:
+    config, mesh, (state, frozen, batch) = step.config, step.mesh, step.arguments
     trained, locked = (sum(x.size for x in jax.tree.leaves(weights)) / 1e6 for weights in (state.weights, frozen))
-    flops = cost.flops(sketch.traced.jaxpr, mesh.size)
+    flops = cost.flops(step.traced.jaxpr, mesh.size)
     seconds = flops / rate
-    steps = config.steps or (
-        math.ceil(config.epochs * pictures / config.batch_size) if config.epochs and pictures else 0
-    )
+    steps = config.steps or (math.ceil(config.epochs * images / config.batch_size) if config.epochs and images else 0)
     rows = {
         "Devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}, as {mesh.shape['replica']} replicas x "
-        f"{mesh.shape['fsdp']} shards, in {sketch.trainer.compute.dtype}",
+        f"{mesh.shape['fsdp']} shards, in {step.trainer.compute.dtype}",
         "Weights": f"{trained:,.1f}M trained, {locked:,.1f}M locked on the devices",
-        "Batch": f"{config.batch_size:,} pairs: {config.batch_size // mesh.size:,} a device, {sketch.rows:,} at once, "
+        "Batch": f"{config.batch_size:,} pairs: {config.batch_size // mesh.size:,} a device, {step.rows:,} at once, "
         f"with all {batch.student.text.ids.shape[1]} tokens used",
-        "Memory": f"{sketch.memory / GIB:.1f} of {capacity / GIB:.1f} GiB a device, of which weights and optimizer "
-        f"{sketch.resident / GIB:.1f}: it {'fits' if sketch.fits(capacity) else 'does not fit'}",
+        "Memory": f"{step.memory / GIB:.1f} of {capacity / GIB:.1f} GiB a device, of which weights and optimizer "
+        f"{step.resident / GIB:.1f}: it {'fits' if step.fits(capacity) else 'does not fit'}",
         "Products": f"{flops / 1e12:,.3f} TFLOP a device a step",
         "Time": f"at least {seconds:.3g} s a step ({config.batch_size / seconds:,.0f} pairs/s), at "
         f"{rate / 1e12:.3g} TFLOP/s"
         + (f"; {steps:,} steps take at least {steps * seconds / 3600:.2g} h" * bool(steps)),
     }
-    if not isinstance(sketch.compiled, int):
-        found = cost.collectives(sketch.compiled).items()
+    if not isinstance(step.compiled, int):
+        found = cost.collectives(step.compiled).items()
         listed = ", ".join(f"{calls} {kind} ({size / 2**20:,.0f} MiB)" for kind, (calls, size) in found)
         rows["Collectives"] = listed or "none"
-    if sketch.stored:
-        row = sketch.spec.image.width * np.dtype(config.data.store_dtype).itemsize
-        size = f"{(row + 16) * (pictures or 1e6) / 1e9:,.1f} GB for {pictures or 'a million':{',' if pictures else ''}}"
+    if step.stored:
+        row = step.spec.image.width * np.dtype(config.data.store_dtype).itemsize
+        size = f"{(row + 16) * (images or 1e6) / 1e9:,.1f} GB for {images or 'a million':{',' if images else ''}}"
         rows["Store"] = f"{size} pictures, read at up to {row * config.batch_size / seconds / 1e6:,.0f} MB/s in all"
     else:
         rows["Pictures"] = f"no store: the hosts must decode up to {config.batch_size / seconds:,.0f} a second in all"

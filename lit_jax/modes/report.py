@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from lit_jax import config as configs
-from lit_jax.pages import comparison
-from lit_jax.training import journal
+from lit_jax.reports import comparison
+from lit_jax.training import metrics_writer
 
 RESULTS_VERSION = 1
 
@@ -48,7 +48,7 @@ def _read(folder: Path, name: str) -> comparison.Run:
     results = files.read_versioned(folder / "results.json", RESULTS_VERSION)
     if not isinstance(results.get("scores"), dict):
         raise InputError(f"{folder / 'results.json'} has no scores, so lit_jax did not write it.")
-    return comparison.Run(name, results, _settings(folder, results.get("model")), journal.read(folder))
+    return comparison.Run(name, results, _settings(folder, results.get("model")), metrics_writer.read(folder))
 
 
 def _settings(folder: Path, model: str | None) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import jax
 import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_managers as policies
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from lit_jax.models.two_tower import Weights
 from lit_jax.training.step import State
 

@@ -8,13 +8,17 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Bool, Int
 
-from input_pipeline import files, given, mixture, sources, yfcc
+from input_pipeline import sources
 from input_pipeline.augment import Augmentation
 from input_pipeline.batches import Feed, LiveImages, Plan, StoredImages, Texts
+from input_pipeline.dataset import ImageSet, Pairs
+from input_pipeline.embeddings import external
+from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from input_pipeline.order import MixedOrder, Order
-from input_pipeline.pairs import Pairs, Pictures
-from input_pipeline.store import Store
+from input_pipeline.io import files
+from input_pipeline.sampler import MixtureSampler, Sampler
+from input_pipeline.sources import mixture
+from input_pipeline.text import yfcc
 from lit_jax.config import Config
 from lit_jax.evaluation.tasks import Tasks, open_tasks
 from lit_jax.formats import Bundle
@@ -27,9 +31,9 @@ class Data:
     tasks: Tasks
     shuffled: Bool[np.ndarray, " pairs"] | None  # the pairs that data.shuffled_captions made wrong
 
-    def pictures(self) -> list[tuple[Pictures, Int[np.ndarray, " used"]]]:
-        """Every source's pictures, the training pairs' first, and which of them the run uses."""
-        return [(self.train.pictures, np.arange(len(self.train.pictures))), *self.tasks.wanted]
+    def images(self) -> list[tuple[ImageSet, Int[np.ndarray, " used"]]]:
+        """Every source's images, the training pairs' first, and which of them the run uses."""
+        return [(self.train.images, np.arange(len(self.train.images))), *self.tasks.wanted]
 
     def digests(self) -> dict[str, str | None]:
         return {"data.train": self.train.digest()} | self.tasks.digests()
@@ -45,7 +49,7 @@ def open_data(config: Config) -> Data:
         )
     if data.alternate and not data.weights:
         raise InputError("data.alternate needs each source's part of the batches, such as --config.data.weights=1,1.")
-    _check_given(config)
+    _check_external(config)
     options = sources.Options.of(data)
     for name in mixture.split(data.train):
         if not name.startswith(("tfds:", "demo:")) and (files.path(name) / "test/nshards.txt").exists():
@@ -64,49 +68,49 @@ def open_data(config: Config) -> Data:
         train = mixture.without(train, data.exclude)
     if data.shuffled_captions:
         train, shuffled = train.with_noise(data.shuffled_captions, config.seed)
-    train.pictures.identities  # noqa: B018  (finds missing files now)
+    train.images.identities  # noqa: B018  (finds missing files now)
     return Data(train, open_tasks(config, held_out), shuffled)
 
 
-def _check_given(config: Config) -> None:
-    """A run has either pictures throughout, or embeddings of one width."""
+def _check_external(config: Config) -> None:
+    """A run has either images throughout, or embeddings of one width."""
     data = config.data
-    widths = {name: given.width_of(name) for each in (data.train, data.eval) if each for name in mixture.split(each)}
+    widths = {name: external.width_of(name) for each in (data.train, data.eval) if each for name in mixture.split(each)}
     if len(set(widths.values())) > 1:
         held = (
             f"{name} has {f'embeddings of width {width}' if width else 'pictures'}" for name, width in widths.items()
         )
         raise InputError(f"{'; '.join(held)}. Embed them all with the same image model.")
-    needing_pictures = {
+    needing_images = {
         f"locking={config.locking}": config.locking[0] != "L",
         "augmentation": augmentation(config),
         "loss.teacher": config.loss.teacher,
         "data.zero_shot": data.zero_shot,
         "eval.tasks": config.eval.tasks,
     }
-    if given.is_given(data.train) and (names := [name for name, used in needing_pictures.items() if used]):
+    if external.is_external(data.train) and (names := [name for name, used in needing_images.items() if used]):
         raise InputError(f"{names[0]} needs pictures, but {data.train} holds embeddings. Do without it.")
 
 
-def make_order(config: Config, pairs: Pairs) -> Order | MixedOrder:
+def make_sampler(config: Config, pairs: Pairs) -> Sampler | MixtureSampler:
     data = config.data
     settings = (
         config.batch_size,
         config.seed,
         data.epoch == "pictures" or bool(data.yfcc),
-        getattr(pairs.pictures, "streamed", False),
+        getattr(pairs.images, "streamed", False),
     )
     if pairs.source is None or not data.weights:
-        return Order(pairs.picture, *settings)
-    pictures = np.split(pairs.picture, np.searchsorted(pairs.source, range(1, len(data.weights))))
-    for name, picture in zip(mixture.split(str(data.train)), pictures, strict=True):
-        if not len(picture):
+        return Sampler(pairs.image, *settings)
+    images = np.split(pairs.image, np.searchsorted(pairs.source, range(1, len(data.weights))))
+    for name, image in zip(mixture.split(str(data.train)), images, strict=True):
+        if not len(image):
             raise InputError(f"No pair of {name} is left to train on. Take it out of data.train and data.weights.")
-    return MixedOrder(pictures, data.weights, *settings, data.alternate)
+    return MixtureSampler(images, data.weights, *settings, data.alternate)
 
 
 def make_plan(config: Config, pairs: Pairs, mesh: Mesh) -> Plan:
-    order = make_order(config, pairs)
+    order = make_sampler(config, pairs)
     if config.batch_size > order.examples:
         examples = "pictures" if config.data.yfcc else config.data.epoch
         raise InputError(
@@ -122,7 +126,7 @@ def make_plan(config: Config, pairs: Pairs, mesh: Mesh) -> Plan:
 def count_steps(config: Config, plan: Plan) -> int:
     if not (config.steps or config.epochs):
         raise InputError("Say how long to train, with --config.steps or --config.epochs.")
-    steps = config.steps or math.ceil((config.epochs or 0) * plan.order.examples / config.batch_size)
+    steps = config.steps or math.ceil((config.epochs or 0) * plan.sampler.examples / config.batch_size)
     if config.image.unlock_step >= steps:
         raise InputError(f"image.unlock_step={config.image.unlock_step} is never reached in {steps} steps.")
     return steps
@@ -133,6 +137,6 @@ def augmentation(config: Config) -> Augmentation:
 
 
 def make_feed(config: Config, plan: Plan, model: Bundle, store: Store | None) -> Feed:
-    store = given.store_of(plan.pairs.pictures) or store
+    store = external.store_of(plan.pairs.images) or store
     images = LiveImages(model.preprocessing, augmentation(config)) if store is None else StoredImages(store)
     return Feed(images, Texts(plan, model.tokenizer, config.text.random_windows))

@@ -14,12 +14,14 @@ from jax.sharding import Mesh
 
 from input_pipeline.batches import Batch, Inputs
 from input_pipeline.errors import InputError
-from input_pipeline.packing import PackedText
+from input_pipeline.text.packing import PackedText
 from lit_jax import formats, sharding
 from lit_jax.config import Config, as_planned
 from lit_jax.models import two_tower
-from lit_jax.training import assemble, cost, hardware, locking, precompute
-from lit_jax.training.hardware import GIB
+from lit_jax.planning import cost, hardware
+from lit_jax.planning.hardware import GIB
+from lit_jax.runtime import hosts
+from lit_jax.training import initial_model, locked_towers, precompute
 from lit_jax.training.prefetch import AHEAD
 from lit_jax.training.step import Frozen, State, Trainer, microbatches
 
@@ -29,15 +31,15 @@ USABLE = 0.9  # of a device's memory: the rest is for the runtime, and for evalu
 UNTOLD = 2**40  # bytes, where the compiler does not say how many it lacks
 
 
-class Sketch:
+class AbstractStep:
     """A config's step with nothing in it. Every caption counts as `max_tokens` long, which packing only improves on."""
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
         self.rows = config.batch_size // mesh.size // microbatches(config, mesh)  # in a microbatch
         self.stored = precompute.obstacle(config) is None
-        self.spec, preprocessing, framing = assemble.outline(as_planned(config))
-        trained, locked = locking.split(config, self.spec, two_tower.shapes(self.spec))
+        self.spec, preprocessing, framing = initial_model.outline(as_planned(config))
+        trained, locked = locked_towers.split(config, self.spec, two_tower.shapes(self.spec))
         inputs = self._inputs(self.spec, preprocessing.size, framing.max_tokens, self.stored)
         teacher = formats.load_model(config.loss.teacher) if config.loss.teacher else None
         taught, teacher_inputs, frozen = {}, None, Frozen(_in_use(locked, self.stored), {})
@@ -84,9 +86,9 @@ class Sketch:
     def fits(self, capacity: float) -> bool:
         return self.resident < capacity and not isinstance(self.compiled, int) and self.memory <= USABLE * capacity
 
-    def changed(self, **changes: Any) -> "Sketch":
+    def changed(self, **changes: Any) -> "AbstractStep":
         config = dataclasses.replace(self.config, **changes)
-        return Sketch(config, sharding.make_mesh(list(self.mesh.devices.flat), config.fsdp))
+        return AbstractStep(config, sharding.make_mesh(list(self.mesh.devices.flat), config.fsdp))
 
     def _rows(self, *shape: int, dtype: Any = np.int32) -> Any:
         return jax.ShapeDtypeStruct((self.config.batch_size, *shape), dtype, sharding=sharding.by_rows(self.mesh))
@@ -102,28 +104,28 @@ class Sketch:
         return Inputs(image, text, (text, text) if self.config.data.yfcc == "joint" else ())
 
 
-def smaller_microbatches(sketch: Sketch, capacity: float) -> Sketch | None:
+def smaller_microbatches(abstract: AbstractStep, capacity: float) -> AbstractStep | None:
     """The first of ever smaller microbatches that fits. Each guess takes activations to grow with the microbatch."""
-    share = sketch.config.batch_size // sketch.mesh.size
-    while not sketch.fits(capacity):
-        room = USABLE * capacity - sketch.resident
-        if sketch.rows == 1 or room <= 0:
+    share = abstract.config.batch_size // abstract.mesh.size
+    while not abstract.fits(capacity):
+        room = USABLE * capacity - abstract.resident
+        if abstract.rows == 1 or room <= 0:
             return None
-        shrink = 0.5 if sketch.compiled == UNTOLD else min(room / max(sketch.memory - sketch.resident, 1), 0.5)
-        sketch = sketch.changed(microbatch_size=_divisor(share, sketch.rows * shrink))
-    return sketch
+        shrink = 0.5 if abstract.compiled == UNTOLD else min(room / max(abstract.memory - abstract.resident, 1), 0.5)
+        abstract = abstract.changed(microbatch_size=_divisor(share, abstract.rows * shrink))
+    return abstract
 
 
-def remedy(sketch: Sketch, capacity: float) -> Sketch | None:
+def remedy(abstract: AbstractStep, capacity: float) -> AbstractStep | None:
     """Settings that fit, the cheapest first: FSDP where weights crowd the device, then microbatches, then remat."""
-    widest = sharding.make_mesh(list(sketch.mesh.devices.flat), sketch.mesh.size).shape["fsdp"]
+    widest = sharding.make_mesh(list(abstract.mesh.devices.flat), abstract.mesh.size).shape["fsdp"]
     options: Sequence[dict[str, Any]] = ({}, {"fsdp": widest}, {"fsdp": widest, "remat": True})
-    if widest == sketch.mesh.shape["fsdp"]:
+    if widest == abstract.mesh.shape["fsdp"]:
         options = ({}, {"remat": True})
-    elif sketch.resident > capacity / 3:
+    elif abstract.resident > capacity / 3:
         options = options[1:]
     for changes in options:
-        if found := smaller_microbatches(sketch.changed(**changes) if changes else sketch, capacity):
+        if found := smaller_microbatches(abstract.changed(**changes) if changes else abstract, capacity):
             return found
     return None
 
@@ -131,8 +133,8 @@ def remedy(sketch: Sketch, capacity: float) -> Sketch | None:
 def with_microbatches(config: Config, mesh: Mesh) -> Config:
     """`config` with a number in place of `microbatch_size=auto`."""
     log.info("Compiling the step, to find the microbatch size.")
-    capacity = int(sharding.from_all_hosts(np.int32(hardware.local_memory() >> 10)).min()) << 10
-    found = smaller_microbatches(Sketch(config, mesh), capacity)
+    capacity = int(hosts.from_all_hosts(np.int32(hardware.local_memory() >> 10)).min()) << 10
+    found = smaller_microbatches(AbstractStep(config, mesh), capacity)
     if found is None:
         raise InputError("No microbatch size fits in a device's memory. Ask --mode=plan what would.")
     log.info("microbatch_size=%d takes %.1f GiB of %.1f.", found.rows, found.memory / GIB, capacity / GIB)

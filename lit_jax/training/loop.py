@@ -12,8 +12,8 @@ from lit_jax.config import Config
 from lit_jax.evaluation.scores import lower_is_better
 from lit_jax.models.two_tower import Weights
 from lit_jax.training.checkpoints import Checkpoints
-from lit_jax.training.interrupts import Interrupts, Stopped
 from lit_jax.training.monitor import Monitor
+from lit_jax.training.preemption import Preemption, Stopped
 from lit_jax.training.prefetch import Prefetcher
 from lit_jax.training.step import Frozen, Trainer
 
@@ -43,7 +43,7 @@ def fit(
         scores = {} if start else evaluate(state.weights, 0)
         merit(config, scores)  # a name that is no score fails now
         monitor = stack.enter_context(closing(Monitor(config, workdir, start, steps)))
-        interrupts = stack.enter_context(closing(Interrupts(mesh, config.checkpoint_minutes)))
+        interrupts = stack.enter_context(closing(Preemption(mesh, config.checkpoint_minutes)))
         if scores:
             monitor.write(0, scores)
 

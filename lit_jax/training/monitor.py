@@ -9,9 +9,9 @@ from pathlib import Path
 import jax
 
 from input_pipeline.errors import InputError
-from lit_jax import progress, sharding
 from lit_jax.config import Config
-from lit_jax.training.journal import Journal
+from lit_jax.runtime import hosts, progress
+from lit_jax.training.metrics_writer import MetricsWriter
 from lit_jax.training.step import Metrics
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Monitor:
     def __init__(self, config: Config, workdir: Path, start: int, steps: int) -> None:
         self.config, self.start, self.steps = config, start, steps
         self.streak = 0
-        self._journal = Journal(workdir, start) if sharding.is_lead() else None
+        self._writer = MetricsWriter(workdir, start) if hosts.is_lead() else None
         self._bar = progress.bar("Training", steps * config.batch_size, "pairs", start * config.batch_size)
         self._pending: collections.deque[tuple[int, Metrics, dict[str, float], float]] = collections.deque()
         self._warned: set[str] = set()
@@ -39,8 +39,8 @@ class Monitor:
     def write(self, step: int, values: dict[str, float]) -> None:
         self._lines.append((step, time.perf_counter()))  # first, so that writing counts as time
         self._waited = 0.0
-        if self._journal:
-            self._journal.write(step, values)
+        if self._writer:
+            self._writer.write(step, values)
 
     def add(self, step: int, metrics: Metrics, scores: dict[str, float], waited: float) -> None:
         """`waited`: the seconds that the devices stood idle for this step's batch."""
@@ -49,17 +49,17 @@ class Monitor:
 
     def flush(self) -> None:
         self._catch_up()
-        if self._journal:
-            self._journal.flush()
+        if self._writer:
+            self._writer.flush()
 
     def profile(self, step: int) -> None:
         """Call it before each step. It starts and ends the trace that `profile_step` asks for."""
         first = self.config.profile_step
-        if self._journal and first and step in (first, first + PROFILED):
+        if self._writer and first and step in (first, first + PROFILED):
             self._catch_up()
             self._tracing.close()
             if step == first:
-                self._tracing.enter_context(jax.profiler.trace(self._journal.folder / "profile"))
+                self._tracing.enter_context(jax.profiler.trace(self._writer.folder / "profile"))
 
     def _catch_up(self, lag: int = 0) -> None:
         while len(self._pending) > lag:
@@ -116,5 +116,5 @@ class Monitor:
     def close(self) -> None:
         self._tracing.close()
         self._bar.close()
-        if self._journal:
-            self._journal.close()
+        if self._writer:
+            self._writer.close()

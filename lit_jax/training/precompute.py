@@ -1,4 +1,4 @@
-"""Fills the embedding store: each picture goes through a locked tower once."""
+"""Fills the embedding store: each image goes through a locked tower once."""
 
 import dataclasses
 import logging
@@ -11,16 +11,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from input_pipeline import files, given
+from input_pipeline.dataset import ImageSet
+from input_pipeline.embeddings import external
+from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Pictures
-from input_pipeline.store import Provenance, Store
-from lit_jax import progress, sharding
+from input_pipeline.io import files
 from lit_jax.config import Config
-from lit_jax.evaluation.pictures import Indices, run_tower
+from lit_jax.evaluation.images import Indices, run_tower
 from lit_jax.formats import ImageTower, bundle
 from lit_jax.inference import ImageEncoder
 from lit_jax.models.layers import Compute
+from lit_jax.runtime import hosts, progress
 from lit_jax.training.data import augmentation
 from lit_jax.training.workdir import check_shared
 
@@ -32,7 +33,7 @@ SHARD_SECONDS = 10.0  # what a kill may cost at first. It grows with the job, or
 
 def obstacle(config: Config) -> str | None:
     """Why this run's own image tower cannot use a store, if it cannot."""
-    if given.is_given(config.data.train):
+    if external.is_external(config.data.train):
         return "data.train holds the embeddings"
     if config.data.store == "off":
         return "data.store is off"
@@ -63,38 +64,38 @@ def store_at(path: Path, tower: ImageTower, config: Config) -> Store:
 
 
 def fill(
-    store: Store, tower: ImageTower, sources: Sequence[tuple[Pictures, Indices]], config: Config, mesh: Mesh
+    store: Store, tower: ImageTower, sources: Sequence[tuple[ImageSet, Indices]], config: Config, mesh: Mesh
 ) -> None:
-    """Embeds those of the given pictures that the store lacks. Each host takes a share, on its own devices."""
+    """Embeds those of the given images that the store lacks. Each host takes a share, on its own devices."""
     encoder = ImageEncoder(tower, Compute.choose(config.precision), mesh)
     store.check_space(sum(len(_missing(store, *source)) for source in sources))
     if jax.process_count() > 1:
         check_shared(store.path)
-    for pictures, wanted in sources:
-        missing = _missing(store, pictures, wanted)
-        if np.ptp(sharding.from_all_hosts(np.uint32(zlib.crc32(pictures.identities[missing])))):
+    for images, wanted in sources:
+        missing = _missing(store, images, wanted)
+        if np.ptp(hosts.from_all_hosts(np.uint32(zlib.crc32(images.identities[missing])))):
             raise InputError(
-                f"The hosts disagree on which pictures of {pictures.unreadable.source} to embed. "
+                f"The hosts disagree on which pictures of {images.unreadable.source} to embed. "
                 "They must all see the same files, at the same path."
             )
-        if len(mine := sharding.my_share(missing)):
-            _embed(store, encoder, pictures, mine)
-        sharding.wait_for_all_hosts("embedded")
+        if len(mine := hosts.my_share(missing)):
+            _embed(store, encoder, images, mine)
+        hosts.wait_for_all_hosts("embedded")
         store.refresh()
-        failed = _missing(store, pictures, missing)
-        for picture in failed:
-            pictures.unreadable.add(int(picture), f"{pictures.name(picture)}: unreadable")
+        failed = _missing(store, images, missing)
+        for image in failed:
+            images.unreadable.add(int(image), f"{images.name(image)}: unreadable")
         new = len(missing) - len(failed)
-        present = int(np.sum(store.find(pictures.identities[wanted]) >= 0))
-        log.info("%s: %d pictures embedded, %d already in the store.", pictures.unreadable.source, new, present - new)
+        present = int(np.sum(store.find(images.identities[wanted]) >= 0))
+        log.info("%s: %d pictures embedded, %d already in the store.", images.unreadable.source, new, present - new)
 
 
-def _missing(store: Store, pictures: Pictures, wanted: Indices) -> Indices:
-    identities = pictures.identities[wanted]
+def _missing(store: Store, images: ImageSet, wanted: Indices) -> Indices:
+    identities = images.identities[wanted]
     return wanted[(store.find(identities) < 0) & identities.any(axis=1)]
 
 
-def _embed(store: Store, encoder: ImageEncoder, pictures: Pictures, chosen: Indices) -> None:
+def _embed(store: Store, encoder: ImageEncoder, images: ImageSet, chosen: Indices) -> None:
     held: list[tuple[np.ndarray, np.ndarray]] = []
     began = written = time.monotonic()
 
@@ -106,8 +107,8 @@ def _embed(store: Store, encoder: ImageEncoder, pictures: Pictures, chosen: Indi
 
     try:
         with progress.bar("Embedding", len(chosen), "pictures") as bar:
-            for batch, features, readable in run_tower(encoder, pictures, chosen):
-                held.append((pictures.identities[batch[readable]], features[readable]))
+            for batch, features, readable in run_tower(encoder, images, chosen):
+                held.append((images.identities[batch[readable]], features[readable]))
                 bar.update(len(batch))
                 now = time.monotonic()
                 if len(held) * len(batch) >= SHARD_ROWS or now - written > max(SHARD_SECONDS, (now - began) / 10):

@@ -8,17 +8,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from input_pipeline import files
 from input_pipeline.batches import batches
+from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from input_pipeline.store import Store
+from input_pipeline.io import files
 from lit_jax import formats, sharding
 from lit_jax.config import Config
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.inference import Model
 from lit_jax.models import two_tower
 from lit_jax.models.two_tower import Weights
-from lit_jax.training import assemble, finish, fitting, lock, locking, loop, precompute, summary
+from lit_jax.runtime import hosts
+from lit_jax.training import finish, fitting, initial_model, locked_towers, loop, precompute, summary, workdir_lock
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.data import count_steps, make_feed, make_plan, open_data
 from lit_jax.training.step import Frozen, Trainer
@@ -30,7 +31,7 @@ def train(config: Config, workdir: Path, mesh: Mesh | None = None, *, accept_cha
     """Starts or resumes the run in `workdir`, and returns the content of its results.json."""
     run = Run(config, workdir, mesh or sharding.make_mesh(fsdp=config.fsdp), accept_changes)
     workdirs.check_shared(workdir)
-    with lock.exclusive(workdir):
+    with workdir_lock.exclusive(workdir):
         changes = workdirs.check(workdir, config, run.digests, accept_changes)  # another run may just have ended
         if not changes and workdirs.is_finished(workdir, config):
             log.info("The run in %s has already finished.", workdir)
@@ -45,10 +46,10 @@ def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
     if reason := precompute.obstacle(config):
         raise InputError(f"This config uses no embedding store: {reason}.")
     data = open_data(config)
-    tower = assemble.image_tower(config, formats.load_model(config.init) if config.init else None)
+    tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
     store = precompute.open_store(config, workdir, tower)
     assert store is not None
-    precompute.fill(store, tower, data.pictures(), config, mesh or sharding.make_mesh())
+    precompute.fill(store, tower, data.images(), config, mesh or sharding.make_mesh())
     finish.count_unreadable(data)
     log.info("%s holds %d pictures.", store.path, len(store))
 
@@ -65,14 +66,14 @@ class Run:
         steps = count_steps(config, self.plan)
         if steps < (saved := workdirs.last_saved(workdir)) and accept_changes:
             raise InputError(f"{workdir} is at step {saved}, past the {steps} steps that are asked for.")
-        self.start = start = assemble.assemble(config, data.train, self._random)
+        self.start = start = initial_model.assemble(config, data.train, self._random)
         self.teacher = teacher = formats.load_model(config.loss.teacher) if config.loss.teacher else None
         self.trainer = Trainer(settled, steps, mesh, start.spec, teacher.spec if teacher else None)
-        self.trained, self.locked = locking.split(config, start.spec, start.weights)
+        self.trained, self.locked = locked_towers.split(config, start.spec, start.weights)
         self.digests = data.digests() | workdirs.model_digests(config, start, teacher)
         workdirs.check(workdir, config, self.digests, accept_changes)
         everything = workdirs.fingerprint((steps, config.seed, config.batch_size, sorted(self.digests.items())))
-        if np.ptp(sharding.from_all_hosts(np.uint32(int(everything[:8], 16)))):
+        if np.ptp(hosts.from_all_hosts(np.uint32(int(everything[:8], 16)))):
             raise InputError("The hosts disagree on the data, weights or settings. Give all the same files and flags.")
         self.store = store = precompute.open_store(config, workdir, start.image)
         self.teacher_store = precompute.open_teacher_store(config, workdir, teacher.image, store) if teacher else None
@@ -84,13 +85,13 @@ class Run:
         summary.announce(self.trainer, plan, self.trained, feed.texts)
         summary.warn_of_leaks(self.data)
         if self.store is not None:
-            precompute.fill(self.store, self.start.image, self.data.pictures(), config, self.mesh)
+            precompute.fill(self.store, self.start.image, self.data.images(), config, self.mesh)
         if teacher and self.teacher_store is not None:
-            precompute.fill(self.teacher_store, teacher.image, self.data.pictures()[:1], config, self.mesh)
-        sharding.wait_for_all_hosts("checked")
-        if sharding.is_lead():
+            precompute.fill(self.teacher_store, teacher.image, self.data.images()[:1], config, self.mesh)
+        hosts.wait_for_all_hosts("checked")
+        if hosts.is_lead():
             workdirs.record(self.workdir, config, self.digests)
-        sharding.wait_for_all_hosts("recorded")
+        hosts.wait_for_all_hosts("recorded")
 
         taught = _in_use(teacher.weights, self.teacher_store) if teacher else {}
         frozen = sharding.shard(Frozen(_in_use(self.locked, self.store), taught), self.mesh)
@@ -114,7 +115,7 @@ class Run:
         )
         model = self._model(weights)
         evaluation = evaluations.get(step) or tasks.evaluate(model, self.store)
-        saw_all = self.trainer.steps * config.batch_size >= plan.order.examples
+        saw_all = self.trainer.steps * config.batch_size >= plan.sampler.examples
         return finish.write(config, self.workdir, model, step, evaluation, self.data, self.store, saw_all)
 
     def _random(self, part: str, spec: two_tower.Part, seed: int) -> Weights:

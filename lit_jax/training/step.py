@@ -100,7 +100,7 @@ class Trainer:
         return State(state.step + 1, state.seed, weights, optimizer, skipped, streak), metrics
 
     def loss(self, trained: Weights, state: State, frozen: Frozen, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
-        """A picture with several texts, such as a title and tags, has a loss for each, and they add up."""
+        """An image with several texts, such as a title and tags, has a loss for each, and they add up."""
         weights, taught = frozen.locked | trained, None
         dropout_key, split_key = jax.random.split(jax.random.key(state.seed))
         image, texts = self.embed(self.spec, weights, batch.student, self._dropout(dropout_key, state.step))

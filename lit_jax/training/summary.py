@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from input_pipeline.batches import Plan, Texts
-from input_pipeline.identities import Index
-from lit_jax import sharding
+from input_pipeline.embeddings.identities import Index
 from lit_jax.evaluation import scores
 from lit_jax.evaluation.scores import label
 from lit_jax.models.two_tower import Weights
+from lit_jax.runtime import hosts
 from lit_jax.training.data import Data
 from lit_jax.training.step import Trainer
 
@@ -35,8 +35,8 @@ def describe(texts: Texts) -> None:
     """The training data in two lines, and a warning where the tokenizer does not suit it."""
     pairs, framing, unknown = texts.plan.pairs, texts.tokenizer.framing, texts.unknown
     groups = np.count_nonzero(np.bincount(pairs.group))
-    line = f"{len(pairs):,} pairs of {len(pairs.pictures):,} pictures"
-    line += f" in {groups:,} groups" if groups < len(pairs.pictures) else ""
+    line = f"{len(pairs):,} pairs of {len(pairs.images):,} pictures"
+    line += f" in {groups:,} groups" if groups < len(pairs.images) else ""
     if pairs.source is not None:
         line += f" ({' + '.join(f'{count:,}' for count in np.bincount(pairs.source))} pairs)"
     median, most, longest = np.searchsorted(texts.histogram.cumsum(), len(pairs) * np.array([0.5, 0.95, 1]))
@@ -54,20 +54,20 @@ def describe(texts: Texts) -> None:
 
 
 def warn_of_leaks(data: Data) -> None:
-    """Of the very same pictures. Copies of them are for --mode=dedup."""
-    for pictures, wanted in data.tasks.wanted:
-        tested = pictures.identities[wanted]
-        rows = Index(tested[tested.any(axis=1)]).find(data.train.pictures.identities)
+    """Of the very same images. Copies of them are for --mode=dedup."""
+    for images, wanted in data.tasks.wanted:
+        tested = images.identities[wanted]
+        rows = Index(tested[tested.any(axis=1)]).find(data.train.images.identities)
         if count := len(np.unique(rows[rows >= 0])):
             log.warning(
-                f"{count:,} of the {len(wanted):,} pictures of {pictures.unreadable.source} are trained on too, so its "
+                f"{count:,} of the {len(wanted):,} pictures of {images.unreadable.source} are trained on too, so its "
                 "scores will flatter the model. --mode=dedup lists them for data.exclude."
             )
 
 
 def show(results: dict[str, Any], workdir: Path) -> dict[str, Any]:
     """Prints a run's results, and hands them back."""
-    if not sharding.is_lead():
+    if not hosts.is_lead():
         return results
     names = list(filter(scores.is_headline, results["scores"]))
     width = max([22, *(len(label(name)) for name in names)]) + 2

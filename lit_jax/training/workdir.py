@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from lit_jax import config as configs
-from lit_jax import sharding
 from lit_jax.config import Config
 from lit_jax.formats import Bundle, bundle
-from lit_jax.training import journal
+from lit_jax.runtime import hosts
+from lit_jax.training import metrics_writer
 
 FORMAT_VERSION = 1
 OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "results.json", "least_aligned.csv", "report.html")
@@ -65,7 +65,9 @@ def check(workdir: Path, config: Config, digests: Digests, accept_changes: bool 
             raise InputError(f"{workdir} holds a {taken[0]} that no run of lit_jax recorded. Choose another --workdir.")
         return []
     earlier, recorded = read(workdir)
-    if not (last_saved(workdir) or (workdir / "model").exists() or any(x["step"] for x in journal.read(workdir))):
+    if not (
+        last_saved(workdir) or (workdir / "model").exists() or any(x["step"] for x in metrics_writer.read(workdir))
+    ):
         return []  # it failed before its first step, perhaps for want of the very change that is now made
     there, here = configs.flatten(earlier), configs.flatten(config)
     changes = {
@@ -108,12 +110,12 @@ def is_finished(workdir: Path, config: Config) -> bool:
 def check_shared(folder: Path) -> None:
     """Makes the folder, and refuses it unless all hosts see the same one."""
     folder.mkdir(parents=True, exist_ok=True)
-    token = folder / f".hosts-{sharding.from_all_hosts(np.uint32(secrets.randbits(32)))[0]}"
-    if sharding.is_lead():
+    token = folder / f".hosts-{hosts.from_all_hosts(np.uint32(secrets.randbits(32)))[0]}"
+    if hosts.is_lead():
         token.write_bytes(b"")
-    sharding.wait_for_all_hosts("token")
-    seen = sharding.from_all_hosts(np.bool_(token.exists())).all()
-    if sharding.is_lead():
+    hosts.wait_for_all_hosts("token")
+    seen = hosts.from_all_hosts(np.bool_(token.exists())).all()
+    if hosts.is_lead():
         token.unlink()
     if not seen:
         raise InputError(f"The hosts do not all see the same {folder}. Put it on a shared file system.")

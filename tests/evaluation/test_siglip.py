@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from lit_jax import formats
-from lit_jax.evaluation.named.published import installed
+from lit_jax.evaluation.benchmarks.published import installed
 from lit_jax.evaluation.run import evaluate
 from lit_jax.inference import Model
 from lit_jax.models.layers import Compute

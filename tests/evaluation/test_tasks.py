@@ -48,9 +48,7 @@ def test_the_reports_data_agrees_with_the_embeddings(toy, model):
     gallery = found.galleries["retrieval"]
     for query in gallery.queries:
         row = cosine[captions.index(query.caption)]
-        assert [gallery.pictures.name(hit.picture) for hit in query.hits] == [
-            names[2 * i] for i in np.argsort(-row)[:10]
-        ]
+        assert [gallery.images.name(hit.image) for hit in query.hits] == [names[2 * i] for i in np.argsort(-row)[:10]]
         assert [hit.right for hit in query.hits] == [place == query.rank for place in range(1, 11)]
     own = cosine[np.arange(64), np.arange(64) // 2]
     assert found.least_aligned["retrieval"].pairs[0].caption == captions[own.argmin()]

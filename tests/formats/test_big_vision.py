@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 import lit_jax
 from input_pipeline.errors import InputError
-from input_pipeline.learn_vocabulary import learn_sentencepiece
+from input_pipeline.text.learn_vocabulary import learn_sentencepiece
 from lit_jax import formats
 from lit_jax.formats import big_vision, big_vision_names, layout, published
 from lit_jax.models import two_tower
@@ -46,7 +46,7 @@ class Encoder(nn.Module):
         return nn.LayerNorm(name="encoder_norm")(Block(name="encoderblock_1")(Block(name="encoderblock_0")(x)))
 
 
-class Picture(nn.Module):
+class ImageLike(nn.Module):
     @nn.compact
     def __call__(self, x):
         x = nn.Conv(16, (8, 8), 8, name="embedding")(x).reshape(len(x), 4, 16)
@@ -66,7 +66,7 @@ class LiT(nn.Module):
     @nn.compact
     def __call__(self, pixels, ids):
         self.param("t", nn.initializers.zeros, (1,))
-        both = Picture(name="img")(pixels / 127.5 - 1), Text(name="txt")(ids)
+        both = ImageLike(name="img")(pixels / 127.5 - 1), Text(name="txt")(ids)
         return [x / jax.numpy.linalg.norm(x, axis=1, keepdims=True) for x in both]
 
 

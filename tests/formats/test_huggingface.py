@@ -9,14 +9,14 @@ import torch
 import transformers
 
 import lit_jax
-from input_pipeline import packing
 from input_pipeline.errors import InputError
-from input_pipeline.learn_vocabulary import learn_sentencepiece
+from input_pipeline.text import packing
+from input_pipeline.text.learn_vocabulary import learn_sentencepiece
 from lit_jax import formats
 from lit_jax.formats import huggingface_names, layout, model_folder
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
-from lit_jax.training import assemble
+from lit_jax.training import initial_model
 from tests import towers, toys
 
 TINY = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "layer_norm_eps": 1e-3}
@@ -42,7 +42,7 @@ def their_image_features(model, pixels):
 
 
 def check_image_tower(toy, name, size):
-    tower, pixels = assemble.image_tower(toy.config(image__init=name, image__size=size), None), towers.pixels(size)
+    tower, pixels = initial_model.image_tower(toy.config(image__init=name, image__size=size), None), towers.pixels(size)
     scaled = towers.for_torch(pixels, tower.spec.mean, tower.spec.std)
     theirs = their_image_features(transformers.AutoModel.from_pretrained(name), scaled)
     np.testing.assert_allclose(towers.features(tower, pixels), theirs, atol=1e-4)
@@ -178,7 +178,7 @@ def test_a_real_dinov2_equals_transformers_at_another_size(toy):
 @slow
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"])
 def test_real_image_towers_equal_transformers_from_a_picture(toy, name):
-    tower = assemble.image_tower(toy.config(image__init=name), None)
+    tower = initial_model.image_tower(toy.config(image__init=name), None)
     pixels = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")(towers.STRIPES, return_tensors="pt")
     theirs = their_image_features(transformers.AutoModel.from_pretrained(name), pixels["pixel_values"])
     np.testing.assert_allclose(towers.features(tower, tower.preprocessing(towers.STRIPES)[None]), theirs, atol=1e-4)

@@ -5,7 +5,7 @@ import os
 import markdown_it
 import pytest
 
-from input_pipeline import files
+from input_pipeline.io import files
 from lit_jax import formats
 from lit_jax.formats import model_card, model_folder
 from lit_jax.formats.bundle import digest

@@ -14,7 +14,7 @@ from lit_jax.formats import timm as our_timm
 from lit_jax.models import sizes, two_tower
 from lit_jax.models.transformer import TransformerSpec
 from lit_jax.models.vit import ViTSpec
-from lit_jax.training import assemble
+from lit_jax.training import initial_model
 from tests import towers
 
 pytestmark = pytest.mark.heavy
@@ -45,7 +45,7 @@ def check(tower, model, size):
 )
 def test_random_vits_equal_timm_at_other_sizes(timm, toy, tmp_path, name, size):
     model = towers.disturb(timm.create_model(name, **TINY_VIT))
-    tower = assemble.image_tower(
+    tower = initial_model.image_tower(
         toy.config(image__init=save(timm, model, tmp_path, **TINY_VIT), image__size=size), None
     )
     model.set_input_size(size)

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from input_pipeline import loader, mixture
+from input_pipeline import loader
 from input_pipeline.augment import Augmentation
 from input_pipeline.batches import Feed, LiveImages, Plan, StoredImages, Texts, batches
+from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
 from input_pipeline.images import Preprocessing
-from input_pipeline.order import MixedOrder, Order
-from input_pipeline.sources import Options, read_pairs
-from input_pipeline.store import Provenance, Store
-from input_pipeline.tokenizer import Framing, Tokenizer
+from input_pipeline.sampler import MixtureSampler, Sampler
+from input_pipeline.sources import Options, mixture, read_pairs
+from input_pipeline.text.tokenizer import Framing, Tokenizer
 
 PLAIN = LiveImages(Preprocessing(4))
 
@@ -38,7 +38,7 @@ def folder(tmp_path, monkeypatch):
 
 def run(folder, steps, images=PLAIN, teacher=None, windows=False, limit=0.05, **place):
     pairs = read_pairs(str(folder / "pairs.csv"), Options(max_unreadable=limit))
-    plan = Plan(pairs, Order(pairs.picture, 20, 0, False), parts=4, **place)
+    plan = Plan(pairs, Sampler(pairs.image, 20, 0, False), parts=4, **place)
     texts = Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,))), windows)
     assert texts.truncated == 0.3
     return list(batches(plan, steps, Feed(images, texts), teacher and Feed(teacher, texts)))
@@ -87,7 +87,7 @@ def test_no_readable_picture_is_an_error_under_any_limit(folder, caplog):
 
 def test_a_stored_student_and_a_live_teacher_see_the_same_pairs(folder):
     store = Store(folder / "store", Provenance("", {}, {}, 1, "float16"))
-    identities = read_pairs(str(folder / "pairs.csv"), Options()).pictures.identities
+    identities = read_pairs(str(folder / "pairs.csv"), Options()).images.identities
     store.append(identities[:0:-1], np.arange(99, 0, -1.0)[:, None])
     store.refresh()
     for batch in run(folder, range(5), StoredImages(store), PLAIN):
@@ -105,7 +105,7 @@ def test_joint_batches_bring_each_text_of_a_picture_on_any_hosts(folder, alterna
     pairs = mixture.read_all(f"{folder}/yfcc.csv::{folder}/plain.csv", Options(yfcc=True))
 
     def fed(steps, **place):
-        order = MixedOrder(np.split(pairs.picture, [100]), [1, 1], 20, 0, True, alternate=alternate)
+        order = MixtureSampler(np.split(pairs.image, [100]), [1, 1], 20, 0, True, alternate=alternate)
         plan = Plan(pairs, order, parts=4, joint=True, **place)
         return list(batches(plan, steps, Feed(PLAIN, Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,)))))))
 

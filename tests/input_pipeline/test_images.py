@@ -51,7 +51,7 @@ def test_real_variants_match_their_expected_decoding(variants):
 
 @pytest.mark.heavy
 def test_real_pngs_match_libpng_on_white(variants):
-    from input_pipeline.tf import tensorflow
+    from input_pipeline.io.tf import tensorflow
 
     tf = tensorflow()
     for file in variants.glob("png/*.png"):

@@ -108,8 +108,10 @@ def test_masked_rows_may_hold_anything_and_all_rows_may_be_masked():
 def test_float16_embeddings_are_computed_in_float32():
     x, *_ = problem(4)
     image, text = x["image"].astype(np.float16), x["text"].astype(np.float16)
-    slope = jax.grad(lambda image, text: losses.softmax_loss(image, text, 1e-3) * 1e3)
-    np.testing.assert_array_equal(slope(image, text), slope(np.float32(image), np.float32(text)).astype(np.float16))
+    gradient = jax.grad(lambda image, text: losses.softmax_loss(image, text, 1e-3) * 1e3)
+    np.testing.assert_array_equal(
+        gradient(image, text), gradient(np.float32(image), np.float32(text)).astype(np.float16)
+    )
 
 
 def test_misshapen_arguments_are_named():

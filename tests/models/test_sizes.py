@@ -7,8 +7,8 @@ import open_clip
 import pytest
 import torch
 
-from input_pipeline import packing
-from input_pipeline.tokenizer import Tokens
+from input_pipeline.text import packing
+from input_pipeline.text.tokenizer import Tokens
 from lit_jax.models import sizes, two_tower
 from lit_jax.models.layers import Compute
 

@@ -3,8 +3,8 @@ import csv
 import numpy as np
 import pytest
 
+from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
-from input_pipeline.store import Provenance, Store
 from lit_jax.modes import dedup
 from lit_jax.training.data import open_data
 from tests import markup, toys
@@ -27,8 +27,8 @@ def test_tiles_find_what_a_dense_product_does(tmp_path, monkeypatch):
 
     unit = features / np.linalg.norm(features.astype(np.float64), axis=1, keepdims=True)
     candidates = np.setdiff1d(np.arange(20, 41), 22)
-    dense = unit[found.picture] @ unit[candidates].T
-    assert sorted(found.picture) == [picture for picture in range(18) if picture != 3]
+    dense = unit[found.image] @ unit[candidates].T
+    assert sorted(found.image) == [picture for picture in range(18) if picture != 3]
     np.testing.assert_equal(20 + 10 * found.source + found.twin, candidates[dense.argmax(axis=1)])
     np.testing.assert_allclose(found.cosine, dense.max(axis=1), atol=1e-6)
     assert (np.diff(found.cosine) <= 0).all()
@@ -51,7 +51,7 @@ def test_copies_are_listed_and_shown_and_an_earlier_list_is_kept(toy, tmp_path):
     assert page.is_inert() and "<b>copy.png" in page.texts and len(page.all("img")) == 12
     assert [str(toy.table), "32", "2"] in page.rows
     kept = open_data(toy.config(**fields, data__exclude=table)).train
-    assert {kept.pictures.name(picture) for picture in kept.picture} == names.keys() - twins.keys()
+    assert {kept.images.name(picture) for picture in kept.image} == names.keys() - twins.keys()
 
     dedup.run(toy.config(**fields | {"dedup__threshold": 0.01}, data__exclude=table), tmp_path / "run")
     assert len(table.read_bytes().splitlines()) == 7 and (tmp_path / "run/duplicates.1.csv").read_bytes() == first

@@ -33,8 +33,8 @@ def test_pictures_are_found_by_text_and_by_themselves(toy, model, tmp_path):
     assert table["id"] == table["filepath"] == names
     np.testing.assert_allclose(table["embedding"], expected, atol=1e-5)
 
-    by_picture, by_text = model.search([toy.folder / names[5], "red cat"], tmp_path / "new/pictures.parquet", k=3)
-    assert by_picture[0].id == names[5] and by_picture[0].cosine == pytest.approx(1, abs=1e-5)
+    by_image, by_text = model.search([toy.folder / names[5], "red cat"], tmp_path / "new/pictures.parquet", k=3)
+    assert by_image[0].id == names[5] and by_image[0].cosine == pytest.approx(1, abs=1e-5)
     best = np.argsort(-expected @ model.encode_texts("red cat")[0])[:3].tolist()
     assert [hit.filepath for hit in by_text] == [names[row] for row in best]
     assert [hit.id for hit in model.search("red cat", expected, k=3)[0]] == best

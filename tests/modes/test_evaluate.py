@@ -69,7 +69,7 @@ from lit_jax.evaluation import embedder
 from lit_jax.modes import evaluate
 
 address, host, fields, model, workdir = sys.argv[1:]
-sharding.connect(address, 2, int(host))
+hosts.connect(address, 2, int(host))
 counts, run_tower = [], embedder.run_tower
 embedder.run_tower = lambda *given: counts.append(len(given[2])) or run_tower(*given)
 results = evaluate.run(config.build(config.defaults(), json.loads(fields)), model, Path(workdir))

@@ -11,10 +11,10 @@ import sys
 import threading
 import time
 
-from input_pipeline.store import Store
+from input_pipeline.embeddings.store import Store
 from lit_jax.formats import model_folder
 from lit_jax.main import main
-from lit_jax.training import precompute, run  # noqa: F401
+from lit_jax.training import precompute
 from lit_jax.training.checkpoints import Checkpoints
 from lit_jax.training.monitor import Monitor
 

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 import pytest
 
-from lit_jax import sharding
 from lit_jax.modes import evaluate
+from lit_jax.runtime import hosts
 from lit_jax.training import run
-from lit_jax.training.interrupts import Stopped
 from lit_jax.training.monitor import Monitor
+from lit_jax.training.preemption import Stopped
 from tests import toys
 from tests.training.steps import Setup
 
@@ -35,7 +35,7 @@ def prepare(toy):
         (toy.folder / f"broken{number}.png").write_text(str(number))
     rows = [("filepath", "title"), *toy.rows[:16:2], *((f"broken{number}.png", "a cat") for number in range(8))]
     (toy.folder / "broken.tsv").write_text("\n".join(map("\t".join, rows)))
-    first_host = Setup(toy.config()).plan.order(0).pair[:8]
+    first_host = Setup(toy.config()).plan.sampler(0).pair[:8]
     toy.write(
         [(name, f"{'a very ' * 4 * (row in first_host)}{text[-8:]}") for row, (name, text) in enumerate(toy.rows)]
     )
@@ -48,7 +48,7 @@ def work(toy, out):
         for fsdp in (1, 4):
             found = Setup(toy.config(fsdp=fsdp, microbatch_size=2, **changes), devices).gradients()
             gradients |= {f"{name} {fsdp} {weight}": gradient for weight, gradient in found.items()}
-    if sharding.is_lead():
+    if hosts.is_lead():
         np.savez(out / "gradients.npz", **gradients)
 
     stored = {"data.store_dtype": "float32", "least_aligned": 3}
@@ -63,7 +63,7 @@ def work(toy, out):
     evaluate.run(toy.config(data__eval=toy.table), str(toy.model), out / "eval")
 
     def add(self, step, *rest, real=Monitor.add):
-        if step == 2 and not sharding.is_lead():
+        if step == 2 and not hosts.is_lead():
             os.kill(os.getpid(), signal.SIGTERM)
         real(self, step, *rest)
 
@@ -76,5 +76,5 @@ def work(toy, out):
 
 
 if __name__ == "__main__":
-    sharding.connect(sys.argv[2], 2, int(sys.argv[3]))
+    hosts.connect(sys.argv[2], 2, int(sys.argv[3]))
     work(toys.Toy(Path(sys.argv[1]), write=False), Path(sys.argv[1]) / "two")

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline import packing
 from input_pipeline.batches import batches
+from input_pipeline.text import packing
 from lit_jax import formats, sharding
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute, Dropout
-from lit_jax.training import assemble, data, locking, precompute
+from lit_jax.runtime import hosts
+from lit_jax.training import data, initial_model, locked_towers, precompute
 from lit_jax.training.step import Frozen, Trainer
 from tests import dense, toys
 
@@ -22,16 +23,16 @@ class Setup:
     def __init__(self, config, devices=1, store_in=None):
         self.config, mesh, opened = config, toys.mesh(devices, config.fsdp), data.open_data(config)
         self.plan = data.make_plan(config, opened.train, mesh)
-        self.model = assemble.assemble(config, opened.train)
+        self.model = initial_model.assemble(config, opened.train)
         self.teacher = teacher = config.loss.teacher and formats.load_model(config.loss.teacher)
         store = store_in and precompute.open_store(config, store_in, self.model.image)
         if store_in:
-            precompute.fill(store, self.model.image, opened.pictures(), config, mesh)
+            precompute.fill(store, self.model.image, opened.images(), config, mesh)
         feeds = [data.make_feed(config, self.plan, model, store) for model in (self.model, teacher) if model]
         (self.host_batch,) = batches(self.plan, range(1), *feeds)
-        self.host_batch.valid[3] = not sharding.is_lead()
+        self.host_batch.valid[3] = not hosts.is_lead()
         self.batch = sharding.distribute(self.host_batch, mesh)
-        self.trained, locked = locking.split(config, self.model.spec, self.model.weights)
+        self.trained, locked = locked_towers.split(config, self.model.spec, self.model.weights)
         self.trainer = Trainer(config, config.steps, mesh, self.model.spec, teacher and teacher.spec)
         self.state = self.trainer.initial_state(self.trained)
         self.frozen = sharding.shard(Frozen(locked, teacher.weights if teacher else {}), mesh)
@@ -44,7 +45,7 @@ class Setup:
     def dense_gradients(self):
         """No packing, mesh, microbatches or tiles, and the loss in float64."""
         config, loss, batch = self.config, self.config.loss, self.host_batch
-        captions = self.plan.pairs.captions.take(self.plan.order(0).pair).to_pylist()
+        captions = self.plan.pairs.captions.take(self.plan.sampler(0).pair).to_pylist()
         dropout_key, split_key = jax.random.split(jax.random.key(config.seed))
         alpha, aligned = jax.device_get(self.trainer.split(split_key, 0, batch))
 
@@ -65,7 +66,7 @@ class Setup:
         formula = functools.partial(getattr(dense, config.loss.name), valid=batch.valid, groups=batch.group)
         with jax.enable_x64():
             value, slopes = jax.jit(jax.value_and_grad(lambda x: formula(*x, *rest)))(list(map(np.float64, outputs)))
-        return {"loss": np.asarray(value), **backward([np.asarray(slope, np.float32) for slope in slopes])[0]}
+        return {"loss": np.asarray(value), **backward([np.asarray(gradient, np.float32) for gradient in slopes])[0]}
 
 
 def assert_close(got, wanted, tolerance=1e-5):

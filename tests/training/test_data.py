@@ -7,7 +7,7 @@ import lit_jax
 from input_pipeline import images, loader
 from input_pipeline.batches import batches
 from input_pipeline.errors import InputError
-from lit_jax.training import data, journal, precompute, run, summary
+from lit_jax.training import data, metrics_writer, precompute, run, summary
 from tests import toys
 
 
@@ -26,7 +26,7 @@ def test_unusual_pictures_are_alike_in_training_store_and_inference(toy, real_da
     (tmp_path / "all.tsv").write_text("image\ttext\n" + "".join(f"{path}\ta cat\n" for path in paths))
     config, model = toy.config(data__train=tmp_path / "all.tsv", batch_size=len(paths)), lit_jax.load(toy.model)
     store = precompute.open_store(config, tmp_path, model.bundle.image)
-    precompute.fill(store, model.bundle.image, data.open_data(config).pictures(), config, toys.mesh(1))
+    precompute.fill(store, model.bundle.image, data.open_data(config).images(), config, toys.mesh(1))
     (_, live), (_, stored) = (first_batch(config, model.bundle, each) for each in (None, store))
     wanted = model.encode_images(paths)[live.example]
     assert live.valid.all() and stored.valid.all()
@@ -40,7 +40,7 @@ def test_a_group_column_reaches_the_batch_the_held_out_share_and_recall(toy, tmp
     config = toy.config(data__train=tmp_path / "items.tsv", data__group_column="colour", data__eval_share=0.5)
     model = lit_jax.load(toy.model)
     plan, batch = first_batch(config, model.bundle)
-    colours = np.array([plan.pairs.pictures.name(picture).split("/")[-2] for picture in plan.pictures(0)])
+    colours = np.array([plan.pairs.images.name(picture).split("/")[-2] for picture in plan.images(0)])
     np.testing.assert_array_equal(batch.group[:, None] == batch.group, colours[:, None] == colours)
 
     held = [(name, caption) for name, caption in toy.rows if name.split("/")[1] not in colours]
@@ -56,7 +56,7 @@ def test_a_group_column_reaches_the_batch_the_held_out_share_and_recall(toy, tmp
 def test_excluding_a_picture_changes_no_draw(toy, tmp_path):
     def names(**changes):
         opened = data.open_data(toy.config(data__eval_share=0.25, data__share=0.5, **changes))
-        return [[pictures.name(index) for index in used] for pictures, used in opened.pictures()]
+        return [[pictures.name(index) for index in used] for pictures, used in opened.images()]
 
     train, held = names()
     (tmp_path / "out.csv").write_text(f"filepath\n{train[0]}\n")
@@ -145,4 +145,4 @@ def test_a_joint_run_sums_a_loss_for_each_text_and_alternates_with_plain_caption
         return np.mean([np.log(np.exp(logits).sum(axis)) - logits.diagonal() for axis in (0, 1)])
 
     wanted = [loss(names[16:], texts[0][1:4] * 6), sum(loss(names[:16], each) for each in texts)]
-    assert [line["loss"] for line in journal.read(tmp_path / "run")] == pytest.approx(wanted, rel=1e-4)
+    assert [line["loss"] for line in metrics_writer.read(tmp_path / "run")] == pytest.approx(wanted, rel=1e-4)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from lit_jax.training import locking
+from lit_jax.training import locked_towers
 from lit_jax.training.optimizer import Optimizer
 from tests import toys
 
@@ -72,7 +72,7 @@ def test_the_image_tower_has_no_rate_before_it_unlocks(toy):
 @pytest.mark.parametrize("letters", [image + text for image in "LUu" for text in "LUu"])
 def test_only_locked_towers_are_locked(toy, letters):
     model = toys.model()
-    trained, locked = locking.split(toy.config(locking=letters), model.spec, model.weights)
+    trained, locked = locked_towers.split(toy.config(locking=letters), model.spec, model.weights)
     towers = {side for side, letter in zip(("image", "text"), letters, strict=True) if letter == "L"}
     assert {name.split(".")[0] for name in locked} == towers
     assert {name.split(".")[0] for name in trained} == {"image", "text", "text_head", "log_scale"} - towers
@@ -80,6 +80,6 @@ def test_only_locked_towers_are_locked(toy, letters):
 
 def test_only_the_last_blocks_train(toy):
     model = toys.model()
-    trained, _ = locking.split(toy.config(locking="UL", image__trained_blocks=1), model.spec, model.weights)
+    trained, _ = locked_towers.split(toy.config(locking="UL", image__trained_blocks=1), model.spec, model.weights)
     tower = {name.rsplit(".", 2)[0] for name in trained if name.startswith("image.")}
     assert tower == {"image.encoder.blocks.1", "image.encoder"}

@@ -7,15 +7,18 @@ import socket
 import numpy as np
 import pytest
 
-from input_pipeline.store import Provenance, Store
+from input_pipeline.embeddings.store import Provenance, Store
 from lit_jax.formats import model_folder
-from lit_jax.training import journal, run
+from lit_jax.training import metrics_writer, run
 from tests import toys
 from tests.training.steps import assert_close
 
 
 def outcome(workdir):
-    lines = [{name: x for name, x in line.items() if name not in journal.TIMINGS} for line in journal.read(workdir)]
+    lines = [
+        {name: x for name, x in line.items() if name not in metrics_writer.TIMINGS}
+        for line in metrics_writer.read(workdir)
+    ]
     return lines, model_folder.read(workdir / "model").weights
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import lit_jax
-from input_pipeline import files
+from input_pipeline.io import files
 from lit_jax.modes import export
-from lit_jax.training import journal, lock, monitor, run
-from lit_jax.training.interrupts import Stopped
+from lit_jax.training import metrics_writer, monitor, run, workdir_lock
+from lit_jax.training.preemption import Stopped
 from tests import toys
 
 
@@ -43,7 +43,7 @@ def test_a_signal_saves_and_stops_and_the_unfinished_run_can_be_exported(toy, tm
     early = export.at_step(tmp_path, "latest").weights
 
     assert train(toy.config(), tmp_path)["step"] == 6
-    assert [line["step"] for line in journal.read(tmp_path)] == [1, 2, 3, 4, 5, 6]
+    assert [line["step"] for line in metrics_writer.read(tmp_path)] == [1, 2, 3, 4, 5, 6]
     np.testing.assert_equal(export.at_step(tmp_path, "3").weights, early)
     export.run(str(tmp_path), "3", "lit_jax", tmp_path / "early")
     assert "| Steps | `3` |" in (tmp_path / "early/README.md").read_text()
@@ -71,7 +71,7 @@ def test_the_best_checkpoint_is_kept_through_a_restart_and_can_be_the_model(toy,
         train(config, tmp_path)
     results = train(config, tmp_path)
     assert saved(tmp_path) == [2, 6] and (results["model_step"], results["step"]) == (2, 6)
-    assert results["scores"] == {name: journal.read(tmp_path)[2][name] for name in results["scores"]}
+    assert results["scores"] == {name: metrics_writer.read(tmp_path)[2][name] for name in results["scores"]}
     np.testing.assert_equal(export.at_step(tmp_path, "best").weights, lit_jax.load(tmp_path).bundle.weights)
 
 
@@ -98,17 +98,17 @@ def test_a_changed_config_goes_on_only_with_consent_and_only_where_the_checkpoin
             train(toy.config(**changes), tmp_path, accept_changes=consent)
     assert toys.contents(tmp_path) == before
     assert train(toy.config(steps=8), tmp_path, accept_changes=True)["step"] == 8
-    assert json.loads((tmp_path / "config.json").read_text())["steps"] == len(journal.read(tmp_path)) == 8
+    assert json.loads((tmp_path / "config.json").read_text())["steps"] == len(metrics_writer.read(tmp_path)) == 8
 
 
 def test_a_second_run_in_a_busy_workdir_is_refused(toy, tmp_path):
-    with lock.exclusive(tmp_path), pytest.raises(lit_jax.InputError, match="Another run is at work"):
+    with workdir_lock.exclusive(tmp_path), pytest.raises(lit_jax.InputError, match="Another run is at work"):
         train(toy.config(), tmp_path)
     assert list(toys.contents(tmp_path)) == [tmp_path / ".lock"]
 
 
 def test_in_a_bucket_a_living_run_holds_its_lease_and_a_dead_ones_lapses(bucket, monkeypatch):
-    monkeypatch.setattr(lock, "HEARTBEAT", 0.01)
+    monkeypatch.setattr(workdir_lock, "HEARTBEAT", 0.01)
     workdir = files.path(f"{bucket.url}/run")
 
     def until_renewed(_):
@@ -117,9 +117,9 @@ def test_in_a_bucket_a_living_run_holds_its_lease_and_a_dead_ones_lapses(bucket,
             threading.Event().wait(0.01)
 
     bucket.put("run/.lease", b"of a run that was killed")
-    with lock.exclusive(workdir), monkeypatch.context() as patch:
-        patch.setattr(lock, "sleep", until_renewed)
-        with pytest.raises(lit_jax.InputError, match="Another run is at work"), lock.exclusive(workdir):
+    with workdir_lock.exclusive(workdir), monkeypatch.context() as patch:
+        patch.setattr(workdir_lock, "sleep", until_renewed)
+        with pytest.raises(lit_jax.InputError, match="Another run is at work"), workdir_lock.exclusive(workdir):
             pass
     assert not bucket.objects
 
@@ -133,7 +133,9 @@ def test_slow_input_is_measured_and_warned_of(toy, tmp_path, monkeypatch, caplog
     monkeypatch.setattr(run, "batches", slowed)
     monkeypatch.setattr(monitor, "PATIENCE", 0.1)
     train(toy.config(steps=14), tmp_path)
-    assert caplog.text.count("wait for input") == 1 and max(x["input_wait"] for x in journal.read(tmp_path)) > 0.2
+    assert (
+        caplog.text.count("wait for input") == 1 and max(x["input_wait"] for x in metrics_writer.read(tmp_path)) > 0.2
+    )
 
 
 @pytest.mark.parametrize(("signalled", "steps"), [(2, 3), (6, 6)])

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from input_pipeline import mixture, sources
+from input_pipeline import sources
 from input_pipeline.errors import InputError
+from input_pipeline.sources import mixture
 from lit_jax.training import data, fitting
 from tests import toys
 
@@ -27,7 +28,7 @@ def test_each_parquet_tables_paths_start_from_its_own_folder(tmp_path):
         toys.picture(seed).save(tmp_path / name / "1.png")
         pq.write_table(pa.table({"file_name": ["1.png"], "caption": [name]}), tmp_path / name / "metadata.parquet")
     pairs = sources.read_pairs(f"{tmp_path}/*/metadata.parquet", sources.Options())
-    opened = [(tmp_path / pairs.pictures.open(picture)).resolve().parent.name for picture in pairs.picture]
+    opened = [(tmp_path / pairs.images.open(picture)).resolve().parent.name for picture in pairs.image]
     assert opened == pairs.captions.to_pylist() == ["a", "b"]
 
 
@@ -40,8 +41,8 @@ def test_a_picture_held_out_of_one_array_is_held_out_of_its_copy(toy, tmp_path):
 
 
 def test_given_embeddings_can_be_planned_and_mix_with_nothing_else(toy, tmp_path):
-    sketch = fitting.Sketch(toy.config(data__train=given(tmp_path)), toys.mesh(1))
-    assert sketch.arguments[2].student.image.shape == (16, 16) and sketch.traced.out_info[1]["loss"].shape == ()
+    abstract = fitting.AbstractStep(toy.config(data__train=given(tmp_path)), toys.mesh(1))
+    assert abstract.arguments[2].student.image.shape == (16, 16) and abstract.traced.out_info[1]["loss"].shape == ()
     with pytest.raises(InputError, match="pictures throughout"):
         mixture.read_all(f"{given(tmp_path)}::{toy.table}", sources.Options())
     with pytest.raises(InputError, match="several image columns"):
@@ -53,7 +54,7 @@ def test_a_long_json_lines_table_keeps_in_step_with_its_array(tmp_path):
     lines = (json.dumps({"captions": [f"{row} {k}" for k in range(5)]}) for row in range(4000))
     (tmp_path / "x.jsonl").write_text("\n".join(lines))
     np.testing.assert_array_equal(
-        mixture.read_all(f"{tmp_path}/x.npy", sources.Options()).picture, np.arange(20_000) // 5
+        mixture.read_all(f"{tmp_path}/x.npy", sources.Options()).image, np.arange(20_000) // 5
     )
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from lit_jax import __version__
 from lit_jax.formats import model_card, model_folder
 from lit_jax.formats.bundle import Bundle

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline import files
+from input_pipeline.io import files
 from lit_jax.formats import layout, model_folder
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
@@ -111,15 +111,15 @@ def _pooler(tower: str, width: int, gain: float) -> Weights:
 
 
 def _image_processor(model: Bundle) -> Config:
-    pictures = model.preprocessing
+    images = model.preprocessing
     tower: Any = model.spec.image
-    square, crop = {"height": pictures.size, "width": pictures.size}, pictures.resize == "crop"
+    square, crop = {"height": images.size, "width": images.size}, images.resize == "crop"
     return {
         "image_processor_type": "CLIPImageProcessor",  # it can both squash and crop
-        "size": {"shortest_edge": round(pictures.size / pictures.crop_share)} if crop else square,
+        "size": {"shortest_edge": round(images.size / images.crop_share)} if crop else square,
         "do_center_crop": crop,
         "crop_size": square,
-        "resample": int(pictures.filter),
+        "resample": int(images.filter),
         "image_mean": tower.mean,
         "image_std": tower.std,
     }

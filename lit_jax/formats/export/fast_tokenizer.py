@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
 
-from input_pipeline import files
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.io import files
+from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.formats.export.target import require
 
 _MARK = "\u2581"  # SentencePiece's space

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from input_pipeline.packing import PackedText
+from input_pipeline.text.packing import PackedText
 from lit_jax.formats.bundle import Bundle
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute

@@ -109,7 +109,7 @@ class Builder:
     def sizes(self, shape: Shape) -> str:
         """An int64 vector, in which each size is `slope * batch + offset`."""
         slopes = [0 if isinstance(size, int | np.integer) else int(size // self._batch) for size in shape]
-        offsets = [int(size - slope * self._batch) for size, slope in zip(shape, slopes, strict=True)]
+        offsets = [int(size - gradient * self._batch) for size, gradient in zip(shape, slopes, strict=True)]
         if not any(slopes):
             return self.constant(offsets, np.int64)
         if (key := (*slopes, *offsets)) not in self._shapes:

@@ -20,7 +20,7 @@ def check(model: Bundle) -> None:
 
 
 def write(model: Bundle, folder: Path, home: Path) -> None:
-    from lit_jax.formats.export import jaxpr_to_onnx  # no other format should wait for the import of onnx
+    from lit_jax.formats.export import jaxpr_to_onnx
 
     for side, graph in graphs.towers(model).items():
         jaxpr_to_onnx.write(graph, folder / f"{side}.onnx")

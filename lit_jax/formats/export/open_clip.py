@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from input_pipeline import files
+from input_pipeline.io import files
 from lit_jax.formats import layout, model_folder, timm
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
@@ -125,18 +125,18 @@ def _towers(model: Bundle) -> tuple[Tower, Tower, bool]:
 
 
 def _preprocessing(model: Bundle) -> Config:
-    pictures = model.preprocessing
+    images = model.preprocessing
     tower: Any = model.spec.image
-    require(pictures.interpolation in ("bilinear", "bicubic"), f"it resizes with {pictures.interpolation}")
+    require(images.interpolation in ("bilinear", "bicubic"), f"it resizes with {images.interpolation}")
     require(
-        pictures.resize != "crop" or round(pictures.size / pictures.crop_share) == pictures.size,
+        images.resize != "crop" or round(images.size / images.crop_share) == images.size,
         "it crops a margin off pictures, and open_clip cannot (with --config.image.resize=squash it would not)",
     )
     return {
         "mean": tower.mean,
         "std": tower.std,
-        "interpolation": pictures.interpolation,
-        "resize_mode": {"squash": "squash", "crop": "shortest", "pad": "longest"}[pictures.resize],
+        "interpolation": images.interpolation,
+        "resize_mode": {"squash": "squash", "crop": "shortest", "pad": "longest"}[images.resize],
         "fill_color": 255,
     }
 

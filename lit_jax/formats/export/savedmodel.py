@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from input_pipeline import graph_tokenizer
+from input_pipeline.text import tf_tokenizer
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export import graphs
 from lit_jax.formats.export.target import Unrepresentable
@@ -24,11 +24,11 @@ python example.py photo.jpg "a dog on a beach" "a cat"
 
 
 def check(model: Bundle) -> None:
-    _refusing(graph_tokenizer.check, model)
+    _refusing(tf_tokenizer.check, model)
 
 
 def write(model: Bundle, folder: Path, home: Path) -> None:
-    tokenizer = _refusing(graph_tokenizer.GraphTokenizer, model)
+    tokenizer = _refusing(tf_tokenizer.GraphTokenizer, model)
     tf, towers = tokenizer.tf, graphs.towers(model)
     from jax.experimental import jax2tf
 
@@ -75,5 +75,5 @@ def write(model: Bundle, folder: Path, home: Path) -> None:
 def _refusing(step: Callable[[Any], Any], model: Bundle) -> Any:
     try:
         return step(model.tokenizer)
-    except graph_tokenizer.NoTwinError as error:
+    except tf_tokenizer.NoTwinError as error:
         raise Unrepresentable(str(error).rstrip(".")) from None

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.formats import huggingface_names as names
 from lit_jax.formats import layout
 from lit_jax.formats.export import fast_tokenizer

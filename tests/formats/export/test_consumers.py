@@ -15,7 +15,7 @@ import lit_jax
 from lit_jax import config
 from lit_jax.formats import model_folder
 from lit_jax.formats.export import export
-from lit_jax.training import assemble
+from lit_jax.training import initial_model
 from tests import exported
 
 
@@ -137,7 +137,7 @@ def test_transformers_finds_every_weight_and_gives_our_logits(name, tiny, paths,
 
 @slow
 def test_the_signatures_serve_in_a_session_as_in_tf_serving(tiny, paths, tmp_path):
-    from input_pipeline.tf import tensorflow
+    from input_pipeline.io.tf import tensorflow
 
     model, (images, texts) = tiny("multilingual")
     export(model, "savedmodel", tmp_path / "out")
@@ -167,7 +167,7 @@ REAL = {
 @slow
 @pytest.mark.parametrize("recipe", REAL)
 def test_real_towers_give_our_embeddings_once_the_run_is_gone(recipe, paths, tmp_path):
-    start = assemble.assemble(config.build(config.recipe(recipe), {"data.train": "unused"}), None)
+    start = initial_model.assemble(config.build(config.recipe(recipe), {"data.train": "unused"}), None)
     model_folder.write(start, tmp_path / "run/model")
     ours = lit_jax.load(tmp_path / "run")
     model, expected = ours.bundle, (ours.encode_images(paths), ours.encode_texts(exported.TEXTS))

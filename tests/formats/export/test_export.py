@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from lit_jax import formats
 from lit_jax.formats.export import FORMATS, export, heads, npz
 from lit_jax.formats.export.target import Unrepresentable

@@ -21,7 +21,7 @@ def test_classes_are_sorted_and_clutter_is_ignored(tmp_path, caplog):
     classes = read_classes(folders(tmp_path, *pictures[::-1], *clutter))
     assert classes.names == ["cat", "sea lion"] and "are not classes: horse/, notes/." in caplog.text
     assert classes.label.tolist() == [0, 0, 1]
-    assert [classes.pictures.name(index) for index in range(3)] == pictures
+    assert [classes.images.name(index) for index in range(3)] == pictures
 
 
 def test_errors(tmp_path):

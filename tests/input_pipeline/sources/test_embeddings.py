@@ -3,9 +3,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from input_pipeline import given, mixture
+from input_pipeline.embeddings import external
 from input_pipeline.errors import InputError
-from input_pipeline.sources import Options, embeddings
+from input_pipeline.sources import Options, embeddings, mixture
 
 
 def numbered(rows, dtype=np.float32):
@@ -26,8 +26,8 @@ def read(tmp_path):
 
 
 def rows_of(pairs):
-    store = given.store_of(pairs.pictures)
-    values = store.read(store.find(pairs.pictures.identities[pairs.picture]))[:, 0]
+    store = external.store_of(pairs.images)
+    values = store.read(store.find(pairs.images.identities[pairs.image]))[:, 0]
     return dict(zip(pairs.captions.to_pylist(), values.tolist(), strict=True))
 
 
@@ -55,7 +55,7 @@ def test_rows_survive_mixing_and_holding_out(read, tmp_path):
     train, held = map(
         rows_of, mixture.join([embeddings.read(tmp_path / f"{n}.npy", Options()) for n in "xy"]).hold_out(0.25, 0)
     )
-    assert len(held) == 5 and train | held == {str(n): n for n in range(20)} and given.width_of(source) == 3
+    assert len(held) == 5 and train | held == {str(n): n for n in range(20)} and external.width_of(source) == 3
 
 
 @pytest.mark.parametrize(
@@ -81,4 +81,4 @@ def test_the_table_must_be_one_and_the_array_whole(read, tmp_path):
     for size in 0, 50, -4:
         (tmp_path / "y.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:size])
         with pytest.raises(InputError, match="not a whole array"):
-            given.width_of(str(tmp_path / "y.npy"))
+            external.width_of(str(tmp_path / "y.npy"))

@@ -22,7 +22,7 @@ def test_captions_beside_pictures(tmp_path, caplog):
     (tmp_path / "deep/circle").symlink_to(tmp_path)
     assert pairs_of(read_pairs(source, Options())) == [(b"1", '"one\nmore'), (b"2", "NA")]
     assert "(no caption): deep/a.webp" in caplog.text and "not UTF-8): deep/b.webp" in caplog.text
-    assert len(read_pairs(source, Options(only="image")).pictures) == 4
+    assert len(read_pairs(source, Options(only="image")).images) == 4
 
 
 def test_pictures_alone_are_not_pairs(tmp_path):
@@ -65,14 +65,14 @@ def test_class_folders_in_a_bucket(bucket):
     for name in ("cat/1.jpg", "dog/2.jpg", "dog/3.jpg"):
         bucket.put(f"pets/{name}", name.encode())
     classes = read_classes("gs://bucket/pets")
-    assert classes.label.tolist() == [0, 1, 1] and classes.pictures.open(2).read() == b"dog/3.jpg"
+    assert classes.label.tolist() == [0, 1, 1] and classes.images.open(2).read() == b"dog/3.jpg"
     with pytest.raises(InputError, match=r"gs://bucket/pets/cat/1\.jpg: not a picture"):
-        decode(classes.pictures.open(0))
+        decode(classes.images.open(0))
 
 
 def test_real_coco(real_data):
     path = real_data / "coco/annotations/captions_val2017.json"
     pairs, notes = read_pairs(str(path), Options()), json.loads(path.read_text())["annotations"]
-    found = zip(map(pairs.pictures.name, pairs.picture), pairs.captions.to_pylist(), strict=True)
+    found = zip(map(pairs.images.name, pairs.image), pairs.captions.to_pylist(), strict=True)
     assert sorted(found) == sorted((f"{note['image_id']:012d}.jpg", note["caption"].strip()) for note in notes)
-    assert pairs.pictures.identities.any(axis=1).sum() == 16
+    assert pairs.images.identities.any(axis=1).sum() == 16

@@ -11,7 +11,7 @@ import pytest
 from input_pipeline import images
 from input_pipeline.batches import Feed, LiveImages, Plan, Texts, batches
 from input_pipeline.errors import BucketError, InputError
-from input_pipeline.order import Order
+from input_pipeline.sampler import Sampler
 from input_pipeline.sources import Options, read_pairs
 from tests import toys
 from tests.input_pipeline.sources import writers
@@ -44,9 +44,9 @@ def test_the_same_pairs_from_disk_and_from_a_failing_bucket(writer, written, buc
     bucket.fail_every = 7
     local, remote = (read_pairs(f"{root}/{name}", Options()) for root in (folder, bucket.put_folder(folder, "a/b")))
     assert writers.pairs_of(local) == writers.pairs_of(remote) == EXPECTED
-    assert local.digest() == remote.digest() and remote.pictures.identities.any(axis=1).all()
+    assert local.digest() == remote.digest() and remote.images.identities.any(axis=1).all()
     if writer is not writers.img2dataset_files:  # there, each caption has a file of its own
-        assert local.picture.tolist() == np.repeat(range(len(SAMPLES)), 2).tolist()
+        assert local.image.tolist() == np.repeat(range(len(SAMPLES)), 2).tolist()
 
 
 @pytest.mark.parametrize("writer", SHARDED)
@@ -67,7 +67,7 @@ def test_a_remote_shard_is_fetched_once(writer, written, bucket, monkeypatch, tm
     assert not fetched()  # the index is enough
     bucket.fail_every = 1
     with pytest.raises(BucketError):
-        pairs.pictures.open(0)
+        pairs.images.open(0)
     bucket.fail_every = 0
     assert writers.pairs_of(pairs) == EXPECTED
 
@@ -92,7 +92,7 @@ def test_a_picture_without_a_caption_is_named(writer, tmp_path, caplog):
     source = f"{tmp_path}/{writer(tmp_path, samples)}"
     assert writers.pairs_of(read_pairs(source, Options())) == EXPECTED[:8] + EXPECTED[10:]
     assert any("0004" in message and "no caption" in message for message in caplog.messages)
-    assert len(read_pairs(source, Options(only="image")).pictures) >= len(SAMPLES)
+    assert len(read_pairs(source, Options(only="image")).images) >= len(SAMPLES)
 
 
 @pytest.mark.parametrize("writer", EVERY)
@@ -110,7 +110,7 @@ def test_resuming_is_exact_and_decodes_nothing_earlier(writer, written, monkeypa
 
     def run(steps):
         pairs = read_pairs(f"{folder}/{name}", Options())
-        plan = Plan(pairs, Order(pairs.picture, 8, 0, False))
+        plan = Plan(pairs, Sampler(pairs.image, 8, 0, False))
         return list(batches(plan, steps, Feed(LiveImages(model.preprocessing), Texts(plan, model.tokenizer))))
 
     whole, original = run(range(5)), images.Image.open

@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
-from input_pipeline.sources import Options, read_pairs, shards, tar
+from input_pipeline.io import files
+from input_pipeline.sources import Options, read_pairs, tar
+from input_pipeline.sources.common import shards
 from tests.input_pipeline.sources.writers import pairs_of
 
 
@@ -84,7 +85,7 @@ def test_columns_come_from_members_and_from_json(read):
         *sample("c", b"2", title="V", description="", tags="", item={"sku": 8}, lang="fr"),
     ]
     pairs = read(members, caption_column="de.txt", group_column="item/sku", id_column="key", language_column="lang")
-    assert pairs.captions.to_pylist() == ["Hund"] * 3 and pairs.group[pairs.picture].tolist() == [0, 0, 1]
+    assert pairs.captions.to_pylist() == ["Hund"] * 3 and pairs.group[pairs.image].tolist() == [0, 0, 1]
     assert pairs.ids.to_pylist() == ["a", "b", "c"] and pairs.languages.to_pylist() == ["en", "de", "fr"]
     pairs = read(members, yfcc=True, id_column="key", language_column="lang", group_column="item/sku")
     assert pairs.captions.to_pylist() == ["T", "x,y", "U", "D", "V"] and pairs.kinds.tolist() == [0, 2, 0, 1, 0]
@@ -96,7 +97,7 @@ def test_a_changed_shard_is_indexed_anew_and_never_misread(read):
     old = read(numbered([1, 2]))
     assert pairs_of(read(numbered([3, 4]))) == [(b"0003", "caption 3"), (b"0004", "caption 4")]
     with pytest.raises(InputError, match=r"a\.tar/1\.jpg: its shard changed"):
-        old.pictures.open(0)
+        old.images.open(0)
 
 
 def test_hosts_can_share_an_index_in_the_bucket(bucket, monkeypatch, tmp_path):
@@ -111,11 +112,11 @@ def test_hosts_can_share_an_index_in_the_bucket(bucket, monkeypatch, tmp_path):
 def test_a_source_larger_than_the_cache_takes_a_few_requests_a_shard(bucket, monkeypatch, caplog):
     monkeypatch.setattr(shards, "CHUNK", 1 << 20)
     monkeypatch.setattr(shards, "THREADS", 1)
-    monkeypatch.setattr(shards.ShardPictures, "AHEAD", 256)
+    monkeypatch.setattr(shards.ShardImages, "AHEAD", 256)
     monkeypatch.setenv("LIT_JAX_CACHE_GB", "0.0045")
     for shard in range(4):  # 3 MB each
         bucket.put(f"{shard}.tar", pack(numbered(range(500 * shard, 500 * shard + 500), 1100), tarfile.USTAR_FORMAT))
-    pictures = read_pairs("gs://bucket/{0..3}.tar", Options()).pictures
+    pictures = read_pairs("gs://bucket/{0..3}.tar", Options()).images
     bucket.requests.clear()
     bucket.fail_every = 5
     with ThreadPoolExecutor(4) as pool:
@@ -130,7 +131,7 @@ def test_a_cache_that_thrashes_says_so(bucket, monkeypatch, caplog):
     monkeypatch.setenv("LIT_JAX_CACHE_GB", "1e-6")
     for shard in range(2):
         bucket.put(f"{shard}.tar", pack(numbered([shard])))
-    pictures = read_pairs("gs://bucket/*.tar", Options()).pictures
+    pictures = read_pairs("gs://bucket/*.tar", Options()).images
     assert [pictures.open(n % 2).read() for n in range(6)] == [b"0000", b"0001"] * 3
     assert len(caplog.messages) == 1 and "LIT_JAX_CACHE_GB" in caplog.text
 

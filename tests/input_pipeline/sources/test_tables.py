@@ -6,8 +6,8 @@ import os
 import numpy as np
 import pytest
 
-from input_pipeline import files
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from input_pipeline.sources import Options, delimited, read_pairs
 from tests.bucket import bucket  # noqa: F401
 
@@ -24,7 +24,7 @@ def table(tmp_path):
 
 
 def listed(pairs):
-    return list(zip(map(pairs.pictures.name, pairs.picture), pairs.captions.to_pylist(), strict=True))
+    return list(zip(map(pairs.images.name, pairs.image), pairs.captions.to_pylist(), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_json_lines(table):
 def test_several_captions_share_a_picture(table):
     pairs = table("image,caption_1,caption_2\nx/a.jpg,one,two\nb.jpg,,three\nx\\a.jpg,four,\n")
     assert listed(pairs) == [("x/a.jpg", "one"), ("x/a.jpg", "two"), ("b.jpg", "three"), ("x/a.jpg", "four")]
-    assert pairs.picture.tolist() == [0, 0, 1, 0]
+    assert pairs.image.tolist() == [0, 0, 1, 0]
 
 
 def test_incomplete_rows_are_named_and_left_out(table, caplog):
@@ -100,7 +100,7 @@ def test_paths_start_at_the_table_or_the_working_directory(table, tmp_path, monk
     (tmp_path / home / "a.jpg").touch()
     pairs = table("image,text\na.jpg,A dog\n", "tables/pairs.csv")
     monkeypatch.chdir(tmp_path.parent)
-    assert os.path.samefile(pairs.pictures.open(0), tmp_path / home / "a.jpg")
+    assert os.path.samefile(pairs.images.open(0), tmp_path / home / "a.jpg")
 
 
 def test_groups(table):
@@ -188,5 +188,5 @@ def test_a_table_in_a_bucket(bucket):  # noqa: F811
     bucket.put("set/pairs.csv", b"image,text\n./a.jpg,A dog\ngs://bucket/b.jpg,A cat\n")
     bucket.put("set/a.jpg", b"one")
     bucket.put("b.jpg", b"two")
-    pictures = delimited.read(files.path(f"{bucket.url}/set/pairs.csv"), Options()).pictures
+    pictures = delimited.read(files.path(f"{bucket.url}/set/pairs.csv"), Options()).images
     assert [pictures.open(index).read() for index in range(2)] == [b"one", b"two"]

@@ -35,10 +35,10 @@ def thirds(items):
 
 def pairs_of(pairs):
     def content(picture):
-        picture = pairs.pictures.open(picture)
+        picture = pairs.images.open(picture)
         return Path(picture).read_bytes() if isinstance(picture, str) else picture.read()
 
-    return list(zip(map(content, pairs.picture), pairs.captions.to_pylist(), strict=True))
+    return list(zip(map(content, pairs.image), pairs.captions.to_pylist(), strict=True))
 
 
 def tar(path, records):
@@ -101,7 +101,7 @@ def img2dataset_parquet(folder, samples):
 
 
 def img2dataset_tfrecord(folder, samples):
-    from input_pipeline.tf import tensorflow
+    from input_pipeline.io.tf import tensorflow
 
     tf = tensorflow()
 
@@ -128,7 +128,7 @@ def hugging_face_parquet(folder, samples):
     return "data/train-*.parquet"
 
 
-def _pictures(folder, samples):
+def _images(folder, samples):
     folder.mkdir(exist_ok=True)
     for key, picture, _ in samples:
         (folder / f"{key}.jpg").write_bytes(picture)
@@ -136,25 +136,25 @@ def _pictures(folder, samples):
 
 
 def parquet_of_paths(folder, samples):
-    records = [{"filepath": f"images/{name}", "title": text} for name, text in _pictures(folder / "images", samples)]
+    records = [{"filepath": f"images/{name}", "title": text} for name, text in _images(folder / "images", samples)]
     pq.write_table(pa.Table.from_pylist(records), folder / "pairs.parquet")
     return "pairs.parquet"
 
 
 def metadata_csv(folder, samples):
     with (folder / "metadata.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("file_name", "text"), *_pictures(folder, samples)])
+        csv.writer(file).writerows([("file_name", "text"), *_images(folder, samples)])
     return ""
 
 
 def metadata_jsonl(folder, samples):
-    lines = [json.dumps({"file_name": name, "text": text}) for name, text in _pictures(folder / "train", samples)]
+    lines = [json.dumps({"file_name": name, "text": text}) for name, text in _images(folder / "train", samples)]
     (folder / "train/metadata.jsonl").write_text("\n".join(lines))
     return ""
 
 
 def coco(folder, samples):
-    _pictures(folder / "val2017", samples)
+    _images(folder / "val2017", samples)
     images = [{"id": n, "file_name": f"{key}.jpg"} for n, (key, *_) in enumerate(samples)]
     notes = [(n, caption) for n, (*_, captions) in enumerate(samples) for caption in captions]
     notes = [{"id": 100 + n, "image_id": image, "caption": caption} for n, (image, caption) in enumerate(notes)]
@@ -165,7 +165,7 @@ def coco(folder, samples):
 
 def prepare_tfds(data_dir, name, features, splits, file_format="tfrecord", config=None, shards=3):
     """Returns the version's folder. `features` takes the tfds module."""
-    from input_pipeline.tf import tensorflow
+    from input_pipeline.io.tf import tensorflow
 
     tensorflow()
     import tensorflow_datasets as tfds

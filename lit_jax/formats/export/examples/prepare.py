@@ -1,4 +1,4 @@
-"""Pictures and texts -> the towers' inputs, by the settings in export.json."""
+"""Images and texts -> the towers' inputs, by the settings in export.json."""
 
 import functools
 import json
@@ -33,11 +33,11 @@ def tokens(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def demonstrate(encode_images: Callable[..., np.ndarray], encode_texts: Callable[..., np.ndarray]) -> None:
-    """Prints how well each text on the command line fits the picture."""
+    """Prints how well each text on the command line fits the image."""
     if len(sys.argv) < 3:
         sys.exit(f"usage: python {sys.argv[0]} PICTURE TEXT [TEXT ...]")
-    picture, *texts = sys.argv[1:]
-    cosines = encode_texts(texts) @ encode_images([picture])[0]
+    image, *texts = sys.argv[1:]
+    cosines = encode_texts(texts) @ encode_images([image])[0]
     odds = np.exp(SETTINGS["logit_scale"] * (cosines - cosines.max()))
     for text, cosine, share in zip(texts, cosines, odds / odds.sum(), strict=True):
         print(f"{share:6.1%}  cosine {cosine:7.4f}  {text}")

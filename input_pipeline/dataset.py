@@ -1,0 +1,229 @@
+"""What every source gives: images, and captions or classes that point at them."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Bool, Int
+
+from input_pipeline.embeddings.identities import Identities
+from input_pipeline.errors import InputError, Unreadable
+from input_pipeline.images import ImageLike
+from input_pipeline.io import columns
+from input_pipeline.sampler import Purpose, generator
+
+
+def strings(column: pa.Array) -> Iterator[str]:
+    """Arrow holds millions of strings compactly. This makes Python's only a few at a time."""
+    for start in range(0, len(column), 65_536):
+        yield from column.slice(start, 65_536).to_pylist()
+
+
+class ImageSet(Protocol):
+    """A source's distinct images, by number."""
+
+    unreadable: Unreadable
+
+    def __len__(self) -> int: ...
+
+    def name(self, index: int) -> str:
+        """What the user calls it."""
+
+    def open(self, index: int) -> ImageLike: ...
+
+    @property
+    def identities(self) -> Identities:
+        """128 bits that change when the image does."""
+
+
+def image_names(images: ImageSet) -> pa.Array:
+    """Every image's name. A source that has them in a column, `names`, is spared the loop."""
+    if (names := getattr(images, "names", None)) is not None:
+        return names
+    numbers = range(len(images))
+    return columns.gather(columns.as_text(map(images.name, numbers[rows])) for rows in columns.chunks(len(numbers)))
+
+
+def sources_in(images: ImageSet) -> list[ImageSet]:
+    """The sources behind any selection or mixture."""
+    return [source for each in getattr(images, "wrapped", ()) for source in sources_in(each)] or [images]
+
+
+class ImageFiles:
+    def __init__(self, source: str, base: str, names: pa.Array, max_unreadable: float) -> None:
+        self.base, self.names, self._files = os.path.realpath(base), names, names
+        self.unreadable = Unreadable(source, len(names), max_unreadable)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return self.names[index].as_py()
+
+    def open(self, index: int) -> str:
+        return os.path.join(self.base, self._files[index].as_py())
+
+    @functools.cached_property
+    def identities(self) -> Identities:
+        """Hashes of path, size and modification time. A missing file is reported, and gets zeros."""
+
+        @functools.lru_cache(4096)
+        def real(folder: str) -> str:  # so that every spelling of a path is one image
+            return os.path.join(os.path.realpath(os.path.join(self.base, folder)), "")
+
+        digests = columns.Numbers("<u8")
+        for rows in columns.chunks(len(self)):
+            chunk = bytearray()
+            for index, name in enumerate(self._files[rows].to_pylist(), rows.start):
+                cut = name.rfind("/") + 1  # os.path would take longer than the system call
+                try:
+                    path = real(name[:cut]) + name[cut:]
+                    status = os.stat(path)
+                except (OSError, ValueError) as error:
+                    self.unreadable.add(index, f"{self.open(index)}: {getattr(error, 'strerror', error)}")
+                    chunk += bytes(16)
+                else:
+                    identity = os.fsencode(f"file\0{path}\0{status.st_size}\0{status.st_mtime_ns}")
+                    chunk += hashlib.blake2b(identity, digest_size=16).digest()
+            digests.add(np.frombuffer(chunk, "<u8"))
+        return digests.finish().reshape(-1, 2)
+
+
+class Selected:
+    """Some of a source's images. Only their faults are reported from now on, and count against their own number."""
+
+    def __init__(self, whole: ImageSet, chosen: Int[np.ndarray, " images"]) -> None:
+        self.wrapped, self.chosen, before = [whole], chosen, whole.unreadable
+        self.streamed = getattr(whole, "streamed", False)
+        self.unreadable = Unreadable(before.source, len(chosen), before.limit)
+        known = np.flatnonzero(np.isin(chosen, list(before.reasons))).tolist()
+        self.unreadable.reasons = {index: before.reasons[chosen[index]] for index in known}
+        whole.unreadable = _Unreported(before.source, before.total, before.limit)
+        whole.unreadable.reasons = before.reasons
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def name(self, index: int) -> str:
+        return self.wrapped[0].name(int(self.chosen[index]))
+
+    def open(self, index: int) -> ImageLike:
+        return self.wrapped[0].open(int(self.chosen[index]))
+
+    @functools.cached_property
+    def names(self) -> pa.Array:
+        return columns.take(image_names(self.wrapped[0]), self.chosen)
+
+    @functools.cached_property
+    def identities(self) -> Identities:
+        identities, reasons = self.wrapped[0].identities[self.chosen], self.wrapped[0].unreadable.reasons
+        for index in np.flatnonzero(np.isin(self.chosen, list(reasons))).tolist():
+            self.unreadable.add(index, reasons[self.chosen[index]])
+        return identities
+
+
+class _Unreported(Unreadable):
+    def add(self, image: int, reason: str) -> None:
+        self.reasons.setdefault(image, reason)
+
+
+@dataclasses.dataclass(frozen=True)
+class Classes:
+    images: ImageSet
+    label: Int[np.ndarray, " images"]
+    names: list[str]
+    label_sets: pa.ListArray | None = None  # where an image has any number of right labels, as in ImageNet-ReaL
+
+    @property
+    def pictures(self) -> ImageSet:
+        """The released name of `images`."""
+        return self.images
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    images: ImageSet
+    image: Int[np.ndarray, " pairs"]
+    captions: pa.Array
+    group: Int[np.ndarray, " images"]  # images of one group match each other's captions
+    ids: pa.Array | None = None  # the user's name for each pair
+    languages: pa.Array | None = None  # each caption's
+    kinds: Int[np.ndarray, " pairs"] | None = (
+        None  # YFCC's title (0), description (1) or tags (2); -1 for other captions
+    )
+    source: Int[np.ndarray, " pairs"] | None = None  # which of a mixture's
+    in_graph: bool = False  # the captions are to be cut by tensorflow-text
+
+    @property
+    def pictures(self) -> ImageSet:
+        """The released name of `images`."""
+        return self.images
+
+    @property
+    def picture(self) -> Int[np.ndarray, " pairs"]:
+        """The released name of `image`."""
+        return self.image
+
+    def __len__(self) -> int:
+        return len(self.image)
+
+    def digest(self) -> str:
+        """Changes with any caption, name or grouping, but not when the files are copied elsewhere."""
+        digest = hashlib.blake2b(digest_size=16)
+        for numbers in (self.image, self.group[self.image], self.kinds, self.source):
+            for rows in columns.chunks(0 if numbers is None else len(self)):
+                digest.update(numbers[rows].astype("<i8").data)  # type: ignore[index]
+        for texts in (image_names(self.images), self.captions):
+            for rows in columns.chunks(len(texts)):
+                ended = pc.binary_join_element_wise(texts[rows].cast(pa.large_string()), *columns.as_text(["", "\0"]))
+                digest.update(columns.buffers(ended)[0].data)
+        for source in sources_in(self.images):
+            digest.update(getattr(source, "checksum", b""))  # of embeddings that stand in for images
+        return digest.hexdigest()
+
+    def filter(self, kept: Bool[np.ndarray, " pairs"]) -> "Pairs":
+        """These pairs, and only the images that they use."""
+        rows = np.flatnonzero(kept)
+        images, image, group = self.images, self.image[rows], self.group
+        if not (used := np.bincount(image, minlength=len(images)) > 0).all():
+            images, group = Selected(images, np.flatnonzero(used)), group[used]
+            image = used.cumsum(dtype=np.int32)[image] - 1
+        ids, languages = (None if texts is None else columns.take(texts, rows) for texts in (self.ids, self.languages))
+        kinds, source = (None if numbers is None else numbers[rows] for numbers in (self.kinds, self.source))
+        captions = columns.take(self.captions, rows)
+        return Pairs(images, image, captions, group, ids, languages, kinds, source, self.in_graph)
+
+    def share(self, share: float, seed: int) -> "Pairs":
+        """A random share of the images, with their captions. Under one seed, a larger share holds every smaller."""
+        rank = generator(seed, Purpose.SHARE).permutation(len(self.images))
+        return self.filter((rank < max(1, round(share * len(rank))))[self.image])
+
+    def hold_out(self, share: float, seed: int) -> tuple["Pairs", "Pairs"]:
+        """The rest, and a random share of the groups."""
+        group = self.group[self.image]
+        groups = generator(seed, Purpose.HOLD_OUT).permutation(np.flatnonzero(np.bincount(group)))
+        count = round(share * len(groups))
+        if not 2 <= count <= len(groups) - 2:
+            raise InputError(
+                f"data.eval_share={share:g} holds out {count:,} of the {len(groups):,} pictures or groups of "
+                f"{self.images.unreadable.source}. Training and evaluation each need two or more."
+            )
+        held = np.isin(group, groups[:count])
+        return self.filter(~held), self.filter(held)
+
+    def with_noise(self, share: float, seed: int) -> tuple["Pairs", Bool[np.ndarray, " pairs"]]:
+        """Shuffles a share of the captions among themselves. Also says which pairs are now wrong."""
+        rng = generator(seed, Purpose.NOISE)
+        chosen = rng.choice(len(self), round(share * len(self)), replace=False)
+        origin = np.arange(len(self))
+        origin[chosen] = rng.permutation(chosen)
+        group = self.group[self.image]
+        languages = None if self.languages is None else columns.take(self.languages, origin)
+        noisy = dataclasses.replace(self, captions=columns.take(self.captions, origin), languages=languages)
+        return noisy, group[origin] != group

@@ -1,0 +1,1 @@
+"""Precomputed image embeddings: our store, its index, and those that the user brings."""

@@ -1,0 +1,101 @@
+"""Embeddings that the user computed elsewhere, in place of images. They are read where they lie, as a store."""
+
+import hashlib
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Float, Int
+
+from input_pipeline.dataset import ImageSet, sources_in
+from input_pipeline.embeddings.identities import Identities
+from input_pipeline.embeddings.store import Provenance, Store
+from input_pipeline.errors import InputError, Unreadable
+from input_pipeline.images import ImageLike
+from input_pipeline.io import files
+
+Matrix = Float[np.ndarray, "rows width"]
+
+
+def is_external(source: str | None) -> bool:
+    return (source or "").strip().lower().endswith(".npy")
+
+
+def width_of(source: str | None) -> int | None:
+    """Of the embeddings that a source names, or None if it has images."""
+    return open_matrix(files.path(str(source).split("::")[-1].strip())).shape[1] if is_external(source) else None
+
+
+def open_matrix(path: Path) -> Matrix:
+    try:
+        matrix = np.lib.format.open_memmap(files.local(path), "r")  # which never unpickles
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{path} is not a whole array of numbers, as numpy.save writes one: {error}") from None
+    if matrix.ndim != 2 or matrix.dtype.kind != "f" or not matrix.size:
+        raise InputError(
+            f"{path} holds {matrix.dtype} {list(matrix.shape)}. Embeddings are floats, with a row for each picture."
+        )
+    return np.asarray(matrix)
+
+
+def checksum(path: Path, matrix: Matrix) -> bytes:
+    """Also refuses values that training cannot use."""
+    crc, step = 0, max(1, (1 << 22) // matrix.shape[1])
+    for first in range(0, len(matrix), step):
+        rows = np.ascontiguousarray(matrix[first : first + step])
+        with np.errstate(over="ignore"):
+            finite = np.isfinite(rows if rows.itemsize <= 4 else rows.astype(np.float32)).all(axis=1)
+        if not finite.all():
+            raise InputError(
+                f"{path}, row {first + finite.argmin():,} (from 0) has a value that is not finite. "
+                "Embed that picture again, or drop its row from the array and from the table."
+            )
+        crc = zlib.crc32(rows.data, crc)
+    return crc.to_bytes(4, "little")
+
+
+class ExternalEmbeddings:
+    """An identity is the array's number and the row, so that it leads to the embedding through any view."""
+
+    def __init__(self, path: Path, matrix: Matrix, names: pa.Array, rows: Int[np.ndarray, " images"]) -> None:
+        self.matrix, self.names, self.checksum = matrix, names, checksum(path, matrix)
+        self.unreadable = Unreadable(str(path), len(names), 0)
+        content = self.checksum + repr(matrix.shape).encode() + matrix[0].tobytes()  # a copy has the same images
+        self.number = np.frombuffer(hashlib.blake2b(content, digest_size=8).digest(), "<u8")[0]
+        self.identities = np.stack([np.full(len(rows), self.number), rows.astype(np.uint64)], axis=1)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return self.names[index].as_py()
+
+    def open(self, index: int) -> ImageLike:
+        raise InputError(f"{self.unreadable.source} holds embeddings, and no pictures")
+
+
+def store_of(images: ImageSet) -> Store | None:
+    """What reads these images' embeddings, if the user gave them."""
+    arrays = [source for source in sources_in(images) if isinstance(source, ExternalEmbeddings)]
+    return _ExternalStore(arrays) if arrays else None
+
+
+class _ExternalStore(Store):
+    def __init__(self, arrays: Sequence[ExternalEmbeddings]) -> None:
+        self._arrays, self._starts = arrays, np.cumsum([0, *(len(array.matrix) for array in arrays)])
+        dtype = "float16" if all(array.matrix.itemsize == 2 for array in arrays) else "float32"
+        self.provenance = Provenance("given", {}, {}, arrays[0].matrix.shape[1], dtype)
+
+    def find(self, ids: Identities) -> Int[np.ndarray, " images"]:
+        rows = np.full(len(ids), -1)
+        for array, start in zip(self._arrays, self._starts, strict=False):
+            here = ids[:, 0] == array.number
+            rows[here] = start + ids[here, 1].astype(np.int64)
+        return rows
+
+    def _embeddings(self, shard: int) -> Matrix:
+        return self._arrays[shard].matrix

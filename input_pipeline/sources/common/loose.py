@@ -1,0 +1,76 @@
+"""Images that are a file each, on disk or in a bucket."""
+
+import functools
+import hashlib
+import io
+import posixpath
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from input_pipeline.dataset import ImageFiles, ImageSet, strings
+from input_pipeline.embeddings.store import Identities
+from input_pipeline.errors import InputError, Unreadable
+from input_pipeline.io import files
+
+
+class NamedBytes(io.BytesIO):
+    """An image in memory that messages can name."""
+
+    def __init__(self, content: bytes, name: str) -> None:
+        super().__init__(content)
+        self.label = name
+
+    def __str__(self) -> str:
+        return self.label
+
+
+class BucketFiles:
+    """A request an image: right for one embedding pass, and slow for live training, which wants shards."""
+
+    def __init__(self, source: str, base: str, names: pa.Array, max_unreadable: float) -> None:
+        self.base, self.names = base, names
+        self.unreadable = Unreadable(source, len(names), max_unreadable)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return self.names[index].as_py()
+
+    def open(self, index: int) -> NamedBytes:
+        url = self._url(self.name(index))
+        try:
+            return NamedBytes(files.read_bytes(files.path(url)), url)
+        except FileNotFoundError:
+            raise InputError(f"{url}: No such file") from None
+
+    @functools.cached_property
+    def identities(self) -> Identities:
+        """Hashes of name, size and modification time, from a listing of each folder. A missing file gets zeros."""
+        listing = functools.cache(lambda folder: files.listing(files.path(folder), recursive=False))
+        digests = bytearray()
+        for index, url in enumerate(map(self._url, strings(self.names))):
+            folder, _, file = url.rpartition("/")
+            if stamp := listing(folder).get(file):
+                digests += hashlib.blake2b(repr((url, *stamp)).encode(), digest_size=16).digest()
+            else:
+                self.unreadable.add(index, f"{url}: No such file")
+                digests += bytes(16)
+        return np.frombuffer(digests, "<u8").reshape(-1, 2)
+
+    def _url(self, name: str) -> str:
+        url = name if files.is_remote(name) else posixpath.join(self.base, name)
+        return "gs://" + posixpath.normpath(url.removeprefix("gs://")) if files.is_remote(url) else url
+
+
+def image_files(source: str, base: str | Path, names: pa.Array, max_unreadable: float) -> ImageSet:
+    remote = files.is_remote(base) or files.is_remote(names[0].as_py())
+    return (BucketFiles if remote else ImageFiles)(source, str(base), names, max_unreadable)
+
+
+def visible(names: Iterable[str]) -> list[str]:
+    """Without what operating systems and tools leave behind."""
+    return [name for name in names if "/." not in f"/{name}" and "__MACOSX/" not in name]

@@ -1,0 +1,231 @@
+"""What tables of any syntax share: which columns hold the pairs, and where their paths lead."""
+
+import dataclasses
+import itertools
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from input_pipeline.dataset import ImageSet, Pairs
+from input_pipeline.errors import InputError
+from input_pipeline.io import files
+from input_pipeline.io.columns import Numbers, Strings, as_text, distinct, gather
+from input_pipeline.io.columns import chunks as chunks_of
+from input_pipeline.sources.common.loose import image_files
+
+log = logging.getLogger(__name__)
+
+# Names are compared in lower case, without spaces and punctuation. Captions may be numbered: caption_1, caption_2.
+USUAL_NAMES = {
+    "image": r"(image|img|picture|photo)(path|file|filename|name)?|file(path|name)?|path",
+    "caption": r"(captions?|title|text|txt|description|sentence)\d*",
+}
+YFCC_NAMES = ("title", "description", "(user)?tags")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    format: str | None = None
+    image_column: str | None = None
+    caption_column: str | None = None
+    group_column: str | None = None
+    max_unreadable: float = 0.05
+    id_column: str | None = None
+    language_column: str | None = None
+    yfcc: bool = False  # title, description and tags are all captions, in a source that has the three
+    only: Literal["image", "caption"] | None = None  # the other may be missing
+
+    @classmethod
+    def of(cls, settings: object) -> "Options":
+        """From any object that has the user's fields, such as a config's `data`."""
+        names = {field.name for field in dataclasses.fields(cls)} - {"yfcc", "only"}
+        return cls(**{name: getattr(settings, name) for name in names})
+
+
+class Columns(NamedTuple):
+    image: int | None  # None only under `Options.only`
+    captions: list[int]
+    group: int | None
+    id: int | None = None
+    language: int | None = None
+    yfcc: bool = False
+
+
+class Row(NamedTuple):
+    """One caption. A row of a table that has none comes with an empty one."""
+
+    line: int
+    image: str
+    caption: str
+    group: str = ""
+    id: str = ""
+    language: str = ""
+    kind: int = -1  # as in `Pairs.kinds`
+
+
+# Rows in bulk
+SCHEMA = pa.schema({name: pa.int64() if name in ("line", "kind") else pa.large_string() for name in Row._fields})
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold()) or name.strip()
+
+
+def candidates(header: Sequence[str], role: str, options: Options) -> list[int]:
+    """The columns that could play a role: image, caption, group, id or language."""
+    named = getattr(options, f"{role}_column")
+    if named in header:
+        return [index for index, name in enumerate(header) if name == named]
+    pattern = re.escape(plain(named)) if named else USUAL_NAMES[role]
+    return [index for index, name in enumerate(header) if re.fullmatch(pattern, plain(name))]
+
+
+def find_columns(path: Path, header: Sequence[str], options: Options) -> Columns:
+    def find(role: str, taken: Sequence[int] = ()) -> list[int]:
+        found = candidates(header, role, options)
+        flag = f"--config.data.{role}_column"
+        if not found:
+            named = getattr(options, f"{role}_column")
+            free = [name for index, name in enumerate(header) if name and index not in taken] or ["NAME"]
+            raise InputError(
+                f"{path} has no {f'column {named!r}' if named else f'{role} column'}. Its columns are: "
+                f"{', '.join(header)[:500]}. Name one with {flag}={free[0 if role == 'image' else -1][:50]}."
+            )
+        numbered = role == "caption" and len({plain(header[index]).rstrip("0123456789") for index in found}) == 1
+        if len(found) > 1 and not numbered:
+            names = [header[index] for index in found]
+            raise InputError(f"{path} has several {role} columns: {', '.join(names)}. Name one with {flag}={names[0]}.")
+        return found
+
+    optional = options.only == "caption" and not options.image_column
+    image = [] if optional and not candidates(header, "image", options) else find("image")
+    yfcc = yfcc_columns(header, options)
+    captions = [] if options.only == "image" else yfcc or find("caption", image)
+    group, id, language = (
+        find(role, image + captions)[0] if getattr(options, f"{role}_column") else None
+        for role in ("group", "id", "language")
+    )
+    return Columns(image[0] if image else None, captions, group, id, language, bool(yfcc))
+
+
+def yfcc_columns(header: Sequence[str], options: Options) -> list[int]:
+    found = [[index for index, name in enumerate(header) if re.fullmatch(usual, plain(name))] for usual in YFCC_NAMES]
+    return [indices[0] for indices in found] if options.yfcc and all(found) else []
+
+
+def in_chunks(rows: Iterable[Row]) -> Iterator[pa.Table]:
+    rows = iter(rows)
+    while chunk := list(itertools.islice(rows, 16_384)):
+        yield pa.table(list(zip(*chunk, strict=True)), schema=SCHEMA)
+
+
+def spread(lines: np.ndarray, cells: Sequence[pa.Array], columns: Columns) -> pa.Table:
+    """A table's rows as `Row`s: one for each caption."""
+    blank = pa.repeat(as_text([""])[0], len(lines))
+    captions = [cells[column] for column in columns.captions] or [blank]
+    given = np.stack([pc.binary_length(texts).to_numpy() > 0 for texts in captions], axis=1)
+    given[:, 0] |= ~given.any(axis=1)
+    row, kind = np.nonzero(given)
+    image, *others = (
+        (blank if column is None else cells[column]).take(row)
+        for column in (columns.image, columns.group, columns.id, columns.language)
+    )
+    caption = pa.concat_arrays(captions).take(kind * len(lines) + row)
+    return pa.table([lines[row], image, caption, *others, np.where(columns.yfcc, kind, -1)], schema=SCHEMA)
+
+
+def collect(path: Path, rows: Iterable[Row], options: Options) -> Pairs:
+    return collect_chunks(path, in_chunks(rows), options)
+
+
+def collect_chunks(path: Path, chunks: Iterable[pa.Table], options: Options) -> Pairs:
+    """The pairs of a table that names image files."""
+    found = Collected(path, (chunk.set_column(1, "image", _clean(chunk["image"])) for chunk in chunks), options)
+    if re.match(r"(https?|s3):/", found.names[0].as_py()) and options.only != "caption":
+        raise InputError(f"{path} gives its pictures as URLs. Download them, and give the paths of the files.")
+    return found.pairs(image_files(str(path), _base(path, found.names), found.names, options.max_unreadable))
+
+
+class Collected:
+    """Rows as columns. A row that lacks its image or its caption is reported and left out."""
+
+    def __init__(self, path: Path, chunks: Iterable[pa.Table], options: Options) -> None:
+        roles = ["image", "caption", *(r for r in ("group", "id", "language") if getattr(options, f"{r}_column"))]
+        texts, kinds = {role: Strings() for role in roles}, Numbers(np.int8)
+        needed = [options.only] if options.only else roles[:2]
+        incomplete = 0
+        first_lines: list[int] = []
+        for chunk in chunks:
+            whole = np.all([pc.binary_length(chunk[role]).to_numpy() > 0 for role in needed], axis=0)
+            if not whole.all():
+                incomplete += int(np.sum(~whole))
+                first_lines = [*first_lines, *chunk["line"].to_numpy()[~whole][:10]][:10]
+                chunk = chunk.filter(whole)
+            if options.only == "caption":
+                names = pc.if_else(pc.equal(chunk["image"], ""), chunk["line"].cast(pa.large_string()), chunk["image"])
+                chunk = chunk.set_column(1, "image", names)
+            for role, column in texts.items():
+                column.add(chunk[role])
+            kinds.add(chunk["kind"].to_numpy())
+        wanted = [{"image": "a picture", "caption": "a caption"}[role] for role in needed]
+        if not kinds.count:
+            raise InputError(f"{path} has no row with {' and '.join(wanted)}.")
+        if incomplete:
+            lines = ", ".join(map(str, first_lines)) + (", ..." if incomplete > 10 else "")
+            log.warning("%s: leaving out %d row(s) without %s (line %s).", path, incomplete, " or ".join(wanted), lines)
+
+        self._path, self._kinds = path, kinds.finish()
+        self._texts = {role: column.finish() for role, column in texts.items()}
+        self.names, self.image = distinct(self._texts.pop("image"))
+
+    def pairs(self, images: ImageSet) -> Pairs:
+        """`pictures` are those of `names`."""
+        captions, labels, ids, languages = map(self._texts.get, ("caption", "group", "id", "language"))
+        group = np.arange(len(images)) if labels is None else groups_of(self._path, images, self.image, labels)
+        kinds = self._kinds if self._kinds.max() >= 0 else None
+        return Pairs(images, self.image, captions, group, ids, languages, kinds)
+
+
+def _clean(names: pa.ChunkedArray) -> pa.Array:
+    """One spelling for each path. Python sees only those that may need it."""
+    names = names.combine_chunks()
+    odd = pc.match_substring_regex(names, r"\\|^~|//|(^|/)\.\.?(/|$)|/$")
+    odd = pc.and_not(odd, pc.starts_with(names, "gs://"))
+    cleaned = (os.path.normpath(os.path.expanduser(name.replace("\\", "/"))) for name in names.filter(odd).to_pylist())
+    return pc.replace_with_mask(names, odd, as_text(cleaned))
+
+
+def _base(path: Path, names: pa.Array) -> str:
+    """The table's folder or the working directory: whichever holds more of its images, and the first on a tie."""
+    if files.is_remote(path):
+        return str(path.parent)
+    sample = names[:: max(1, len(names) // 100)].to_pylist()
+    return max(str(path.parent), ".", key=lambda base: sum(os.path.exists(os.path.join(base, n)) for n in sample))
+
+
+def groups_of(path: object, images: ImageSet, image: np.ndarray, labels: pa.Array) -> np.ndarray:
+    """Each image's group. An image without a label is a group of its own."""
+    labels, label = distinct(gather(pc.utf8_normalize(labels[rows], "NFD") for rows in chunks_of(len(labels))))
+    _warn_of_lookalikes(path, labels)
+    given = label != labels.index("").as_py()
+    group = len(labels) + np.arange(len(images))
+    group[image[given]] = label[given]
+    if (torn := given & (group[image] != label)).any():
+        raise InputError(f"{path} puts {images.name(image[torn.argmax()])} in more than one group.")
+    return group
+
+
+def _warn_of_lookalikes(path: object, labels: pa.Array) -> None:
+    """They are not merged: many ids differ only in letter case."""
+    loosely = (pc.utf8_lower(pc.utf8_normalize(labels[rows], "NFKD")) for rows in chunks_of(len(labels)))
+    _, loose = distinct(gather(pc.utf8_rtrim(each, ".") for each in loosely))
+    if len(alike := np.flatnonzero(np.bincount(loose) > 1)):
+        one, other = labels.take(np.flatnonzero(loose == alike[0])[:2]).to_pylist()
+        log.warning("%s: %r and %r count as two groups. If they are one, spell them alike.", path, one, other)

@@ -1,0 +1,142 @@
+"""Several sources as one: `first.tsv::second.tsv`."""
+
+import functools
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Int
+
+from input_pipeline import sources
+from input_pipeline.dataset import ImageSet, Pairs, image_names
+from input_pipeline.embeddings import external
+from input_pipeline.embeddings.identities import Index
+from input_pipeline.errors import InputError, Unreadable
+from input_pipeline.images import ImageLike
+from input_pipeline.io import columns, files
+from input_pipeline.sources import delimited
+
+log = logging.getLogger(__name__)
+
+
+def split(source: str) -> list[str]:
+    names = [name.strip() for name in source.split("::")]
+    if not all(names):
+        raise InputError(f"{source} has an empty source. Join several as in first.tsv::second.tsv.")
+    return names
+
+
+def read_all(source: str, options: sources.Options, exclude: str | None = None) -> Pairs:
+    if options.only != "caption" and len({external.width_of(name) for name in split(source)}) > 1:
+        raise InputError(f"{source} must have pictures throughout, or embeddings of one width.")
+    parts = [sources.read_pairs(name, options) for name in split(source)]
+    pairs = parts[0] if len(parts) == 1 else join(parts)
+    return without(pairs, exclude) if exclude else pairs
+
+
+def join(parts: Sequence[Pairs]) -> Pairs:
+    """An image that several sources have is one image, and makes one group of the groups that it is in."""
+    images = Joined([part.images for part in parts])
+    first = np.where(images.identities.any(axis=1), Index(images.identities).find(images.identities), -1)
+    first = np.where(first < 0, np.arange(len(first)), first)  # missing images are not one image
+    group_starts = np.cumsum([0, *(part.group.max() + 1 for part in parts)])
+    group = np.concatenate([part.group + start for part, start in zip(parts, group_starts, strict=False)])
+    image = np.concatenate([part.image + start for part, start in zip(parts, images.starts, strict=False)])
+
+    def texts(role: str) -> pa.Array | None:
+        each = [getattr(part, role) for part in parts]
+        return None if any(column is None for column in each) else columns.gather(each)
+
+    kinds = [np.full(len(part), -1, np.int8) if part.kinds is None else part.kinds for part in parts]
+    joined = Pairs(
+        images,
+        first[image],
+        texts("captions"),
+        _merge(group, group[first]),
+        texts("ids"),
+        texts("languages"),
+        np.concatenate(kinds) if any(part.kinds is not None for part in parts) else None,
+        np.repeat(np.arange(len(parts), dtype=np.int16), [len(part) for part in parts]),
+        all(part.in_graph for part in parts),
+    )
+    return joined if np.array_equal(joined.image, image) else joined.filter(np.ones(len(joined), bool))
+
+
+def _merge(one: Int[np.ndarray, " n"], other: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+    """`one`, with each label replaced by the lowest that a chain of pairs (one[i], other[i]) ties it to."""
+    label, ties = np.arange(one.max() + 1), np.stack([one, other])[:, one != other]
+    while np.ptp(ends := label[ties], axis=0).any():
+        np.minimum.at(label, ends.max(axis=0), ends.min(axis=0))
+        while not np.array_equal(label, label[label]):
+            label = label[label]
+    return label[one]
+
+
+class Joined:
+    """The images of several sources, end to end. Each source keeps its own limit of unreadable ones."""
+
+    def __init__(self, parts: Sequence[ImageSet]) -> None:
+        self.wrapped, self.starts = parts, np.cumsum([0, *map(len, parts)])
+        self.streamed = any(getattr(part, "streamed", False) for part in parts)
+        self.identities = np.concatenate([part.identities for part in parts])
+        self.unreadable: Unreadable = _Shared(self)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def locate(self, index: int) -> tuple[ImageSet, int]:
+        part = int(np.searchsorted(self.starts, index, side="right")) - 1
+        return self.wrapped[part], int(index - self.starts[part])
+
+    def name(self, index: int) -> str:
+        part, index = self.locate(index)
+        return part.name(index)
+
+    def open(self, index: int) -> ImageLike:
+        part, index = self.locate(index)
+        return part.open(index)
+
+    @functools.cached_property
+    def names(self) -> pa.Array:
+        return columns.gather(map(image_names, self.wrapped))
+
+
+class _Shared(Unreadable):
+    def __init__(self, joined: Joined) -> None:
+        each = [part.unreadable for part in joined.wrapped]
+        super().__init__("::".join(part.source for part in each), len(joined), max(part.limit for part in each))
+        for part, start in zip(each, joined.starts.tolist(), strict=False):
+            self.reasons |= {start + image: reason for image, reason in part.reasons.items()}
+        self._locate = joined.locate
+
+    def add(self, image: int, reason: str) -> None:
+        self.reasons.setdefault(image, reason)
+        part, index = self._locate(image)
+        part.unreadable.add(index, reason)
+
+
+def _read_names(table: str) -> pa.Array:
+    try:
+        chunks = list(delimited.chunks(files.path(table), sources.Options(only="image")))
+    except FileNotFoundError:
+        raise InputError(f"data.exclude={table} does not exist.") from None
+    except (IsADirectoryError, UnicodeError):
+        raise InputError(f"data.exclude={table} is not a table in UTF-8 with a filepath column.") from None
+    names = columns.gather(chunk["image"] for chunk in chunks)
+    plain = pc.replace_substring_regex(names, r"^'([=+\-@])|^\./", r"\1")  # see files.write_csv
+    return pa.concat_arrays([names, plain])
+
+
+def without(pairs: Pairs, table: str) -> Pairs:
+    """Leaves out the images that a table names."""
+    names = _read_names(table)
+    source, listed = pairs.images.unreadable.source, np.asarray(pc.is_in(image_names(pairs.images), names))
+    if listed.all():
+        raise InputError(f"{table} leaves out every picture of {source}.")
+    if len(names) and not listed.any():
+        log.warning("%s lists no picture of %s, whose first is called %s.", table, source, pairs.images.name(0))
+        return pairs
+    log.info("%s: leaving out the %d pictures that %s lists.", source, listed.sum(), table)
+    return pairs.filter(~listed[pairs.image])

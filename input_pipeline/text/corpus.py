@@ -1,0 +1,70 @@
+"""A whole source's captions, cut into pieces before training."""
+
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from input_pipeline.io import columns
+from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
+from input_pipeline.text.vocabulary import Vocabulary
+
+FEW = 4096  # captions, among which too few words repeat to gain anything
+MOST_WORDS = 1_000_000  # that are remembered
+_LETTER_BY_LETTER = {"BertNormalizer", "Lowercase", "StripAccents", "NFC", "NFD", "NFKC", "NFKD"}
+
+
+def tokenize_all(tokenizer: Tokenizer, captions: pa.Array) -> RaggedTokens:
+    """As `tokenizer.tokenize`, plus an empty caption at the end, which stands in where a text is missing."""
+    by_word = len(captions) > FEW and _splits_at_whitespace(tokenizer.vocabulary)
+    cut = _Words(tokenizer) if by_word else lambda texts: tokenizer.tokenize(texts.to_pylist())
+    ids, offsets = columns.Numbers(np.min_scalar_type(tokenizer.vocabulary.size)), columns.Numbers(np.int64)
+    for rows in columns.chunks(len(captions)):
+        pieces = cut(captions[rows])
+        offsets.add(ids.count + pieces.offsets[:-1])
+        ids.add(pieces.ids)
+    offsets.add([ids.count, ids.count])
+    return RaggedTokens(ids.finish(), offsets.finish())
+
+
+class _Words:
+    """Cuts a word only when it is new."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._known, self._pieces = tokenizer, columns.as_text([]), tokenizer.tokenize([])
+
+    def __call__(self, captions: pa.Array) -> RaggedTokens:
+        split = pc.split_pattern(captions.cast(pa.large_string()), " ")
+        known = self._known[:MOST_WORDS]  # the first to appear, which include the common ones
+        words = pa.concat_arrays([known, split.flatten()]).dictionary_encode()
+        new = self._tokenizer.tokenize(words.dictionary[len(known) :].to_pylist())
+        end = self._pieces.offsets[len(known)]
+        ids = np.concatenate([self._pieces.ids[:end], new.ids])
+        offsets = np.concatenate([self._pieces.offsets[: len(known)], end + new.offsets])
+        self._known, self._pieces = words.dictionary, RaggedTokens(ids, offsets)
+
+        word = words.indices.to_numpy()[len(known) :]
+        counts = np.diff(offsets)[word]
+        ends = np.concatenate([[0], counts.cumsum()])
+        return RaggedTokens(ids[columns.ranges(offsets[word], counts)], ends[split.offsets.to_numpy()])
+
+
+def _splits_at_whitespace(vocabulary: Vocabulary) -> bool:
+    """Whether nothing reaches across a space, as in BERT's WordPiece."""
+    if vocabulary.file_name != "tokenizer.json":
+        return False
+    settings = json.loads(vocabulary.to_bytes())
+    return (
+        settings["model"]["type"] == "WordPiece"
+        and settings["pre_tokenizer"] == {"type": "BertPreTokenizer"}
+        and _steps(settings["normalizer"]) <= _LETTER_BY_LETTER
+        and not any(" " in token["content"] for token in settings["added_tokens"])
+    )
+
+
+def _steps(normalizer: dict[str, Any] | None) -> set[str]:
+    if normalizer is None:
+        return set()
+    return set().union(*map(_steps, normalizer["normalizers"])) if "normalizers" in normalizer else {normalizer["type"]}

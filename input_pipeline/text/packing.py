@@ -1,0 +1,104 @@
+"""Several captions to a row, so that the text tower does almost no work on padding."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from input_pipeline.text.tokenizer import Tokens
+
+Lengths = Int[np.ndarray, " captions"]
+
+
+class PackedText(NamedTuple):
+    """One microbatch of captions, or several joined along the first axis, each counting from its own start."""
+
+    ids: Int[np.ndarray, "rows width"]
+    caption: Int[np.ndarray, "rows width"]  # whose token this is; -1 for padding
+    start: Int[np.ndarray, " captions"]  # where its first token is, in the flattened rows
+    length: Int[np.ndarray, " captions"]
+
+
+class Shape(NamedTuple):
+    rows: int
+    width: int
+
+
+def pack(tokens: Tokens, start: Int[np.ndarray, " captions"], shape: Shape) -> PackedText:
+    """Writes each caption at its start."""
+    ids, caption = np.zeros(shape, np.int32), np.full(shape, -1, np.int32)
+    owner, position = np.nonzero(np.arange(tokens.ids.shape[1]) < tokens.lengths[:, None])
+    ids.reshape(-1)[start[owner] + position] = tokens.ids[owner, position]
+    caption.reshape(-1)[start[owner] + position] = owner
+    return PackedText(ids, caption, start.astype(np.int32), tokens.lengths)
+
+
+def one_to_a_row(tokens: Tokens, width: int) -> PackedText:
+    count = len(tokens.lengths)
+    return pack(tokens, np.arange(count) * width, Shape(count, width))
+
+
+def pack_parts(tokens: Tokens, parts: int, shape: Shape, mine: slice = slice(None)) -> PackedText:
+    """Packs the microbatches `mine` of a global batch of `parts`.
+
+    A batch that overflows `shape` takes the next of a few larger ones. All parts count, so all hosts agree.
+    """
+    ids, lengths = tokens.ids.reshape(parts, -1, tokens.ids.shape[1]), tokens.lengths.reshape(parts, -1)
+    starts = [place(part, shape.width) for part in lengths]
+    while shape.rows * shape.width <= np.max(starts):
+        shape = Shape(math.ceil(1.25 * shape.rows), shape.width)
+    packed = [pack(Tokens(ids[i], lengths[i]), starts[i], shape) for i in range(parts)[mine]]
+    return PackedText(*map(np.concatenate, zip(*packed, strict=True)))
+
+
+def choose_shape(samples: Sequence[Lengths], longest: int) -> Shape:
+    """The cheapest shape that holds each of these typical microbatches, so that one compilation serves a run."""
+
+    def fit(width: int) -> Shape:
+        rows = [rows_needed(lengths, width) for lengths in samples]
+        return Shape(math.ceil(max(rows) + np.std(rows)), width)
+
+    # Wide rows pack tighter but attend over more. At 512 tokens attention costs about what the rest of a block does.
+    widths = {longest, *(8 * math.ceil(longest * factor / 8) for factor in (1, 1.5, 2, 3))}
+    return min(map(fit, sorted(widths)), key=lambda shape: shape.rows * shape.width * (1 + shape.width / 512))
+
+
+def rows_needed(lengths: Lengths, width: int) -> int:
+    return sum(repeats for _, repeats in _patterns(lengths, width))
+
+
+def place(lengths: Lengths, width: int) -> Int[np.ndarray, " captions"]:
+    """Where each caption starts in the flattened rows. None crosses the end of a row."""
+    slots, row = [], 0  # (length, first start, rows): a place in a pattern, and the rows that repeat it
+    for pattern, repeats in _patterns(lengths, width):
+        offsets = itertools.accumulate(pattern, initial=row * width)
+        slots += [(length, offset, repeats) for length, offset in zip(pattern, offsets, strict=False)]
+        row += repeats
+    _, first, rows = np.array(sorted(slots)).T
+    within = np.arange(len(lengths)) - np.repeat(rows.cumsum() - rows, rows)
+    start = np.empty(len(lengths), np.int64)
+    start[np.argsort(lengths, kind="stable")] = np.repeat(first, rows) + width * within
+    return start
+
+
+def _patterns(lengths: Lengths, width: int) -> Iterator[tuple[list[int], int]]:
+    """The lengths that share a row, and the number of such rows. Working on the histogram makes any batch cheap."""
+    counts = np.bincount(lengths, minlength=width + 1).tolist()
+    while any(counts):
+        left, room = counts.copy(), width
+        pattern: list[int] = []
+        while fitting := [length for length in range(room, 0, -1) if left[length]]:
+            length = fitting[0]
+            if pattern and length < room:  # a pair that fills the row exactly beats the longest that fits
+                pairs = [one for one in fitting if left[room - one] > (2 * one == room)]
+                length = max(pairs, key=lambda one: min(left[one], left[room - one]), default=length)
+            pattern.append(length)
+            left[length] -= 1
+            room -= length
+        repeats = min(counts[length] // pattern.count(length) for length in pattern)
+        for length in pattern:
+            counts[length] -= repeats
+        yield pattern, repeats

@@ -1,0 +1,222 @@
+"""The tokenizer's twin in TensorFlow operations, for tf.data streams and SavedModels.
+
+tensorflow-text's ready-made BERT tokenizers normalise by other rules than ours. So the steps of a tokenizer.json are
+translated one by one, and only the cutting of words is left to tensorflow-text.
+
+Known differences, all with Unigram models: a literal `<unk>` beside unknown letters, NUL, and a choice between
+two cuts of equal score, as in a run of dashes.
+"""
+
+import base64
+import importlib.util
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from input_pipeline.errors import InputError
+from input_pipeline.io.tf import tensorflow
+from input_pipeline.text.tokenizer import Tokenizer
+
+Step = Callable[[Any], Any]  # from one tensor to another
+
+_SPACE = r"\t-\r\x{85}\p{Z}"  # RE2's \s is ASCII only
+_PUNCTUATION = r"\p{P}[:punct:]"
+_IDEOGRAPH = (
+    r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}"
+    r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2B81F}\x{2B920}-\x{2CEAF}\x{2F800}-\x{2FA1F}"
+)
+
+
+class NoTwinError(InputError):
+    """A tokenizer that TensorFlow's operations cannot follow."""
+
+    def __init__(self, step: str) -> None:
+        super().__init__(f"tensorflow-text has no equal of this tokenizer's {step}.")
+
+
+def check(tokenizer: Tokenizer) -> None:
+    """Refuses the kinds of vocabulary that have no twin, without loading TensorFlow."""
+    if tokenizer.vocabulary.file_name == "tokenizer.json":
+        settings = json.loads(tokenizer.vocabulary.to_bytes())
+        if (kind := settings["model"]["type"]) not in ("WordPiece", "Unigram"):
+            raise NoTwinError(f"{kind} model")
+        if any(not token["special"] for token in settings["added_tokens"]):
+            raise NoTwinError("added words")
+
+
+class GraphTokenizer:
+    """Build it eagerly. Its methods then work in `tf.function` and `Dataset.map`, on string tensors of shape [n]."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        check(tokenizer)
+        self.tf: Any = tensorflow()
+        if self.tf is None or importlib.util.find_spec("tensorflow_text") is None:
+            raise InputError("This needs TensorFlow: pip install tensorflow-text")
+        import tensorflow_text
+
+        self.text, self.framing = tensorflow_text, tokenizer.framing
+        self.resources: list[Any] = []  # a SavedModel has to track these
+        content = tokenizer.vocabulary.to_bytes()
+        is_json = tokenizer.vocabulary.file_name == "tokenizer.json"
+        cut = self._translate(json.loads(content)) if is_json else self._sentencepiece(content)
+        # AutoGraph would take seconds to change nothing.
+        self._cut = self.tf.autograph.experimental.do_not_convert(_chain([*self._cleaning(), cut]))
+
+    def __call__(self, texts: Any) -> tuple[Any, Any]:
+        """int32 ids [n, max_tokens], with 0 past each caption's length, and int32 lengths [n]."""
+        return self.frame(self.tokenize(texts))
+
+    def tokenize(self, texts: Any) -> Any:
+        """Each text's pieces, with no special tokens: ragged int32 [n, pieces]. Invalid UTF-8 reads as U+FFFD."""
+        texts = self.tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
+        texts = self._replace(r"\x00", "\x01")(texts)  # several operations would end a text at NUL
+        return self.tf.cast(self._cut(texts), self.tf.int32)
+
+    def frame(self, pieces: Any) -> tuple[Any, Any]:
+        tf, framing = self.tf, self.framing
+        start, end = (
+            tf.tile(tf.constant([special], tf.int32), [pieces.nrows(), 1]) for special in (framing.start, framing.end)
+        )
+        framed = tf.concat([start, pieces[:, : framing.room], end], axis=1)
+        least = 1 if framing.fill is None else framing.max_tokens
+        lengths = tf.maximum(tf.cast(framed.row_lengths(), tf.int32), least)
+        return framed.to_tensor(framing.fill or 0, shape=[None, framing.max_tokens]), lengths
+
+    def _cleaning(self) -> list[Step]:
+        lower = [lambda texts: self.tf.strings.lower(texts, "utf-8")]
+        spaces = [self._replace(rf"[{_SPACE}\x1c-\x1f]+", " "), self._replace("^ | $", "")]
+        canonical = [*lower, self._replace("[[:punct:]]", ""), *spaces]
+        return {"none": [], "lower": lower, "canonical": canonical}[self.framing.cleaning]  # type: ignore[return-value]
+
+    def _translate(self, settings: dict[str, Any]) -> Step:
+        normalise = _chain([self._normaliser(step) for step in _steps(settings["normalizer"], "normalizers")])
+        splitters = [self._splitter(step) for step in _steps(settings["pre_tokenizer"], "pretokenizers")]
+        cut_words = {"WordPiece": self._wordpiece, "Unigram": self._unigram}[settings["model"]["type"]](
+            settings["model"]
+        )
+
+        def cut(texts: Any) -> Any:
+            parts = self.tf.RaggedTensor.from_row_lengths(normalise(texts), self.tf.ones_like(texts, self.tf.int64))
+            for step in [*splitters, cut_words]:
+                parts = parts.with_values(step(parts.values)).merge_dims(1, 2)
+            return parts
+
+        return cut
+
+    def _normaliser(self, step: dict[str, Any]) -> Step:
+        match step:
+            case {"type": "NFC" | "NFD" | "NFKC" | "NFKD" as form}:
+                return lambda texts: self.text.normalize_utf8(texts, form)
+            case {"type": "Lowercase"}:  # letter by letter: ICU would give a word's last sigma its final form
+                return _chain([self._replace("\u03a3", "\u03c3"), lambda texts: self.tf.strings.lower(texts, "utf-8")])
+            case {"type": "StripAccents"}:
+                return self._replace(r"\p{M}", "")
+            case {"type": "Strip", "strip_left": left, "strip_right": right}:
+                return _chain(
+                    [self._replace(f"^[{_SPACE}]+", "")] * left + [self._replace(f"[{_SPACE}]+$", "")] * right
+                )
+            case {"type": "Replace", "pattern": pattern, "content": content}:
+                regex = pattern["Regex"].replace(r"\s", f"[{_SPACE}]") if "Regex" in pattern else None
+                return self._replace(regex or re.escape(pattern["String"]), content.replace("\\", "\\\\"))
+            case {"type": "Precompiled", "precompiled_charsmap": table}:
+                return self._character_map(base64.b64decode(table))
+            case {"type": "BertNormalizer", "lowercase": lower, "strip_accents": strip}:
+                control = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\p{Cf}\p{Co}\x{FFFD}]"
+                steps = [self._replace(control, ""), self._replace(f"[{_SPACE}]", " ")] * step["clean_text"]
+                steps += [self._replace(f"[{_IDEOGRAPH}]", r" \0 ")] * step["handle_chinese_chars"]
+                if lower if strip is None else strip:
+                    steps += [self._normaliser({"type": "NFD"}), self._replace(r"\p{Mn}", "")]
+                return _chain(steps + [self._normaliser({"type": "Lowercase"})] * lower)
+        raise NoTwinError(f"{step['type']} normaliser")
+
+    def _splitter(self, step: dict[str, Any]) -> Step:
+        match step:
+            case {"type": "BertPreTokenizer"}:
+                return self._find_all(f"[{_PUNCTUATION}]|[^{_PUNCTUATION}{_SPACE}]+")
+            case {"type": "WhitespaceSplit"}:
+                return self._find_all(f"[^{_SPACE}]+")
+            case {"type": "Metaspace", "replacement": mark, "prepend_scheme": "always" | "never" as scheme}:
+                prepend = [self._replace(f"^[^{mark}]", rf"{mark}\0")] * (scheme == "always")
+                words = self._find_all(f"{mark}[^{mark}]*|[^{mark}]+" if step["split"] else "(?s).+")
+                return _chain([self._replace(" ", mark), *prepend, words])
+        raise NoTwinError(f"{step['type']} splitting")
+
+    def _wordpiece(self, model: dict[str, Any]) -> Step:
+        ids, longest = model["vocab"], model["max_input_chars_per_word"]
+        cutter = self.text.FastWordpieceTokenizer(
+            list(ids),
+            model["continuing_subword_prefix"],
+            max_bytes_per_word=4 * longest,
+            unknown_token=model["unk_token"],
+            no_pretokenization=True,
+        )
+
+        def cut(words: Any) -> Any:
+            # Its limit is in bytes and ours in letters, so a word past ours gives way to one past its own.
+            too_long = self.tf.strings.length(words, unit="UTF8_CHAR") > longest
+            places = cutter.tokenize(self.tf.where(too_long, "x" * (4 * longest + 1), words))
+            return self.tf.gather(self.tf.constant(list(ids.values())), places)
+
+        return cut
+
+    def _unigram(self, model: dict[str, Any]) -> Step:
+        proto = _bare_sentencepiece()
+        proto.trainer_spec.byte_fallback = fallback = model.get("byte_fallback", False)
+        for piece, score in model["vocab"]:
+            is_byte = fallback and re.fullmatch("<0x[0-9A-F]{2}>", piece)
+            proto.pieces.add(piece=piece, score=score, type="BYTE" if is_byte else "NORMAL")
+        cut = self._sentencepiece(proto.SerializeToString())
+        return lambda words: self.tf.ragged.map_flat_values(
+            lambda ids: self.tf.where(ids == 0, model["unk_id"] or 0, ids - 1), cut(words)
+        )
+
+    def _character_map(self, table: bytes) -> Step:
+        """SentencePiece's normaliser alone: a model that knows no text hands it back, normalised."""
+        proto = _bare_sentencepiece()
+        proto.normalizer_spec.precompiled_charsmap = table
+        proto.pieces.add(piece="\uffff")
+        normalise = self._sentencepiece(proto.SerializeToString(), "string")
+        # Hugging Face composes no cluster of six bytes or more, so characters of three go through one at a time.
+        runs = self._find_all(r"[\x00-\x{7FF}]+|.[\x{300}-\x{36F}]?")
+
+        def step(texts: Any) -> Any:
+            parts = runs(texts)
+            return self.tf.strings.reduce_join(parts.with_values(normalise(parts.values)).merge_dims(1, 2), axis=1)
+
+        return step
+
+    def _sentencepiece(self, model: bytes, gives: str = "int32") -> Step:
+        name = f"sentencepiece_{len(self.resources)}"  # in a loaded SavedModel, two of one name would share a model
+        self.resources.append(self.text.SentencepieceTokenizer(model, self.tf.as_dtype(gives), name=name))
+        return self.resources[-1].tokenize
+
+    def _replace(self, pattern: str, replacement: str) -> Step:
+        return lambda texts: self.tf.strings.regex_replace(texts, pattern, replacement)
+
+    def _find_all(self, pattern: str) -> Step:
+        """Each text's matches, as a ragged tensor. What lies between them must be white space."""
+        return lambda texts: self.text.regex_split(texts, f"{pattern}|[{_SPACE}]", pattern)
+
+
+def _bare_sentencepiece() -> Any:
+    """A Unigram model that leaves white space alone, and whose only piece is the unknown one."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    untouched = {"add_dummy_prefix": False, "remove_extra_whitespaces": False, "escape_whitespaces": False}
+    return ModelProto(pieces=[{"piece": "<unknown piece>", "type": "UNKNOWN"}], normalizer_spec=untouched)
+
+
+def _steps(step: dict[str, Any] | None, members: str) -> list[dict[str, Any]]:
+    if step is None:
+        return []
+    return [inner for member in step[members] for inner in _steps(member, members)] if members in step else [step]
+
+
+def _chain(steps: list[Step]) -> Step:
+    def run(value: Any) -> Any:
+        for step in steps:
+            value = step(value)
+        return value
+
+    return run

@@ -1,0 +1,58 @@
+"""YFCC100M's title, description and tags, prepared as in LiT (Zhai et al., 2022)."""
+
+import dataclasses
+import urllib.parse
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from input_pipeline.dataset import Pairs
+from input_pipeline.errors import InputError
+from input_pipeline.io import columns
+from input_pipeline.sampler import Purpose, generator
+
+KINDS = TITLE, DESCRIPTION, TAGS = range(3)
+SEPARATORS = (" ", "\n", ", ", "; ", ". ")
+
+
+def prepare(pairs: Pairs, seed: int) -> Pairs:
+    """Drops titles that a camera gave, and makes a text of each list of tags. Other sources' captions stay."""
+    if pairs.kinds is None:
+        raise InputError(
+            f"data.yfcc needs a source with the columns title, description and tags, and "
+            f"{pairs.images.unreadable.source} has none such. For plain captions, set --config.data.yfcc=None."
+        )
+    # The published metadata is URL-encoded, and so has not one space.
+    sample = pairs.captions.take(np.flatnonzero(pairs.kinds >= 0)[: columns.CHUNK])
+    encoded = not pc.any(pc.match_substring(sample, " ")).as_py()
+
+    captions, kept = columns.Strings(), np.zeros(len(pairs), bool)
+    for rows in columns.chunks(len(pairs)):
+        texts, kinds = pairs.captions[rows].cast(pa.large_string()), pairs.kinds[rows]
+        tags = _join(texts.filter(kinds == TAGS), generator(seed, Purpose.TAGS, rows.start))
+        texts = pc.replace_with_mask(texts, pa.array(kinds == TAGS), tags)
+        if encoded:
+            decoded = map(urllib.parse.unquote_plus, texts.filter(kinds >= 0).to_pylist())
+            texts = pc.replace_with_mask(texts, pa.array(kinds >= 0), pc.utf8_trim_whitespace(columns.as_text(decoded)))
+        kept[rows] = (pc.binary_length(texts).to_numpy() > 0) & ~((kinds == TITLE) & _says_nothing(texts))
+        captions.add(texts)
+    if not kept.any():
+        raise InputError(f"No text of {pairs.images.unreadable.source} passes the filters of data.yfcc.")
+    return dataclasses.replace(pairs, captions=captions.finish()).filter(kept)
+
+
+def _says_nothing(titles: pa.Array) -> np.ndarray:
+    usual = np.asarray(pc.match_substring_regex(titles, r"^(DSC|IMG|Picture|(?i:image)$)"))
+    digits = pc.utf8_length(pc.replace_substring_regex(titles, r"\D+", "")).to_numpy()
+    return usual | (2 * digits > pc.utf8_length(titles).to_numpy())
+
+
+def _join(lists: pa.Array, rng: np.random.Generator) -> pa.Array:
+    """Each list's tags in random order, with a random separator."""
+    split = pc.split_pattern(lists, ",")
+    tags, owner = pc.utf8_trim_whitespace(split.flatten()), pc.list_parent_indices(split).to_numpy()
+    order = np.lexsort((rng.random(len(tags)), owner))
+    order = order[pc.binary_length(tags).to_numpy()[order] > 0]
+    shuffled = pa.LargeListArray.from_arrays(np.searchsorted(owner[order], np.arange(len(lists) + 1)), tags.take(order))
+    return pc.binary_join(shuffled, columns.as_text(SEPARATORS).take(rng.integers(len(SEPARATORS), size=len(lists))))

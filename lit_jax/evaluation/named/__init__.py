@@ -1,1 +1,0 @@
-"""The papers' benchmarks: where their pictures are, and which published prompts go with them."""

@@ -1,0 +1,42 @@
+"""Templates -> one HTML file that needs no network and runs no script. Every value is escaped."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+import lit_jax
+from input_pipeline import images
+from input_pipeline.dataset import ImageSet
+from input_pipeline.errors import InputError
+from input_pipeline.io.files import atomic_write
+
+
+def write(path: Path, template: str, **values: Any) -> None:
+    page = _templates.get_template(template).render(values)
+    with atomic_write(path) as file:
+        file.write(page.encode(errors="replace"))  # a file's name need not be UTF-8
+
+
+def thumbnail(pictures: ImageSet, index: int, size: int) -> str | None:
+    """A data URL, or None where there is nothing to show, as for users' own embeddings."""
+    try:
+        image = images.decode(pictures.open(index))
+    except InputError:
+        return None
+    image.thumbnail((size, size))
+    image.save(file := io.BytesIO(), "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("lit_jax.reports"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals.update(thumbnail=thumbnail, version=lit_jax.__version__)
+_templates.filters.update(percent=lambda share: f"{100 * share:.1f}", thousands="{:,}".format)

@@ -1,0 +1,65 @@
+"""report.html: what one model scored, how it trained, and examples of what it gets right and wrong."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lit_jax import config as configs
+from lit_jax.config import Config
+from lit_jax.evaluation.results import Evaluation, Histograms
+from lit_jax.reports import charts, curves, render, tables
+from lit_jax.reports.charts import Chart
+
+
+def write(
+    workdir: Path,
+    results: tables.Results,
+    evaluation: Evaluation,
+    config: Config | None = None,
+    journal: curves.MetricsWriter = (),
+) -> None:
+    """`results` is the content of results.json. `config` and `journal` are those of a training run."""
+    tasks = tables.by_task(results)
+    languages = {task.removeprefix("language_"): tasks.pop(task) for task in [*tasks] if task.startswith("language_")}
+    render.write(
+        workdir / "report.html",
+        "report.html",
+        name=results.get("model", workdir),
+        facts=_facts(results, config),
+        settings=_changed(config) if config else {},
+        tasks=[(task, tables.data_of(results, task), list(scores.values())) for task, scores in tasks.items()],
+        languages=languages,
+        curves=curves.training(journal) + curves.held_out(journal, list(results["scores"])),
+        similarities=[_histograms(task, counts) for task, counts in evaluation.similarities.items()],
+        confusions={task: found for task, found in evaluation.confusions.items() if found.pairs},
+        galleries=evaluation.galleries,
+        least_aligned=evaluation.least_aligned,
+        title_of=tables.title,
+    )
+
+
+def _facts(results: tables.Results, config: Config | None) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    if config:
+        facts |= {"trained on": config.data.train, "from": config.init}
+        for side, letter in zip(("image", "text"), config.locking, strict=True):
+            tower = getattr(config, side)
+            facts[f"{side} tower"] = None if config.init else (letter == "u" and tower.variant) or tower.init
+        facts |= {"locking": config.locking, "loss": config.loss.name, "batch": config.batch_size}
+    facts |= {"steps": results.get("step"), "skipped steps": results.get("skipped_steps")}
+    facts["unreadable pictures"] = sum(results.get("unreadable_pictures", {}).values())
+    return {name: f"{value:,}" if isinstance(value, int) else value for name, value in facts.items() if value}
+
+
+def _changed(config: Config) -> Mapping[str, Any]:
+    defaults = configs.flatten(Config())
+    return {name: value for name, value in configs.flatten(config).items() if value != defaults[name]}
+
+
+def _histograms(task: str, counts: Histograms) -> Chart:
+    """Each as a share of its own kind, since negatives far outnumber positives."""
+    kinds = {"positive": np.array(counts.positive), "negative": np.array(counts.negative)}
+    series = [charts.outline(name, 100 * n / max(1, n.sum()), np.array(counts.edges)) for name, n in kinds.items()]
+    return Chart.of(tables.title(task), series, "cosine", "% of its kind")

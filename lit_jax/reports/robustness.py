@@ -1,0 +1,66 @@
+"""Effective robustness (Taori et al., 2020), as PSD plots it.
+
+Across models, accuracy on a shifted copy of ImageNet is nearly linear in accuracy on ImageNet, on logit axes. A model's
+effective robustness is how far it lies above the line through the baselines.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from lit_jax.reports.charts import Axis, Chart, Series, logit
+
+SHIFTED = ("imagenet_v2", "imagenet_r", "imagenet_a", "objectnet")
+
+Percentages = Float[np.ndarray, " n"]
+
+
+class Entry(NamedTuple):
+    label: str
+    family: str  # its loss
+    scores: dict[str, float]
+
+    def accuracy(self, task: str) -> float:
+        return 100 * self.scores.get(f"{task}/zero_shot_top1", np.nan)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shift:
+    chart: Chart
+    above: dict[str, float]  # label -> points above the baselines' line. Empty if there is no line.
+
+
+def shifts(entries: Sequence[Entry]) -> list[Shift]:
+    """One for each shifted set that some run has beside ImageNet, and one for their mean."""
+    x = np.array([entry.accuracy("imagenet") for entry in entries])
+    sets = {task: np.array([entry.accuracy(task) for entry in entries]) for task in SHIFTED}
+    sets = {task: y for task, y in sets.items() if np.isfinite(x + y).any()}
+    if len(sets) > 1:
+        sets = {f"mean of {len(sets)} shifted sets": np.mean(list(sets.values()), axis=0)} | sets
+    return [_shift(title, entries, x, y) for title, y in sets.items() if np.isfinite(x + y).any()]
+
+
+def _shift(title: str, entries: Sequence[Entry], x: Percentages, y: Percentages) -> Shift:
+    labels, families = np.array([entry.label for entry in entries]), np.array([entry.family for entry in entries])
+    known = np.isfinite(x + y)
+    series = [
+        Series(family, x[own], y[own], "points", colour, labels[own].tolist())
+        for colour, family in enumerate(dict.fromkeys(families.tolist()))
+        if (own := known & (families == family)).any()
+    ]
+    baseline, above, heights = known & (families != "psd"), {}, y[known]
+    if len(np.unique(logit(x[baseline]))) > 1:
+        line = np.polyfit(logit(x[baseline]), logit(y[baseline]), 1)
+
+        def expected(accuracy: Percentages) -> Percentages:
+            return 50 + 50 * np.tanh(np.polyval(line, logit(accuracy)) / 2)
+
+        ends = np.array([x[known].min(), x[known].max()])
+        series.append(Series("the baselines' fit", ends, expected(ends), "dashed", colour=7))
+        above = dict(zip(labels[known].tolist(), (y - expected(x))[known].tolist(), strict=True))
+        heights = np.append(heights, expected(ends))
+    axes = Axis.of_percentages("ImageNet top-1, %", x[known]), Axis.of_percentages("shifted top-1, %", heights)
+    return Shift(Chart(title, series, *axes), above)

@@ -1,0 +1,70 @@
+"""The processes of one run: connecting them, and exchanging host arrays. All must make the same calls."""
+
+from collections.abc import Callable, Iterable
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jaxtyping import Int
+
+_BYTES_AT_ONCE = 1 << 28  # a gather passes through the devices
+
+
+def connect(coordinator: str | None, hosts: int | None = None, host: int | None = None) -> None:
+    """Joins the other processes of a run. With no address, JAX asks the TPU pod or Slurm for all three."""
+    if coordinator is None:
+        jax.distributed.initialize()
+    else:  # it listens on the given address only
+        jax.distributed.initialize(
+            coordinator, hosts, host, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
+        )
+
+
+def is_lead() -> bool:
+    """Whether this is the host that writes logs and the model."""
+    return jax.process_index() == 0
+
+
+def wait_for_all_hosts(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
+
+
+def my_share(items: np.ndarray) -> np.ndarray:
+    return np.array_split(items, jax.process_count())[jax.process_index()]
+
+
+def from_all_hosts(value: np.ndarray | np.generic) -> np.ndarray:
+    """Each host's value, stacked."""
+    return np.asarray(value)[None] if jax.process_count() == 1 else multihost_utils.process_allgather(np.asarray(value))
+
+
+def union_over_hosts(numbers: Iterable[int]) -> Int[np.ndarray, " n"]:
+    """Those that any host has. None may be negative."""
+    mine = np.fromiter(numbers, np.int32)
+    most = from_all_hosts(np.int32(len(mine))).max()
+    return np.unique(from_all_hosts(np.pad(mine, (0, 1 + most - len(mine)), constant_values=-1)))[1:]
+
+
+def shared(count: int, work: Callable[[Int[np.ndarray, " mine"]], list[np.ndarray]]) -> list[np.ndarray]:
+    """Arrays of `count` rows, of which `work` makes this host's. It may be asked for none."""
+    arrays = work(my_share(np.arange(count)))
+    return arrays if jax.process_count() == 1 or not count else [_gather(array, count) for array in arrays]
+
+
+def _gather(mine: np.ndarray, count: int) -> np.ndarray:
+    whole = np.empty((count, *mine.shape[1:]), mine.dtype)
+    shares = np.array_split(whole, jax.process_count())
+    step = min(len(shares[0]), max(1, _BYTES_AT_ONCE // (len(shares) * whole[:1].nbytes)))
+    for first in range(0, len(shares[0]), step):
+        gathered = from_all_hosts(pad(mine[first : first + step], step))
+        for share, rows in zip(shares, gathered, strict=True):
+            part = share[first : first + step]
+            part[:] = rows[: len(part)]
+    return whole
+
+
+def pad(array: np.ndarray, rows: int, value: int = 0) -> np.ndarray:
+    if len(array) == rows:
+        return array
+    return np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1), constant_values=value)

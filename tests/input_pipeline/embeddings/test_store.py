@@ -1,0 +1,91 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from input_pipeline.embeddings.store import Provenance, Store
+from input_pipeline.errors import InputError
+from input_pipeline.io import files
+from tests.bucket import bucket  # noqa: F401
+
+MADE = Provenance("abc", {"depth": 2, "mean": (0.5, 0.5)}, {"size": 32}, 4, "float16")
+IDS = np.random.default_rng(0).integers(2**64, size=(30, 2), dtype=np.uint64)
+EMBEDDINGS = np.random.default_rng(1).normal(size=(30, 4)).astype(np.float32)
+
+
+@pytest.fixture
+def path(tmp_path):
+    for rows in slice(7), slice(7, 8), slice(8, 25):
+        Store(tmp_path / "store", MADE).append(IDS[rows], EMBEDDINGS[rows])
+    return tmp_path / "store"
+
+
+def test_round_trip_over_shards(path):
+    store, asked = Store(path, MADE), np.random.default_rng(2).integers(30, size=200)
+    rows = store.find(IDS[asked])
+    np.testing.assert_array_equal(rows >= 0, asked < 25)
+    np.testing.assert_array_equal(store.read(rows), EMBEDDINGS[asked].astype(np.float16) * (asked < 25)[:, None])
+    assert (store.find(IDS ^ np.array([0, 1], np.uint64)) == -1).all()
+
+
+def test_refresh_takes_in_another_writer_even_of_the_same_pictures(path):
+    store = Store(path, MADE)
+    Store(path, MADE).append(IDS[20:], EMBEDDINGS[20:])
+    assert (store.find(IDS[25:]) == -1).all()
+    store.refresh()
+    np.testing.assert_array_equal(store.read(store.find(IDS)), EMBEDDINGS.astype(np.float16))
+
+
+@pytest.mark.parametrize(
+    "change", [{"weights": "x"}, {"tower": {"depth": 3}}, {"preprocessing": {"size": 64}}, {"dtype": "float32"}]
+)
+def test_other_provenance_is_refused(path, change):
+    with pytest.raises(InputError, match=f"made with other {next(iter(change))}"):
+        Store(path, dataclasses.replace(MADE, **change))
+
+
+def test_foreign_folders_and_newer_versions_are_refused(path):
+    for foreign in path.parent, path / "store.json":
+        with pytest.raises(InputError, match="not an embedding store"):
+            Store(foreign, MADE)
+    (path / "store.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(InputError, match="newer lit_jax"):
+        Store(path, MADE)
+
+
+def test_a_half_written_shard_is_ignored(path):
+    last = max(path.glob("*.ids.npy"))
+    last.rename(path / f".{last.name}.1234abcd")
+    np.testing.assert_array_equal(Store(path, MADE).find(IDS) >= 0, np.arange(30) < 8)
+
+
+def test_a_damaged_shard_is_named(path):
+    shard = min(path.glob("*.embeddings.npy"))
+    shard.write_bytes(shard.read_bytes()[:-8])
+    with pytest.raises(InputError, match=shard.name.split(".")[0]):
+        Store(path, MADE).read(np.arange(3))
+
+
+def test_overflow_and_lack_of_space_write_nothing(tmp_path):
+    store = Store(tmp_path / "new" / "store", MADE)
+    with pytest.raises(InputError, match="store_dtype=float32"):
+        store.append(IDS, EMBEDDINGS * 1e5)
+    with pytest.raises(InputError, match="GB are free"):
+        store.check_space(10**18)
+    assert not any(tmp_path.iterdir()) and (store.find(IDS) == -1).all()
+
+
+def test_a_store_in_a_bucket_is_fetched_once(bucket, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("LIT_JAX_CACHE", str(tmp_path))
+    path, bucket.fail_every = files.path(f"{bucket.url}/store"), 5
+    Store(path, MADE).check_space(30)
+    for rows in slice(7), slice(7, 30):
+        Store(path, MADE).append(IDS[rows], EMBEDDINGS[rows])
+    for _ in range(2):
+        bucket.requests.clear()
+        store = Store(path, MADE)
+        np.testing.assert_array_equal(store.read(store.find(IDS)), EMBEDDINGS.astype(np.float16))
+    assert not any(name.endswith(".npy") for _, name in bucket.requests)
+    with pytest.raises(InputError, match="made with other weights"):
+        Store(path, dataclasses.replace(MADE, weights="x"))
