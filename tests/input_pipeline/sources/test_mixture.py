@@ -58,7 +58,7 @@ def test_excluded_pictures_leave_with_all_their_captions_and_faults(read, tmp_pa
 
 
 @pytest.mark.parametrize("alternate", [False, True])
-@pytest.mark.parametrize("by_picture", [False, True])
+@pytest.mark.parametrize("by_image", [False, True])
 def test_weights_hold_and_each_source_runs_through_its_epochs(alternate, by_image):
     sizes, weights = np.array([60, 14, 200]), np.array([3, 1, 0.5])
     settings = ([np.arange(size) // 2 for size in sizes], weights.tolist(), 18, 0, by_image, False, alternate)

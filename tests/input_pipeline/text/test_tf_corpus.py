@@ -15,9 +15,9 @@ def test_the_ids_are_the_tokenizers_even_if_the_twin_differs(faithful, monkeypat
     words = [*toys.COLOURS, *toys.THINGS, "Café", "犬", "dogs!", "\n"]
     captions = columns.as_text([" ".join(rng.choice(words, rng.integers(9))) for _ in range(250)])
     monkeypatch.setattr(tf_corpus, "BATCH", 100)
-    monkeypatch.setattr(tf_corpus, "cut_all", lambda *given: outside.append(1) or tokenize_all(*given))
+    monkeypatch.setattr(tf_corpus, "tokenize_all", lambda *given: outside.append(1) or tokenize_all(*given))
     if not faithful:
         cut = tf_tokenizer.GraphTokenizer.tokenize
-        monkeypatch.setattr(tf_tokenizer.GraphTokenizer, "cut", lambda twin, texts: cut(twin, texts) + 1)
+        monkeypatch.setattr(tf_tokenizer.GraphTokenizer, "tokenize", lambda twin, texts: cut(twin, texts) + 1)
     np.testing.assert_equal(tf_corpus.tokenize_in_graph(tokenizer, captions), tokenize_all(tokenizer, captions))
     assert bool(outside) != faithful
