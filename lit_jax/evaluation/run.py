@@ -44,7 +44,7 @@ def evaluate(
 def open_alone(config: Config) -> Tasks:
     """The config's tasks, outside a training run."""
     data = config.data
-    tasks = open_tasks(config, mixture.read_all(data.eval, sources.Options.of(data)) if data.eval else None)
+    tasks = open_tasks(data, config.eval, mixture.read_all(data.eval, sources.Options.of(data)) if data.eval else None)
     if not tasks:
         raise InputError(
             "Say what to evaluate on: pairs with --config.data.eval=TABLE, classes with "

@@ -1,13 +1,14 @@
 """Everything that a config asks to be evaluated, opened and checked before any long work."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from input_pipeline.dataset import ImageSet, Pairs
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from lit_jax.config import Config
+from lit_jax.config import Config, DataConfig, EvalConfig
 from lit_jax.evaluation import intervals, opening
 from lit_jax.evaluation.benchmarks.catalogue import SUITES
 from lit_jax.evaluation.embedder import Embedder, Memory
@@ -75,9 +76,12 @@ def _suites(found: Evaluation) -> Evaluation:
     return Evaluation(means)
 
 
-def open_tasks(config: Config, held_out: Pairs | None) -> Tasks:
+def open_tasks(data: DataConfig, settings: EvalConfig, held_out: Pairs | None = None) -> Tasks:
     """`held_out` is data.eval, or what data.eval_share took from the training pairs."""
-    data, settings = config.data, config.eval
+    config: Any = data
+    if isinstance(config, Config):  # the call with a whole config, until its callers have moved
+        data, settings, held_out = config.data, config.eval, settings  # type: ignore[assignment]
+    config = Config(data=data, eval=settings)
     tasks: dict[str, Task] = {}
     if held_out is not None:
         tasks["data.eval"] = Retrieval(held_out, "all" if data.eval else f"{data.eval_share:g} of the groups, held out")

@@ -17,21 +17,22 @@ def write(
     workdir: Path,
     results: tables.Results,
     evaluation: Evaluation,
-    config: Config | None = None,
-    journal: curves.MetricsWriter = (),
+    settings: Mapping[str, Any] = {},
+    metrics: curves.MetricsWriter = (),
 ) -> None:
-    """`results` is the content of results.json. `config` and `journal` are those of a training run."""
+    """`results` is the content of results.json. `settings` and `metrics` are those of a training run."""
+    settings, defaults = configs.flatten(settings), configs.flatten(Config())
     tasks = tables.by_task(results)
     languages = {task.removeprefix("language_"): tasks.pop(task) for task in [*tasks] if task.startswith("language_")}
     render.write(
         workdir / "report.html",
         "report.html",
         name=results.get("model", workdir),
-        facts=_facts(results, config),
-        settings=_changed(config) if config else {},
+        facts=_facts(results, settings),
+        settings={name: value for name, value in settings.items() if value != defaults.get(name)},
         tasks=[(task, tables.data_of(results, task), list(scores.values())) for task, scores in tasks.items()],
         languages=languages,
-        curves=curves.training(journal) + curves.held_out(journal, list(results["scores"])),
+        curves=curves.training(metrics) + curves.held_out(metrics, list(results["scores"])),
         similarities=[_histograms(task, counts) for task, counts in evaluation.similarities.items()],
         confusions={task: found for task, found in evaluation.confusions.items() if found.pairs},
         galleries=evaluation.galleries,
@@ -40,22 +41,17 @@ def write(
     )
 
 
-def _facts(results: tables.Results, config: Config | None) -> dict[str, Any]:
+def _facts(results: tables.Results, settings: Mapping[str, Any]) -> dict[str, Any]:
     facts: dict[str, Any] = {}
-    if config:
-        facts |= {"trained on": config.data.train, "from": config.init}
-        for side, letter in zip(("image", "text"), config.locking, strict=True):
-            tower = getattr(config, side)
-            facts[f"{side} tower"] = None if config.init else (letter == "u" and tower.variant) or tower.init
-        facts |= {"locking": config.locking, "loss": config.loss.name, "batch": config.batch_size}
+    if settings:
+        facts |= {"trained on": settings["data.train"], "from": settings["init"]}
+        for side, letter in zip(("image", "text"), settings["locking"], strict=True):
+            start = (letter == "u" and settings[f"{side}.variant"]) or settings[f"{side}.init"]
+            facts[f"{side} tower"] = None if settings["init"] else start
+        facts |= {"locking": settings["locking"], "loss": settings["loss.name"], "batch": settings["batch_size"]}
     facts |= {"steps": results.get("step"), "skipped steps": results.get("skipped_steps")}
     facts["unreadable pictures"] = sum(results.get("unreadable_pictures", {}).values())
     return {name: f"{value:,}" if isinstance(value, int) else value for name, value in facts.items() if value}
-
-
-def _changed(config: Config) -> Mapping[str, Any]:
-    defaults = configs.flatten(Config())
-    return {name: value for name, value in configs.flatten(config).items() if value != defaults[name]}
 
 
 def _histograms(task: str, counts: Histograms) -> Chart:

@@ -19,7 +19,7 @@ from tests.markup import HOSTILE
 def test_an_evaluation_fills_every_section(toy, tmp_path):
     config = toy.config(data__zero_shot=toy.folder / "classes")
     pairs = sources.read_pairs(str(toy.table), sources.Options())
-    evaluation = open_tasks(config, pairs).evaluate(lit_jax.load(toy.model), None)
+    evaluation = open_tasks(config.data, config.eval, pairs).evaluate(lit_jax.load(toy.model), None)
     journal = [
         {"step": 0, **evaluation.scores},
         {"step": 1, "loss": None},
@@ -44,7 +44,7 @@ def test_an_evaluation_fills_every_section(toy, tmp_path):
 
 
 def test_a_run_with_nothing_held_out_says_so(tmp_path):
-    report.write(tmp_path, {"scores": {}}, Evaluation(), journal=[{"step": 1, "loss": 0.0}])
+    report.write(tmp_path, {"scores": {}}, Evaluation(), metrics=[{"step": 1, "loss": 0.0}])
     assert "Nothing was held out" in markup.Page(tmp_path / "report.html").text
 
 
