@@ -82,7 +82,10 @@ def test_exif_orientations(orientation):
     stored = np.flip(across, [(), 1, (0, 1), 0, (), 0, (0, 1), 1][orientation - 1])
     exif = Image.Exif()
     exif[0x0112] = orientation
-    np.testing.assert_array_equal(decode(saved(stored, exif=exif)), NOISE)
+    for format in "PNG", "TIFF":
+        file = saved(stored, format, exif=exif)
+        for picture in file, Image.open(io.BytesIO(file.getvalue())), decode(file):
+            np.testing.assert_array_equal(decode(picture), NOISE)
 
 
 def test_depth_transparency_and_animation():
@@ -132,3 +135,77 @@ def test_stripes_are_antialiased_and_strips_survive(resize):
     assert distance(Preprocessing(8, resize)(stripes)[2:6], 127.5) < 3
     for shape in (1, 5000), (5000, 1):
         assert Preprocessing(224, resize)(np.zeros(shape, np.uint8)).min() == 0
+
+
+class Foreign:
+    def __array__(self):
+        return NOISE
+
+
+def test_bytes_and_foreign_arrays_are_images_and_the_given_one_is_left_alone():
+    file, image = saved(np.dstack([NOISE, np.full((12, 20), 255, np.uint8)])), Image.fromarray(NOISE)
+    for picture in (file.getvalue(), bytearray(file.getvalue()), file, file, Foreign(), image):
+        np.testing.assert_array_equal(decode(picture), NOISE)
+    assert decode(image) is not image
+
+
+@pytest.mark.parametrize("picture", [b"secret" * 9, io.BytesIO(b"secret"), "secret" * 999, "data:secret", ["secret"]])
+def test_a_message_never_holds_the_contents(picture):
+    with pytest.raises(InputError) as raised:
+        decode(picture)
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("picture", [Image.new("RGB", (0, 0)), Image.new("F", (0, 3)), NOISE[:0], b"P6 0 0 255 "])
+def test_an_empty_image_is_refused(picture):
+    with pytest.raises(InputError):
+        Preprocessing(4, "crop")(picture)
+
+
+RAMP = np.arange(256).reshape(8, 32)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"),
+    [("f4", 1), ("f4", 255), ("f4", 65535), ("i4", 255), ("i4", 65535), ("i4", 2**31 - 1), ("u2", 255)],
+)
+def test_floats_and_wide_integers_are_scaled_to_bytes(dtype, white):
+    values = (RAMP * white / 255).astype(dtype)
+    for picture in Image.fromarray(values), saved(values, "TIFF"), Image.open(saved(values, "TIFF")):
+        assert np.abs(np.asarray(decode(picture))[..., 1] - RAMP).max() <= 1
+
+
+def test_unsigned_32_bits_and_overshooting_floats():
+    signed = saved((RAMP * 0x01010101).astype(np.uint32).view(np.int32), "TIFF").getvalue()
+    entry = struct.pack("<HHI", 339, 3, 1)  # SampleFormat
+    np.testing.assert_array_equal(np.asarray(decode(signed.replace(entry + b"\2", entry + b"\1")))[..., 0], RAMP)
+    sharpened = Image.fromarray(np.array([[-0.03, 0.2, 1.04]], np.float32))
+    assert np.asarray(decode(sharpened))[0, :, 0].tolist() == [0, 51, 255]
+
+
+@pytest.mark.parametrize("values", [[-1.0, 1.0], [0.0, 3.5], [0.0, np.nan], [0.0, np.inf], [-1000, 3000], [0, 10**6]])
+def test_an_unclear_range_is_refused(values):
+    floats = isinstance(values[0], float)
+    with pytest.raises(InputError, match="floats run from" if floats else "32-bit integers run from"):
+        decode(saved(np.array([values], np.float32 if floats else np.int32), "TIFF"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"rubbish!", b"II*\0\xff\xff\0\0", b"MM\0*\0\0\0\x08\0\x09\x01\x12", b"I"])
+def test_malformed_exif_gives_the_image_as_stored(format, exif):
+    file = saved(NOISE, format, exif=b"Exif\0\0" + exif)
+    for picture in file, file.getvalue(), Image.open(io.BytesIO(file.getvalue())):
+        np.testing.assert_array_equal(decode(picture), Image.open(saved(NOISE, format)))
+
+
+def test_squash_then_crop_and_torchvisions_rounding():
+    np.testing.assert_array_equal(
+        Preprocessing(6, "squash_crop", crop_share=0.5, aspect=20 / 12)(NOISE), NOISE[3:9, 7:13]
+    )
+    for width, rounding, left in (19, "floor", 3), (19, "even", 4), (17, "even", 2):
+        cropped = Preprocessing(12, "crop", crop_rounding=rounding)(NOISE[:, :width])
+        np.testing.assert_array_equal(cropped, NOISE[:, left : left + 12])
+    for rounding, rows in ("floor", (2, 1)), ("even", (1, 2)):
+        cropped = Preprocessing(15, "crop", crop_share=15 / 12, crop_rounding=rounding)(NOISE[:, :15])
+        np.testing.assert_array_equal(cropped, np.pad(NOISE[:, :15], (rows, (0, 0), (0, 0))))
