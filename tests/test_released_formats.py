@@ -22,7 +22,7 @@ def test_a_released_model_store_and_checkpoint_open_whole(toy, tmp_path, folder)
     np.testing.assert_allclose(model.encode_images(toys.picture(0))[0], wanted["image"], atol=1e-5)
 
     config = toy.config(image__init=folder / "model", text__init=folder / "model", **wanted["config"])
-    store = precompute.open_store(config, workdir, model.bundle.image)
+    store = precompute.open_store(config.data, config.augment, config.locking, workdir, model.bundle.image)
     stored = model.project("image", store.read(store.find(np.array([wanted["identity"]], np.uint64))))
     np.testing.assert_allclose(stored[0], wanted["image"], atol=1e-3)
 

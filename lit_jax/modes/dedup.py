@@ -38,12 +38,12 @@ def run(config: Config, workdir: Path) -> None:
     (train, used), *evaluated = open_data(config).images()
     if not evaluated:
         raise InputError("--mode=dedup needs evaluation pictures. Set data.eval, data.zero_shot or eval.tasks.")
-    workdir.mkdir(parents=True, exist_ok=True)
+    files.make_folder(workdir)
     store = external.store_of(mixture.Joined([train, *(images for images, _ in evaluated)]))
     if store is None:
         tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
-        store = precompute.store_at(files.path(config.data.store or workdir / "store"), tower, config)
-        precompute.fill(store, tower, [(train, used), *evaluated], config, sharding.make_mesh())
+        store = precompute.store_at(files.path(config.data.store or workdir / "store"), tower, config.data.store_dtype)
+        precompute.fill(store, tower, [(train, used), *evaluated], config.precision, sharding.make_mesh())
     if hosts.is_lead():
         _write(workdir, find_nearest(store, train, used, evaluated), config.dedup.threshold)
 

@@ -39,7 +39,7 @@ def run(config: Config, model: str, source: str, side: Literal["images", "captio
     options = dataclasses.replace(sources.Options.of(config.data), only="image" if side == "images" else "caption")
     pairs = mixture.read_all(source, options, config.data.exclude)
     loaded = inference.load(model, precision=config.precision)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    files.make_folder(path.parent)
 
     if side == "images":
         tower, chunks = "image", _images(loaded, pairs, _store(config, loaded, pairs))
@@ -59,8 +59,8 @@ def _store(config: Config, model: Model, pairs: Pairs) -> Store | None:
         raise InputError(f"{source} has {found}, but this model reads {wanted}.")
     if own is not None or config.data.store in (None, "off"):
         return own
-    store = precompute.store_at(files.path(str(config.data.store)), model.bundle.image, config)
-    precompute.fill(store, model.bundle.image, [(pairs.images, np.unique(pairs.image))], config, model.mesh)
+    store = precompute.store_at(files.path(str(config.data.store)), model.bundle.image, config.data.store_dtype)
+    precompute.fill(store, model.bundle.image, [(pairs.images, np.unique(pairs.image))], config.precision, model.mesh)
     return store
 
 

@@ -4,25 +4,26 @@ import dataclasses
 import logging
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from input_pipeline.augment import Augmentation
 from input_pipeline.dataset import ImageSet
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from lit_jax.config import Config
+from lit_jax.config import AugmentConfig, Config, DataConfig
 from lit_jax.evaluation.images import Indices, run_tower
 from lit_jax.formats import ImageTower, bundle
 from lit_jax.inference import ImageEncoder
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts, progress
-from lit_jax.training.data import augmentation
 from lit_jax.training.workdir import check_shared
 
 log = logging.getLogger(__name__)
@@ -31,43 +32,59 @@ SHARD_ROWS = 65_536
 SHARD_SECONDS = 10.0  # what a kill may cost at first. It grows with the job, or slow machines would write many shards.
 
 
-def obstacle(config: Config) -> str | None:
-    """Why this run's own image tower cannot use a store, if it cannot."""
-    if external.is_external(config.data.train):
+def _or_config(call: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Keeps calls with a whole `Config` working until their callers have switched."""
+    return lambda f: lambda *a, **k: f(*call(*a)) if any(isinstance(x, Config) for x in a) else f(*a, **k)
+
+
+@_or_config(lambda c: (c.data, c.augment, c.locking))
+def obstacle(data: DataConfig, augment: AugmentConfig, locking: str) -> str | None:
+    """The reason why a run's image embeddings cannot be precomputed, or None if they can."""
+    if external.is_external(data.train):
         return "data.train holds the embeddings"
-    if config.data.store == "off":
+    if data.store == "off":
         return "data.store is off"
-    if augmentation(config):
+    if Augmentation(**dataclasses.asdict(augment)):
         return "augmentation changes the pictures"
-    return None if config.locking[0] == "L" else f"locking={config.locking} trains the image tower"
+    return None if locking[0] == "L" else f"locking={locking} trains the image tower"
 
 
-def open_store(config: Config, workdir: Path, tower: ImageTower) -> Store | None:
-    if reason := obstacle(config):
-        if config.data.store not in (None, "off"):
-            raise InputError(f"The embedding store {config.data.store} cannot serve this run: {reason}.")
+@_or_config(lambda c, *rest: (c.data, c.augment, c.locking, *rest))
+def open_store(
+    data: DataConfig, augment: AugmentConfig, locking: str, workdir: Path, tower: ImageTower
+) -> Store | None:
+    """Opens the run's store, or returns None if it can use none. Naming one in vain is an `InputError`."""
+    if reason := obstacle(data, augment, locking):
+        if data.store not in (None, "off"):
+            raise InputError(f"The embedding store {data.store} cannot serve this run: {reason}.")
         return None
-    return store_at(files.path(config.data.store or workdir / "store"), tower, config)
+    return store_at(files.path(data.store or workdir / "store"), tower, data.store_dtype)
 
 
-def open_teacher_store(config: Config, workdir: Path, tower: ImageTower, student: Store | None) -> Store | None:
-    """A teacher is always locked. It shares the student's store if they have the same image tower."""
-    if config.data.store == "off" or augmentation(config):
+@_or_config(lambda c, *rest: (c.data, c.augment, *rest))
+def open_teacher_store(
+    data: DataConfig, augment: AugmentConfig, workdir: Path, tower: ImageTower, student: Store | None
+) -> Store | None:
+    """Opens the teacher's store, which is the student's if both have the same image tower."""
+    if data.store == "off" or Augmentation(**dataclasses.asdict(augment)):
         return None
-    store = store_at(workdir / "teacher_store", tower, config)
+    store = store_at(workdir / "teacher_store", tower, data.store_dtype)
     return student if student is not None and student.provenance == store.provenance else store
 
 
-def store_at(path: Path, tower: ImageTower, config: Config) -> Store:
+@_or_config(lambda path, tower, c: (path, tower, c.data.store_dtype))
+def store_at(path: Path, tower: ImageTower, dtype: str) -> Store:
+    """Opens the store of `tower`'s embeddings at `path`. One that another tower made is an `InputError`."""
     settings = (dataclasses.asdict(tower.spec), dataclasses.asdict(tower.preprocessing))
-    return Store(path, Provenance(bundle.digest(tower.weights), *settings, tower.spec.width, config.data.store_dtype))
+    return Store(path, Provenance(bundle.digest(tower.weights), *settings, tower.spec.width, dtype))
 
 
+@_or_config(lambda store, tower, sources, c, mesh: (store, tower, sources, c.precision, mesh))
 def fill(
-    store: Store, tower: ImageTower, sources: Sequence[tuple[ImageSet, Indices]], config: Config, mesh: Mesh
+    store: Store, tower: ImageTower, sources: Sequence[tuple[ImageSet, Indices]], precision: str, mesh: Mesh
 ) -> None:
     """Embeds those of the given images that the store lacks. Each host takes a share, on its own devices."""
-    encoder = ImageEncoder(tower, Compute.choose(config.precision), mesh)
+    encoder = ImageEncoder(tower, Compute.choose(precision), mesh)
     store.check_space(sum(len(_missing(store, *source)) for source in sources))
     if jax.process_count() > 1:
         check_shared(store.path)
