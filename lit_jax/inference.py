@@ -1,24 +1,29 @@
 """Using a model: images and texts of any number -> embeddings. Needs no TensorFlow."""
 
+import dataclasses
 import functools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt8
 from PIL import Image
 
 from input_pipeline import loader
 from input_pipeline.errors import InputError
 from input_pipeline.images import SUFFIXES, ImageLike
+from input_pipeline.io import files
 from input_pipeline.text import packing
 from input_pipeline.text.tokenizer import Tokens
 from lit_jax import formats, sharding
-from lit_jax.formats.bundle import digest
+from lit_jax.formats import model_folder
+from lit_jax.formats.bundle import check_weights, digest
 from lit_jax.index import Hit, Index
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
@@ -35,8 +40,33 @@ _project = jax.jit(two_tower.project, static_argnums=(0, 2))
 
 
 def load(name: str | os.PathLike[str], *, precision: Literal["auto", "float32", "bfloat16"] = "float32") -> "Model":
-    """Opens a model folder, or the hub id of one. `auto` computes in bfloat16 on accelerators."""
-    return Model(formats.load_model(os.fspath(name)), Compute.choose(precision))
+    """Opens a trained model.
+
+    Args:
+        name: a model folder, a run's workdir, a hub id or a released LiT model.
+        precision: of the towers' arithmetic. `auto` is bfloat16 on accelerators.
+
+    Raises:
+        InputError: if `name` is no model, or its files are damaged.
+    """
+    compute = Compute.choose(precision)
+    model = Model(formats.load_model(os.fspath(name)), compute)
+    model.results = _results_of(files.path(os.fspath(name)))
+    return model
+
+
+def _results_of(path: Path) -> dict[str, Any] | None:
+    """The results.json of the finished run whose workdir or model folder `path` is."""
+    path = path if files.is_remote(path) else path.resolve()
+    workdir = path.parent if path.name == "model" and model_folder.is_one(path) else path
+    if model_folder.is_one(workdir) or not (workdir / "results.json").is_file():
+        return None
+    try:
+        results = files.read_json(workdir / "results.json")
+    except InputError as error:
+        log.warning("%s The model has no results.", error)
+        return None
+    return results if isinstance(results, dict) and "model_step" in results else None  # --mode=eval writes one too
 
 
 class ImageEncoder:
@@ -67,7 +97,11 @@ class ImageEncoder:
 
 
 class Model:
-    """A trained image-text model. Embeddings are float32 and of unit length, so their products are cosines."""
+    """A trained image-text model. Embeddings are float32 and of unit length, so their products are cosines.
+
+    Attributes:
+        results: what its run's results.json holds, or None if it did not come from a finished run.
+    """
 
     def __init__(self, bundle: formats.Bundle, compute: Compute, mesh: Mesh | None = None) -> None:
         self.bundle, self.compute, self.mesh = bundle, compute, sharding.local_mesh(mesh)
@@ -75,6 +109,7 @@ class Model:
         rest = {name: weight for name, weight in bundle.weights.items() if not name.startswith("image.")}
         self._weights = sharding.replicate(rest, self.mesh)
         self._digests: dict[str, str] = {}
+        self.results: dict[str, Any] | None = None
 
     @property
     def scale(self) -> float:
@@ -86,25 +121,15 @@ class Model:
 
         A model that was trained on embeddings computed elsewhere takes such embeddings instead, as floats [n, width].
         """
-        pictures = _listed(images)
         if isinstance(spec := self.bundle.spec.image, two_tower.ExternalSpec):
-            return self.project("image", _external_features(pictures, spec.width))
-        preprocessing, encoder = self.bundle.preprocessing, self.image_encoder
-        batches = loader.load_batches_in_threads(
-            lambda index: preprocessing(pictures[index]), len(pictures), encoder.batch_size, preprocessing.size
-        )
-        features = [np.zeros((0, self.bundle.spec.image.width), np.float32)]
-        for batch, faults in encoder(batches):
-            if any(faults):
-                raise InputError(f"{next(filter(None, faults))}.")
-            features.append(batch)
+            return self.project("image", _external_features(_listed(images), spec.width))
+        features = [np.zeros((0, spec.width), np.float32)]
+        features += [batch for batch, _ in self.image_encoder(self._load(images))]
         return self.project("image", np.concatenate(features))
 
     def encode_texts(self, texts: str | Iterable[str]) -> Embeddings:
         """Texts past the model's limit of tokens keep their start."""
-        texts = [texts] if isinstance(texts, str) else list(texts)
-        if not all(isinstance(text, str) for text in texts):
-            raise InputError(f"Texts must be strings, not {next(t for t in texts if not isinstance(t, str))!r}.")
+        texts = _texts(texts)
         spec, tokenizer = self.bundle.spec.text, self.bundle.tokenizer
         pieces, weights = tokenizer.tokenize(texts), two_tower.part_of(self._weights, "text")
         features = np.zeros((len(texts), spec.width), np.float32)
@@ -172,9 +197,76 @@ class Model:
             embeddings.append(np.asarray(_project(self.bundle.spec, weights, side, padded))[: len(chunk)])
         return np.concatenate(embeddings)
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a model folder that `load` opens. A `folder` that is not new or empty is an `InputError`."""
+        path = files.path(os.fspath(folder))
+        if path.is_file() or (path.is_dir() and any(path.iterdir())):
+            raise InputError(f"{path} already exists. Name a new or empty folder.")
+        model_folder.write(self.bundle, path if files.is_remote(path) else path.resolve())
+
+    # For a training loop of the user's own.
+
+    @property
+    def weights(self) -> two_tower.Weights:
+        """A copy of every weight by name: `image.*`, `text.*`, `image_head.*`, `text_head.*` and `log_scale`."""
+        return {name: jnp.array(weight) for name, weight in self.bundle.weights.items()}
+
+    def with_weights(self, weights: two_tower.Weights) -> "Model":
+        """A new model in which `weights`, all or some, replace these. A wrong name or shape is an `InputError`."""
+        merged = self.bundle.weights | {name: np.array(weight, np.float32) for name, weight in weights.items()}
+        check_weights("with_weights", merged, self.bundle.weights)
+        return Model(dataclasses.replace(self.bundle, weights=merged), self.compute, self.mesh)
+
+    def preprocess(self, images: ImageLike | Iterable[ImageLike]) -> UInt8[np.ndarray, "n size size 3"]:
+        """Decodes and resizes images for `image_features`. Takes what `encode_images` does."""
+        if isinstance(spec := self.bundle.spec.image, two_tower.ExternalSpec):
+            return _external_features(_listed(images), spec.width)
+        size = self.bundle.preprocessing.size
+        return np.concatenate([np.zeros((0, size, size, 3), np.uint8), *(pixels for pixels, _ in self._load(images))])
+
+    def tokenize(self, texts: str | Iterable[str]) -> Tokens:
+        """Tokenizes texts for `text_features`: `ids` [n, max_tokens], whatever their lengths, and `lengths` [n]."""
+        tokenizer = self.bundle.tokenizer
+        ids, lengths = tokenizer(_texts(texts))
+        return Tokens(np.pad(ids, [(0, 0), (0, tokenizer.framing.max_tokens - ids.shape[1])]), lengths)
+
+    def image_features(self, weights: two_tower.Weights, pixels: UInt8[Array, "n size size 3"]) -> Float[Array, "n d"]:
+        """`encode_images` as a pure function of the weights and `preprocess`'s pixels, for `jit` and `grad`."""
+        spec, features = self.bundle.spec, jnp.asarray(pixels)
+        if not isinstance(spec.image, two_tower.ExternalSpec):
+            if features.shape[1:] != (size := self.bundle.preprocessing.size, size, 3):
+                raise InputError(f"Pixels must be [n, {size}, {size}, 3], not {list(features.shape)}. Use preprocess.")
+            features = two_tower.image_features(spec.image, weights, features, self.compute)
+        return two_tower.project(spec, weights, "image", features)
+
+    def text_features(self, weights: two_tower.Weights, tokens: Tokens) -> Float[Array, "n d"]:
+        """`encode_texts` as a pure function of the weights and `tokenize`'s tokens, for `jit` and `grad`."""
+        ids, lengths = map(jnp.asarray, tokens)
+        rows, width = jnp.arange(len(ids)), ids.shape[1]
+        caption = jnp.where(jnp.arange(width) < lengths[:, None], rows[:, None], -1)
+        text = packing.PackedText(ids, caption, rows * width, lengths)  # type: ignore[arg-type]
+        features = two_tower.text_features(self.bundle.spec.text, weights, text, self.compute)
+        return two_tower.project(self.bundle.spec, weights, "text", features)
+
+    def _load(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[loader.Loaded]:
+        listed, preprocessing = _listed(images), self.bundle.preprocessing
+        for batch in loader.load_batches_in_threads(
+            lambda index: preprocessing(listed[index]), len(listed), self.image_encoder.batch_size, preprocessing.size
+        ):
+            if any(batch.faults):
+                raise InputError(f"{next(filter(None, batch.faults))}.")
+            yield batch
+
     def _row_width(self, tokens: Tokens) -> int:
         longest = int(tokens.lengths.max())
         return min(max(16, 1 << (longest - 1).bit_length()), self.bundle.tokenizer.framing.max_tokens)
+
+
+def _texts(texts: str | Iterable[str]) -> list[str]:
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"Texts must be strings, not {next(t for t in texts if not isinstance(t, str))!r}.")
+    return texts
 
 
 def _listed(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:

@@ -2,7 +2,9 @@ import dataclasses
 import json
 import shutil
 
+import jax
 import numpy as np
+import optax
 import pytest
 
 import lit_jax
@@ -88,3 +90,44 @@ def test_lists_of_pictures_of_any_length_share_a_few_programs(model):
     for count in range(30):
         np.testing.assert_allclose(model.encode_images(pictures[:count]), together[:count], atol=1e-5)
     assert sum(program._cache_size() for program in programs) <= compiled + 2
+
+
+def test_a_loop_of_the_users_own_trains_through_the_pure_functions(model, tmp_path):
+    images, texts = [toys.picture(seed) for seed in range(4)], ["cat", "a red dog", "", "very " * 20]
+    pixels, tokens, weights = model.preprocess(images), model.tokenize(texts), model.weights
+    assert tokens.ids.shape == (4, 12) and model.tokenize("cat").ids.shape == (1, 12)
+    trained, optimizer = {name: x for name, x in weights.items() if name.startswith("text")}, optax.adam(0.01)
+
+    def loss(trained, pixels, tokens):
+        embeddings = model.image_features(weights, pixels), model.text_features(weights | trained, tokens)
+        return lit_jax.losses.softmax_loss(*embeddings, 10.0), embeddings
+
+    @jax.jit
+    def step(trained, state, pixels, tokens):
+        found, gradients = jax.value_and_grad(loss, has_aux=True)(trained, pixels, tokens)
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(trained, updates), state, found
+
+    state, history = optimizer.init(trained), []
+    for _ in range(10):
+        before, (trained, state, found) = trained, step(trained, state, pixels, tokens)
+        history.append(found)
+    (first, (image, text)), (last, (_, last_text)) = history[0], history[-1]
+    assert last < first - 0.1
+    np.testing.assert_allclose(image, model.encode_images(images), atol=1e-5)
+    np.testing.assert_allclose(text, model.encode_texts(texts), atol=1e-5)
+    model.with_weights(before).save(tmp_path)
+    np.testing.assert_allclose(lit_jax.load(tmp_path).encode_texts(texts), last_text, atol=1e-5)
+    with pytest.raises(lit_jax.InputError, match="already exists"):
+        model.save(tmp_path)
+
+
+def test_a_model_has_the_results_of_its_own_finished_run(toy, tmp_path):
+    for name in ("model", "other"):
+        shutil.copytree(toy.model, tmp_path / name)
+    assert lit_jax.load(tmp_path).results is None
+    (tmp_path / "results.json").write_text(json.dumps(results := {"model_step": 3, "scores": {}}))
+    assert [lit_jax.load(tmp_path / name).results for name in ("", "model", "other")] == [results, results, None]
+    for content in ("{", '{"model": "another, from --mode=eval"}'):
+        (tmp_path / "results.json").write_text(content)
+        assert lit_jax.load(tmp_path).results is None
