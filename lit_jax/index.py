@@ -49,8 +49,8 @@ def write(path: Path, chunks: Iterable[tuple[pa.Table, Embeddings]], about: dict
     metadata = {"lit_jax": json.dumps({"format_version": FORMAT_VERSION, **about})}
     count, writer = 0, None
     with contextlib.ExitStack() as stack:
-        array = stack.enter_context(files.atomic_write(path)) if matrix else None
-        file = stack.enter_context(files.atomic_write(table_path))
+        array = stack.enter_context(files.atomic_write(path, "the embeddings")) if matrix else None
+        file = stack.enter_context(files.atomic_write(table_path, "the embeddings"))
         for table, embeddings in chunks:
             count += len(embeddings)
             if array:

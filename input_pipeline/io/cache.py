@@ -26,7 +26,7 @@ class Cache:
 
     def __init__(self, folder: Path, limit: int) -> None:
         found = sorted(files.listing(folder).items(), key=lambda entry: entry[1].modified)
-        self._sizes = collections.OrderedDict((name, stamp.size) for name, stamp in found)
+        self._sizes = collections.OrderedDict((name, stamp.size) for name, stamp in found if name[0] != ".")
         self._held = sum(self._sizes.values())
         self.folder, self.limit = folder, min(limit, (self._held + shutil.disk_usage(folder).free) // 2)
         self._lock = threading.Lock()
@@ -48,7 +48,7 @@ class Cache:
                 try:
                     file = stack.enter_context((self.folder / name).open("rb"))
                 except FileNotFoundError:
-                    with files.atomic_write(self.folder / name) as partial:
+                    with files.atomic_write(self.folder / name, "the cached data") as partial:
                         make(partial)
                         file = stack.enter_context(open(partial.name, "rb"))
                         self._made += partial.tell()

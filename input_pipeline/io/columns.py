@@ -1,5 +1,6 @@
 """Columns of millions of rows. Large ones live in mapped temporary files, which the system can page out."""
 
+import contextlib
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,7 +9,7 @@ import numpy.typing as npt
 import pyarrow as pa
 from jaxtyping import Int, UInt8
 
-from input_pipeline.errors import InputError
+from input_pipeline.io.writes import writing
 
 CHUNK = 1 << 17  # rows that are worked on at once
 IN_MEMORY = 1 << 24  # bytes
@@ -26,15 +27,14 @@ class Numbers:
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
 
     def __del__(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # a full disk, which `add` has reported
+            self._file.close()
 
     def add(self, values: npt.ArrayLike) -> None:
         array = np.ascontiguousarray(values, self.dtype)
-        try:
+        with writing("a temporary file in", tempfile.gettempdir(), "TMPDIR"):
             self._file.write(array.data)
             self._file.flush()
-        except OSError as error:
-            raise InputError(f"{tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room.") from None
         self.count += array.size
 
     def finish(self) -> np.ndarray:

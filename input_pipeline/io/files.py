@@ -7,13 +7,12 @@ import io
 import json
 import os
 import shutil
-import tempfile
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from input_pipeline.errors import InputError
+from input_pipeline.errors import BucketError, InputError
+from input_pipeline.io.writes import WriteError, partial_file, writing
 
 
 def path(name: str | Path) -> Path:
@@ -90,14 +89,18 @@ def read_range(path: Path, start: int, size: int) -> bytes:
         return os.pread(file.fileno(), size, start)
 
 
-def cache_folder(purpose: str) -> Path:
-    """Anything in it can be made again."""
+def _cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lit_jax")
-    folder = Path(os.environ.get("LIT_JAX_CACHE") or default, purpose).expanduser()
+    return Path(os.environ.get("LIT_JAX_CACHE") or default).expanduser()
+
+
+def cache_folder(purpose: str) -> Path:
+    """A folder of the local cache, made if need be. Anything in it can be made again."""
+    folder = _cache_root() / purpose
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"The cache {folder} cannot be made: {error.strerror}. Set LIT_JAX_CACHE.") from None
+        raise WriteError(f"The cache {folder} cannot be made: {error.strerror}. Set LIT_JAX_CACHE.") from None
     return folder
 
 
@@ -110,7 +113,7 @@ def local(path: Path, known: Stamp | None = None) -> Path:
     if not copy.exists():
         for older in set(folder.glob("*")) - {copy.parent}:
             shutil.rmtree(older, ignore_errors=True)
-        copy.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(copy.parent)
         copy_file(path, copy, known)
     return copy
 
@@ -126,8 +129,13 @@ def copy_file(source: Path, target: Path, known: Stamp | None = None) -> None:
 def copy_folder(source: Path, target: Path, last: str = "") -> None:
     """No bucket can rename a folder, so the file `last`, which marks the folder as whole, comes after the others."""
     for name, known in sorted(listing(source).items(), key=lambda entry: entry[0] == last):
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        make_folder((target / name).parent)
         copy_file(source / name, target / name, known)
+
+
+def make_folder(folder: Path) -> None:
+    with writing("the folder", folder):
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 def remove_folder(folder: Path) -> None:
@@ -139,24 +147,23 @@ def remove_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Readers see the old file or the whole new one."""
-    if is_remote(path):
-        with tempfile.NamedTemporaryFile() as spool:
-            yield spool
-            spool.flush()
+def atomic_write(path: Path, what: str = "the file") -> Iterator[IO[bytes]]:
+    """Opens a file for writing, so that readers see the old file or the whole new one.
+
+    Raises:
+        WriteError: if the disk is full. Its message calls the file `what`.
+    """
+    target = cache_folder("uploads") / path.name if is_remote(path) else path
+    variable = "LIT_JAX_CACHE" if target.is_relative_to(_cache_root()) else None
+    with writing(what, target, variable), partial_file(target) as file:
+        yield file
+        file.flush()
+        if is_remote(path):
             fs, name = _bucket(path)
-            fs.put_file(spool.name, name)
-        return
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
+            fs.put_file(file.name, name)
+        else:
             os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+            os.replace(file.name, path)
 
 
 def _bucket(path: Any) -> tuple[Any, str]:
@@ -180,8 +187,13 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
 
 
 def read_json(path: Path) -> Any:
+    """Parses a JSON file. One that is missing, damaged or nested too deeply is an `InputError`."""
     try:
         return json.loads(path.read_bytes())
+    except BucketError:
+        raise
+    except RecursionError:
+        raise InputError(f"{path} cannot be read: it is nested too deeply.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 

@@ -73,18 +73,22 @@ def write(model: Bundle, folder: Path, facts: model_card.Facts | None = None) ->
 
 
 @contextlib.contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """An empty local folder in which to prepare `folder`. It lies beside a local one, so that it can be renamed."""
-    if files.is_remote(folder):
-        staged = Path(tempfile.mkdtemp())
-    else:
-        staged = folder.with_name(f".{folder.name}.partial")
+def staging(folder: Path, what: str = "the model") -> Iterator[Path]:
+    """An empty local folder in which to prepare `folder`. It lies beside a local one, so that it can be renamed.
+
+    A full disk within the block is a `WriteError` that calls the folder `what`.
+    """
+    remote = files.is_remote(folder)
+    staged = Path(tempfile.mkdtemp()) if remote else folder.with_name(f".{folder.name}.partial")
+    with files.writing(what, staged, "TMPDIR") if remote else files.writing(what, folder):
         files.remove_folder(staged)  # what a killed process left
         staged.mkdir(parents=True)
-    try:
-        yield staged
-    finally:
-        files.remove_folder(staged)
+        try:
+            yield staged
+        except files.WriteError as error:  # the user knows the folder, not the staged file
+            raise (error.__cause__ if error.__cause__ and not remote else error) from None
+        finally:
+            files.remove_folder(staged)
 
 
 def write_settings(model: Bundle, folder: Path) -> None:
@@ -107,10 +111,7 @@ def save_weights(weights: two_tower.Weights, path: Path, metadata: dict[str, str
     path.touch()
     mode = path.stat().st_mode  # safetensors makes its file private
     arrays = {name: np.asarray(weight, np.float32, order="C") for name, weight in weights.items()}
-    try:
-        safetensors.numpy.save_file(arrays, path, metadata)
-    except safetensors.SafetensorError as error:  # a full disk
-        raise OSError(str(error)) from None
+    safetensors.numpy.save_file(arrays, path, metadata)
     path.chmod(mode)
 
 
