@@ -1,4 +1,4 @@
-"""A whole source's captions, cut into pieces before training."""
+"""A whole source's captions, tokenized before training."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from input_pipeline.io import columns
-from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
+from input_pipeline.text.tokenizer import MAX_CHARACTERS, RaggedTokens, Tokenizer
 from input_pipeline.text.vocabulary import Vocabulary
 
 FEW = 4096  # captions, among which too few words repeat to gain anything
@@ -19,31 +19,37 @@ _LETTER_BY_LETTER = {"BertNormalizer", "Lowercase", "StripAccents", "NFC", "NFD"
 def tokenize_all(tokenizer: Tokenizer, captions: pa.Array) -> RaggedTokens:
     """As `tokenizer.tokenize`, plus an empty caption at the end, which stands in where a text is missing."""
     by_word = len(captions) > FEW and _splits_at_whitespace(tokenizer.vocabulary)
-    cut = _Words(tokenizer) if by_word else lambda texts: tokenizer.tokenize(texts.to_pylist())
+    tokenize = _Words(tokenizer) if by_word else lambda texts: tokenizer.tokenize(texts.to_pylist())
     ids, offsets = columns.Numbers(np.min_scalar_type(tokenizer.vocabulary.size)), columns.Numbers(np.int64)
     for rows in columns.chunks(len(captions)):
-        pieces = cut(captions[rows])
-        offsets.add(ids.count + pieces.offsets[:-1])
-        ids.add(pieces.ids)
+        tokens = tokenize(captions[rows])
+        offsets.add(ids.count + tokens.offsets[:-1])
+        ids.add(tokens.ids)
     offsets.add([ids.count, ids.count])
     return RaggedTokens(ids.finish(), offsets.finish())
 
 
 class _Words:
-    """Cuts a word only when it is new."""
+    """Tokenizes captions word by word, and each word only once."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._known, self._pieces = tokenizer, columns.as_text([]), tokenizer.tokenize([])
+        self._prefix, self._tokenizer = tokenizer.framing.prefix, tokenizer.with_prefix("")
+        self._known, self._tokens = columns.as_text([]), tokenizer.tokenize([])
 
     def __call__(self, captions: pa.Array) -> RaggedTokens:
-        split = pc.split_pattern(captions.cast(pa.large_string()), " ")
+        captions = captions.cast(pa.large_string())
+        if pc.max(pc.binary_length(captions)).as_py() > MAX_CHARACTERS:
+            captions = pc.utf8_slice_codeunits(captions, 0, MAX_CHARACTERS)
+        if self._prefix:
+            captions = pc.binary_replace_slice(captions, 0, 0, self._prefix)
+        split = pc.split_pattern(captions, " ")
         known = self._known[:MOST_WORDS]  # the first to appear, which include the common ones
         words = pa.concat_arrays([known, split.flatten()]).dictionary_encode()
         new = self._tokenizer.tokenize(words.dictionary[len(known) :].to_pylist())
-        end = self._pieces.offsets[len(known)]
-        ids = np.concatenate([self._pieces.ids[:end], new.ids])
-        offsets = np.concatenate([self._pieces.offsets[: len(known)], end + new.offsets])
-        self._known, self._pieces = words.dictionary, RaggedTokens(ids, offsets)
+        end = self._tokens.offsets[len(known)]
+        ids = np.concatenate([self._tokens.ids[:end], new.ids])
+        offsets = np.concatenate([self._tokens.offsets[: len(known)], end + new.offsets])
+        self._known, self._tokens = words.dictionary, RaggedTokens(ids, offsets)
 
         word = words.indices.to_numpy()[len(known) :]
         counts = np.diff(offsets)[word]
@@ -52,7 +58,7 @@ class _Words:
 
 
 def _splits_at_whitespace(vocabulary: Vocabulary) -> bool:
-    """Whether nothing reaches across a space, as in BERT's WordPiece."""
+    """True if the tokenizer splits at whitespace first, as BERT's does, so words can be tokenized one by one."""
     if vocabulary.file_name != "tokenizer.json":
         return False
     settings = json.loads(vocabulary.to_bytes())

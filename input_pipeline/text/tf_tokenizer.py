@@ -16,7 +16,7 @@ from typing import Any
 
 from input_pipeline.errors import InputError
 from input_pipeline.io.tf import tensorflow
-from input_pipeline.text.tokenizer import Tokenizer
+from input_pipeline.text.tokenizer import MAX_CHARACTERS, Tokenizer
 
 Step = Callable[[Any], Any]  # from one tensor to another
 
@@ -70,6 +70,7 @@ class GraphTokenizer:
     def tokenize(self, texts: Any) -> Any:
         """Each text's pieces, with no special tokens: ragged int32 [n, pieces]. Invalid UTF-8 reads as U+FFFD."""
         texts = self.tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
+        texts = self.framing.prefix + self.tf.strings.substr(texts, 0, MAX_CHARACTERS, unit="UTF8_CHAR")
         texts = self._replace(r"\x00", "\x01")(texts)  # several operations would end a text at NUL
         return self.tf.cast(self._cut(texts), self.tf.int32)
 

@@ -1,21 +1,26 @@
 """The one definition of text -> ids.
 
-A vocabulary cuts a caption into pieces. The tokenizer then frames them: it truncates, and adds start and end tokens.
-The two are separate so that a data set is cut once, however many epochs and random windows follow.
+A vocabulary splits a caption into tokens. The tokenizer then frames them: it truncates, and adds start and end tokens.
+The two are separate so that a data set is tokenized once, however many epochs and random windows follow.
 """
 
 import dataclasses
+import functools
 import itertools
+import re
 import string
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from input_pipeline.errors import InputError
-from input_pipeline.text.vocabulary import Vocabulary
+from input_pipeline.text.vocabulary import Placeholder, Vocabulary
 
+MAX_CHARACTERS = 1 << 16  # of a text that are read. The longest text.max_tokens holds far fewer.
+_CHUNK = 1 << 20  # characters tokenized at once: the library takes some hundred bytes for each
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 CLEANINGS: dict[str, Callable[[str], str]] = {
     "none": str,
@@ -27,7 +32,7 @@ CLEANINGS: dict[str, Callable[[str], str]] = {
 class RaggedTokens(NamedTuple):
     """Whole captions end to end. Caption i is `ids[offsets[i]:offsets[i + 1]]`."""
 
-    ids: Int[np.ndarray, " pieces"]
+    ids: Int[np.ndarray, " tokens"]
     offsets: Int[np.ndarray, " captions+1"]
 
 
@@ -38,15 +43,18 @@ class Tokens(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Framing:
+    """What a text tower expects around a caption's own tokens."""
+
     max_tokens: int
     start: tuple[int, ...] = ()
     end: tuple[int, ...] = ()
     fill: int | None = None  # a tower without a padding mask reads this id in every remaining slot
-    cleaning: Literal["none", "lower", "canonical"] = "none"  # of the text, before it is cut
+    cleaning: Literal["none", "lower", "canonical"] = "none"  # of the text, before it is tokenized
+    prefix: str = ""  # put before each text, such as `query: `
 
     @property
     def room(self) -> int:
-        """The most pieces that a caption keeps."""
+        """The most tokens that a caption keeps, its prefix's included."""
         return self.max_tokens - len(self.start) - len(self.end)
 
 
@@ -58,30 +66,43 @@ class Tokenizer:
     def __post_init__(self) -> None:
         if self.framing.room < 1:
             raise InputError(f"text.max_tokens={self.framing.max_tokens} leaves no room beside the special tokens.")
+        if self.prefix_length >= self.framing.room:
+            raise InputError(f"text.max_tokens={self.framing.max_tokens} leaves no room beside the prefix.")
+
+    @functools.cached_property
+    def prefix_length(self) -> int:
+        """How many tokens the prefix takes, without the space at its end, which may join the next word."""
+        if not self.framing.prefix or isinstance(self.vocabulary, Placeholder):
+            return 0
+        return len(self.vocabulary.encode([self._clean(self.framing.prefix.rstrip())])[0])
 
     def __call__(self, texts: Sequence[str]) -> Tokens:
         return self.frame(self.tokenize(texts), np.arange(len(texts)))
 
+    def with_prefix(self, prefix: str) -> "Tokenizer":
+        return Tokenizer(self.vocabulary, dataclasses.replace(self.framing, prefix=prefix))
+
     def tokenize(self, texts: Iterable[str]) -> RaggedTokens:
+        """The tokens of the prefix and each text, with no special ones. A lone surrogate reads as U+FFFD."""
         dtype = np.min_scalar_type(self.vocabulary.size)
         ids, counts = [np.zeros(0, dtype)], [np.zeros(1, np.int64)]
-        texts = map(CLEANINGS[self.framing.cleaning], texts)
-        while chunk := list(itertools.islice(texts, 16_384)):
+        for chunk in _chunks(self._clean(self.framing.prefix + text[:MAX_CHARACTERS]) for text in texts):
             captions = self.vocabulary.encode(chunk)
             ids.append(np.fromiter(itertools.chain.from_iterable(captions), dtype))
             counts.append(np.fromiter(map(len, captions), np.int64))
         return RaggedTokens(np.concatenate(ids), np.concatenate(counts).cumsum())
 
+    def _clean(self, text: str) -> str:
+        return CLEANINGS[self.framing.cleaning](text if text.isascii() else _SURROGATE.sub("\ufffd", text))
+
     def frame(
-        self, pieces: RaggedTokens, captions: Int[np.ndarray, " n"], shift: Float[np.ndarray, " n"] | None = None
+        self, tokens: RaggedTokens, captions: Int[np.ndarray, " n"], shift: Float[np.ndarray, " n"] | None = None
     ) -> Tokens:
         """Frames the given captions. A long one keeps its start, or the window that its `shift` in [0, 1) picks."""
         start, end, fill = self.framing.start, self.framing.end, self.framing.fill
-        first = pieces.offsets[captions]
-        count = pieces.offsets[captions + 1] - first
+        first = tokens.offsets[captions]
+        count = tokens.offsets[captions + 1] - first
         kept = np.minimum(count, self.framing.room)
-        if shift is not None:
-            first = first + (shift * (count - kept + 1)).astype(np.int64)
 
         lengths = np.maximum(len(start) + kept + len(end), 1)  # pooling needs a token, even of an empty caption
         if fill is not None:
@@ -89,7 +110,22 @@ class Tokenizer:
         ids = np.full((len(captions), lengths.max(initial=len(start))), fill or 0, np.int32)
         row, column = np.nonzero(np.arange(ids.shape[1]) < kept[:, None])
         ids[:, : len(start)] = start
-        ids[row, len(start) + column] = pieces.ids[first[row] + column]
+        source = first[row] + column
+        if shift is not None:  # the prefix stays
+            source += (shift * (count - kept + 1)).astype(np.int64)[row] * (column >= self.prefix_length)
+        ids[row, len(start) + column] = tokens.ids[source]
         for place, token in enumerate(end):
             ids[np.arange(len(captions)), len(start) + kept + place] = token
         return Tokens(ids, lengths.astype(np.int32))
+
+
+def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+    chunk, size = [], 0
+    for text in texts:
+        chunk.append(text)
+        size += len(text) + 16
+        if size >= _CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

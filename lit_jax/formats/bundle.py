@@ -25,6 +25,14 @@ class TextTower:
     weights: Weights
     tokenizer: Tokenizer
 
+    def with_prefix(self, prefix: str) -> "TextTower":
+        """The same tower, reading `prefix` before each text. If its pooling leaves out a prefix, it is now this one."""
+        tokenizer, spec = self.tokenizer.with_prefix(prefix), self.spec
+        if getattr(spec, "unpooled_prefix", None) is not None:
+            count = len(tokenizer.framing.start) + len(tokenizer.tokenize([""]).ids) if prefix else 0
+            spec = dataclasses.replace(spec, unpooled_prefix=count)
+        return TextTower(spec, self.weights, tokenizer)
+
 
 @dataclasses.dataclass(frozen=True)
 class Bundle:

@@ -1,4 +1,4 @@
-"""The text transformer: BERT, T5's encoder, CLIP's causal one and LiT's plain one, over packed captions."""
+"""The text transformer: BERT and its kin, T5's encoder, CLIP's causal one and LiT's plain one, over packed captions."""
 
 import dataclasses
 from typing import Literal
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from input_pipeline.text.packing import PackedText
 from lit_jax.models.layers import Compute, Dropout, normal
+from lit_jax.models.pooling import Pooling, Projection, ProjectionSpec, pool
 from lit_jax.models.transformer import Transformer, TransformerSpec
 
 
@@ -17,27 +18,34 @@ from lit_jax.models.transformer import Transformer, TransformerSpec
 class TextSpec:
     encoder: TransformerSpec
     vocab_size: int
-    positions: int  # 0 for T5, whose positions are relative
-    pooling: Literal["first", "last", "mean"]
+    positions: int  # 0 for T5 and ModernBERT, which have no table of them
+    pooling: Pooling
     causal: bool = False
     segments: int = 0  # BERT's token types. A caption is always of the first.
     kind: Literal["transformer"] = "transformer"
+    # From Sentence Transformers.
+    more_poolings: tuple[Pooling, ...] = ()  # their results are joined to that of `pooling`
+    unpooled_prefix: int | None = None  # how many first tokens pooling leaves out. None: it also takes a prefix's.
+    projections: tuple[ProjectionSpec, ...] = ()  # follow the pooling
 
     @property
     def width(self) -> int:
-        return self.encoder.width
+        """Of the tower's features."""
+        return self.projections[-1].outputs if self.projections else self.encoder.width * (1 + len(self.more_poolings))
 
 
 class TextTransformer(nnx.Module):
     def __init__(self, spec: TextSpec, rngs: nnx.Rngs) -> None:
-        self.spec = spec
-        self.tokens = normal(rngs, (spec.vocab_size, spec.width), 0.02)
-        self.positions = normal(rngs, (spec.positions, spec.width), 0.01) if spec.positions else None
-        self.segments = normal(rngs, (spec.segments, spec.width), 0.01) if spec.segments else None
+        self.spec, width = spec, spec.encoder.width
+        self.tokens = normal(rngs, (spec.vocab_size, width), 0.02)
+        self.positions = normal(rngs, (spec.positions, width), 0.01) if spec.positions else None
+        self.segments = normal(rngs, (spec.segments, width), 0.01) if spec.segments else None
         self.encoder = Transformer(spec.encoder, rngs)
+        self.projections = nnx.List([Projection(each, rngs) for each in spec.projections])
 
     def __call__(self, text: PackedText, compute: Compute, dropout: Dropout) -> Float[Array, "captions width"]:
         """`dropout` comes with a key for each caption."""
+        spec = self.spec
         ids, caption, start, length = map(jnp.asarray, text)
         rows, owner = ids.shape[0], caption.ravel()
         position = jnp.where(owner < 0, 0, jnp.arange(ids.size) - start[owner])
@@ -49,11 +57,23 @@ class TextTransformer(nnx.Module):
         if self.segments is not None:
             x += self.segments[0]
         same_caption = caption[:, :, None] == caption[:, None, :]
-        mask = jnp.tril(same_caption) if self.spec.causal else same_caption
-        only = {"first": start, "last": start + length - 1, "mean": None}[self.spec.pooling]
-        x = self.encoder(x.astype(compute.dtype), rows, mask, dropout, only, compute)
-        if only is not None:
-            return x.astype(jnp.float32)
-        # A product sums each caption in a fixed order, which a scatter on a GPU would not.
-        sums = jnp.matmul(same_caption.astype(x.dtype), x.reshape(*ids.shape, -1), preferred_element_type=jnp.float32)
-        return sums.reshape(ids.size, -1)[start] / length[:, None]
+        mask = jnp.tril(same_caption) if spec.causal else same_caption
+        coordinates = position.reshape(rows, -1, 1) if spec.encoder.rotary_base else None
+
+        skipped = jnp.minimum(spec.unpooled_prefix, length - 1) if spec.unpooled_prefix else 0
+        ends = {"first": start + skipped, "last": start + length - 1}
+        only = None if spec.more_poolings else ends.get(spec.pooling)
+        x = self.encoder(x.astype(compute.dtype), rows, mask, dropout, only, compute, coordinates)
+        if only is None:
+            taken = same_caption
+            if spec.unpooled_prefix:
+                taken &= (position >= ends["first"][owner] - start[owner]).reshape(rows, 1, -1)
+            pooled = [
+                x[ends[mode]] if mode in ends else pool(mode, x, taken, position, start)
+                for mode in (spec.pooling, *spec.more_poolings)
+            ]
+            x = jnp.concatenate(pooled, axis=-1)
+        x = x.astype(jnp.float32)
+        for projection in self.projections:
+            x = projection(x)
+        return x

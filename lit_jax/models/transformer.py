@@ -4,6 +4,7 @@ Tokens flow as one flat [tokens, width] matrix. Only attention sees them as rows
 """
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from lit_jax.models.attention import Bias, Mask, attend
+from lit_jax.models.attention import Bias, Heads, Mask, attend
 from lit_jax.models.layers import Activation, Compute, Dense, Dropout, LayerNorm, RMSNorm, activate, normal
 
 Tokens = Float[Array, "tokens width"]
+Coordinates = Float[Array, "#rows length axes"]  # of each token: its position in a text, or a patch's y and x
+Angles = Float[Array, "#rows length half_head_width"]
 Norm = LayerNorm | RMSNorm
 
 
@@ -31,36 +34,67 @@ class TransformerSpec:
     layer_scale: bool = False  # DINOv2
     gated_mlp: bool = False
     qkv_bias: bool = True
-    # The rest are for T5.
+    # T5. MPNet also has the relative bias.
     other_biases: bool = True  # of attention's output and the MLP
     rms_norm: bool = False
     scaled_logits: bool = True  # by the root of a head's width
     attention_width: int | None = None  # of all heads together. None: `width`.
     relative_buckets: int = 0  # a learned bias on the logits, by the distance between two tokens
     relative_reach: int = 128  # the distance from which all share a bucket
+    # DINOv3 and ModernBERT.
+    without_bias: tuple[Literal["query", "key", "value", "out", "mlp", "norm"], ...] = ()
+    rotary_base: float = 0.0  # RoPE's theta. 0: no rotary positions.
+    local_blocks: tuple[int, ...] = ()  # counted from 0. These attend only to tokens at most `window` away.
+    window: int = 0
+    local_rotary_base: float = 0.0
+    first_attention_norm: bool = True  # ModernBERT's input norm stands in for it
 
     @property
     def head_width(self) -> int:
         return (self.attention_width or self.width) // self.heads
 
+    def has_bias(self, layer: str) -> bool:
+        usual = self.qkv_bias if layer in ("query", "key", "value") else self.other_biases
+        return usual and layer not in self.without_bias
+
     def norm(self) -> Norm:
-        return (RMSNorm if self.rms_norm else LayerNorm)(self.width, self.norm_epsilon)
+        layer_norm = LayerNormWithoutBias if "norm" in self.without_bias else LayerNorm
+        return (RMSNorm if self.rms_norm else layer_norm)(self.width, self.norm_epsilon)
+
+
+class LayerNormWithoutBias(RMSNorm):
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return super().__call__(x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)).astype(x.dtype)
+
+
+def rotary_angles(coordinates: Coordinates, base: float | Array, head_width: int) -> Angles:
+    """RoPE's angles (Su et al., 2021). Each axis takes an equal share of a head's pairs of channels."""
+    count = head_width // (2 * coordinates.shape[-1])
+    angles = coordinates[..., None] / base ** (jnp.arange(count) / count)
+    return angles.reshape(*coordinates.shape[:2], -1)
+
+
+def rotate(x: Heads, angles: Angles) -> Heads:
+    """Turns each pair of channels, i and i + head_width / 2, by its angle."""
+    cos, sin = jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None]
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
 class Block(nnx.Module):
-    def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs) -> None:
+    def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs, attention_norm: bool = True) -> None:
         self.spec = spec
-        width, inner, bias = spec.width, spec.heads * spec.head_width, spec.other_biases
+        width, inner, bias = spec.width, spec.heads * spec.head_width, spec.has_bias
         gain = (2 * spec.depth) ** -0.5  # so that a random stack's output does not grow with its depth
-        self.attention_norm = spec.norm()
-        self.query = Dense(width, inner, rngs, spec.qkv_bias, 1 if spec.scaled_logits else spec.head_width**-0.5)
-        self.key, self.value = (Dense(width, inner, rngs, spec.qkv_bias) for _ in range(2))
-        self.out = Dense(inner, width, rngs, bias, gain)
+        self.attention_norm = spec.norm() if attention_norm else None
+        self.query = Dense(width, inner, rngs, bias("query"), 1 if spec.scaled_logits else spec.head_width**-0.5)
+        self.key, self.value = (Dense(width, inner, rngs, bias(name)) for name in ("key", "value"))
+        self.out = Dense(inner, width, rngs, bias("out"), gain)
         self.attention_gain = nnx.Param(jnp.ones(width)) if spec.layer_scale else None
         self.mlp_norm = spec.norm()
-        self.up = Dense(width, spec.mlp_width, rngs, bias)
-        self.gate = Dense(width, spec.mlp_width, rngs, bias) if spec.gated_mlp else None
-        self.down = Dense(spec.mlp_width, width, rngs, bias, gain)
+        self.up = Dense(width, spec.mlp_width, rngs, bias("mlp"))
+        self.gate = Dense(width, spec.mlp_width, rngs, bias("mlp")) if spec.gated_mlp else None
+        self.down = Dense(spec.mlp_width, width, rngs, bias("mlp"), gain)
         self.mlp_gain = nnx.Param(jnp.ones(width)) if spec.layer_scale else None
 
     def __call__(
@@ -69,19 +103,24 @@ class Block(nnx.Module):
         rows: int,
         mask: Mask | None,
         bias: Bias | None,
+        angles: Angles | None,
         dropout: Dropout,
         only: Int[Array, " kept"] | None,
         compute: Compute,
     ) -> Tokens:
-        attended = self.attend(self.enter(x, self.attention_norm), rows, mask, bias, compute)
+        attended = self.attend(self.enter(x, self.attention_norm), rows, mask, bias, angles, compute)
         if only is not None:  # from here on no token looks at another, so those that nobody pools can go
             x, attended, dropout = jax.tree.map(lambda tokens: tokens[only], (x, attended, dropout))
         x = self.leave(x, dropout.fold(0)(self.out(attended)), self.attention_norm, self.attention_gain)
         return self.leave(x, dropout.fold(1)(self.mlp(self.enter(x, self.mlp_norm))), self.mlp_norm, self.mlp_gain)
 
-    def attend(self, x: Tokens, rows: int, mask: Mask | None, bias: Bias | None, compute: Compute) -> Tokens:
+    def attend(
+        self, x: Tokens, rows: int, mask: Mask | None, bias: Bias | None, angles: Angles | None, compute: Compute
+    ) -> Tokens:
         by_head = (rows, -1, self.spec.heads, self.spec.head_width)
         query, key, value = (project(x).reshape(by_head) for project in (self.query, self.key, self.value))
+        if angles is not None:
+            query, key = rotate(query, angles), rotate(key, angles)
         scale = self.spec.head_width**-0.5 if self.spec.scaled_logits else 1.0
         return attend(query, key, value, mask, bias, scale, compute).reshape(x.shape[0], -1)
 
@@ -90,12 +129,12 @@ class Block(nnx.Module):
             return self.down(activate(self.spec.activation, self.up(x)))
         return self.down(activate(self.spec.activation, self.gate(x)) * self.up(x))
 
-    def enter(self, x: Tokens, norm: Norm) -> Tokens:
-        return x if self.spec.post_norm else norm(x)
+    def enter(self, x: Tokens, norm: Norm | None) -> Tokens:
+        return x if self.spec.post_norm or norm is None else norm(x)
 
-    def leave(self, x: Tokens, branch: Tokens, norm: Norm, gain: nnx.Param | None) -> Tokens:
+    def leave(self, x: Tokens, branch: Tokens, norm: Norm | None, gain: nnx.Param | None) -> Tokens:
         x = x + (branch if gain is None else branch * gain[...].astype(x.dtype))
-        return norm(x) if self.spec.post_norm else x
+        return norm(x) if self.spec.post_norm and norm is not None else x
 
 
 class RelativeBias(nnx.Module):
@@ -117,9 +156,10 @@ class RelativeBias(nnx.Module):
 
 class Transformer(nnx.Module):
     def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
         self.input_norm = spec.norm() if spec.input_norm else None
         self.relative_bias = RelativeBias(spec, rngs) if spec.relative_buckets else None
-        self.blocks = nnx.List([Block(spec, rngs) for _ in range(spec.depth)])
+        self.blocks = nnx.List([Block(spec, rngs, i > 0 or spec.first_attention_norm) for i in range(spec.depth)])
         self.output_norm = None if spec.post_norm else spec.norm()
 
     def __call__(
@@ -130,16 +170,21 @@ class Transformer(nnx.Module):
         dropout: Dropout,
         only: Int[Array, " kept"] | None,
         compute: Compute,
+        coordinates: Coordinates | None = None,
     ) -> Tokens:
         """Runs `rows` sequences of equal length. Returns all tokens, or `only` these."""
-        bias = None if self.relative_bias is None else self.relative_bias(x.shape[0] // rows)
+        length = x.shape[0] // rows
+        bias = None if self.relative_bias is None else self.relative_bias(length)
 
         def run(x: Tokens, block: Block, number: int | Array, only: Int[Array, " kept"] | None = None) -> Tokens:
-            return block(x, rows, mask, bias, dropout.fold(number), only, compute)
+            visible, angles = self._mask_and_angles(number - 1, length, mask, coordinates)
+            return block(x, rows, visible, bias, angles, dropout.fold(number), only, compute)
 
         run = jax.checkpoint(run) if compute.remat else run
         x = dropout.fold(0)(x if self.input_norm is None else self.input_norm(x))
         blocks = list(enumerate(self.blocks, 1))
+        if blocks[1:] and not self.spec.first_attention_norm:  # it cannot be stacked with the others
+            x = run(x, blocks.pop(0)[1], 1)
         if compute.scan and len(blocks) > 2:  # the last block differs, in that it may drop tokens
             numbers, stack = jax.tree.map(lambda *alike: jnp.stack(alike), *blocks[:-1])
             x, _ = jax.lax.scan(lambda x, layer: (run(x, *layer), None), x, (stack, numbers))
@@ -149,3 +194,16 @@ class Transformer(nnx.Module):
         if only is not None and not self.blocks:
             x = x[only]
         return x if self.output_norm is None else self.output_norm(x)
+
+    def _mask_and_angles(
+        self, block: int | Array, length: int, mask: Mask | None, coordinates: Coordinates | None
+    ) -> tuple[Mask | None, Angles | None]:
+        """What differs between local and global blocks. Within a scan, `block` is traced."""
+        spec = self.spec
+        base: float | Array = spec.rotary_base
+        if spec.local_blocks and mask is not None:
+            local = (block == jnp.array(spec.local_blocks)).any()
+            mask &= ~local | (np.abs(np.arange(length) - np.arange(length)[:, None]) <= spec.window)
+            base = jnp.where(local, spec.local_rotary_base, base)
+        rotary = spec.rotary_base and coordinates is not None
+        return mask, rotary_angles(jnp.asarray(coordinates), base, spec.head_width) if rotary else None

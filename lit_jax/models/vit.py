@@ -1,16 +1,17 @@
-"""The Vision Transformer (Dosovitskiy et al., 2021), which also covers DINOv2's, CLIP's and SigLIP's."""
+"""The Vision Transformer (Dosovitskiy et al., 2021), which also covers DINOv2's, DINOv3's, CLIP's and SigLIP's."""
 
 import dataclasses
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from lit_jax.models.layers import Compute, Dense, Dropout, activate, normal
 from lit_jax.models.pixels import Colour, Pixels, cut_patches, normalise
-from lit_jax.models.transformer import Transformer, TransformerSpec
+from lit_jax.models.transformer import Coordinates, Transformer, TransformerSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,7 @@ class ViTSpec:
     class_token: bool = True
     resize_as: Literal["transformers", "timm", "big_vision"] = "transformers"  # whose rule resizes the positions
     kind: Literal["vit"] = "vit"
+    registers: int = 0  # learned tokens that have no position and are never pooled (Darcet et al., 2024)
 
     @property
     def width(self) -> int:
@@ -36,6 +38,7 @@ class ViTSpec:
 
     @property
     def length(self) -> int:
+        """The tokens that have a position: all but the registers."""
         return self.class_token + self.grid**2
 
 
@@ -62,9 +65,11 @@ class ViT(nnx.Module):
         self.spec = spec
         self.patches = Dense(spec.patch * spec.patch * 3, spec.width, rngs, spec.patch_bias)
         self.class_token = normal(rngs, (spec.width,), spec.width**-0.5) if spec.class_token else None
-        self.positions = normal(rngs, (spec.length, spec.width), spec.width**-0.5)
+        learned = not spec.encoder.rotary_base
+        self.positions = normal(rngs, (spec.length, spec.width), spec.width**-0.5) if learned else None
         self.encoder = Transformer(spec.encoder, rngs)
         self.pool = AttentionPool(spec.encoder, rngs) if spec.pooling == "attention" else None
+        self.registers = normal(rngs, (spec.registers, spec.width), spec.width**-0.5) if spec.registers else None
 
     def __call__(self, pixels: Pixels, compute: Compute) -> Float[Array, "n width"]:
         spec, count = self.spec, pixels.shape[0]
@@ -72,13 +77,26 @@ class ViT(nnx.Module):
         x = self.patches(x.reshape(count * spec.grid**2, -1)).reshape(count, spec.grid**2, -1)
         if self.class_token is not None:
             x = jnp.concatenate([jnp.broadcast_to(self.class_token[...], (count, 1, spec.width)), x], axis=1)
-        x = (x + self.positions[...]).astype(compute.dtype).reshape(count * spec.length, -1)
+        if self.positions is not None:
+            x += self.positions[...]
+        if self.registers is not None:
+            registers = jnp.broadcast_to(self.registers[...], (count, spec.registers, spec.width))
+            x = jnp.concatenate([x[:, : -(spec.grid**2)], registers, x[:, -(spec.grid**2) :]], axis=1)
+        length = x.shape[1]
+        x = x.astype(compute.dtype).reshape(count * length, -1)
 
-        only = jnp.arange(count) * spec.length if spec.pooling == "first" else None
-        x = self.encoder(x, count, None, Dropout(), only, compute)
+        coordinates = _patch_centres(spec.grid, length) if self.positions is None else None
+        only = jnp.arange(count) * length if spec.pooling == "first" else None
+        x = self.encoder(x, count, None, Dropout(), only, compute, coordinates)
         if only is not None:
             return x.astype(jnp.float32)
-        x = x.reshape(count, spec.length, -1)
+        x = x.reshape(count, length, -1)
         if self.pool is not None:
             return self.pool(x).astype(jnp.float32)
         return x[:, -(spec.grid**2) :].mean(axis=1, dtype=jnp.float32)
+
+
+def _patch_centres(grid: int, length: int) -> Coordinates:
+    """DINOv3's coordinates, from -2 pi to 2 pi at any size. The tokens before the patches get 0, and are not turned."""
+    centres = 2 * np.pi * ((2 * np.indices((grid, grid)).reshape(2, -1).T + 1) / grid - 1)
+    return jnp.asarray(np.pad(centres, ((length - grid**2, 0), (0, 0)))[None], jnp.float32)
