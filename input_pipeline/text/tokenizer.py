@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 from input_pipeline.errors import InputError
 from input_pipeline.text.vocabulary import Placeholder, Vocabulary
 
-MAX_CHARACTERS = 1 << 16  # of a text that are read. The longest text.max_tokens holds far fewer.
+MAX_CHARACTERS = 100_000  # of a text that are read. The longest text.max_tokens holds far fewer.
 _CHUNK = 1 << 20  # characters tokenized at once: the library takes some hundred bytes for each
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)

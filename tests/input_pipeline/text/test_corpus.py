@@ -11,7 +11,7 @@ BITS = [*"abcdeé,!猫Σ\t\n\u0301\u00a0\u200b¨", "A", "[SEP]", "x" * 60, "dog"
 
 
 @pytest.mark.parametrize("kind", ["learned", "bert", "sentencepiece"])
-def test_a_source_is_cut_as_its_captions_are_one_by_one(monkeypatch, kind):
+def test_a_source_is_tokenized_as_its_captions_are_one_by_one(monkeypatch, kind):
     rng = np.random.default_rng(0)
     captions = ["".join(rng.choice(BITS, rng.integers(12))) for _ in range(1000)]
     pieces = (learn_sentencepiece if kind == "sentencepiece" else learn_wordpiece)(captions[:50], 100)
@@ -19,7 +19,7 @@ def test_a_source_is_cut_as_its_captions_are_one_by_one(monkeypatch, kind):
         ids = {piece: index for index, piece in enumerate(pieces.pieces())}
         pieces = vocabulary.HuggingFaceVocabulary(vocabulary.wordpiece(ids, normalizers.BertNormalizer()))
     assert corpus._splits_at_whitespace(pieces) == (kind != "sentencepiece")
-    for module, name, value in [(columns, "CHUNK", 90), (columns, "IN_MEMORY", 500), (cutting, "FEW", 0)]:
+    for module, name, value in [(columns, "CHUNK", 90), (columns, "IN_MEMORY", 500), (corpus, "FEW", 0)]:
         monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(corpus, "MOST_WORDS", 300)
     for cleaning in "none", "lower", "canonical":
