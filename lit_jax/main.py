@@ -22,6 +22,7 @@ from tqdm import tqdm
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
+from lit_jax.config import checks
 from lit_jax.runtime.allocator import keep_freed_memory
 
 
@@ -69,9 +70,9 @@ def _run(flags: argparse.Namespace, changes: dict[str, str]) -> None:
     mode = MODES[flags.mode]
     config = configs.build(configs.recipe(flags.config) if flags.config else configs.Config(), changes)
     if "config" in mode.flags.split():
-        effective = configs.as_planned(config) if flags.mode == "plan" else config
-        configs.check_towers(effective)
-        unread = configs.without_effect(effective, flags.mode == "sweep")
+        effective = checks.as_planned(config) if flags.mode == "plan" else config
+        checks.check_towers(effective)
+        unread = checks.without_effect(effective, flags.mode == "sweep")
     else:
         read = SECTIONS_READ.get(flags.mode, ())
         unread = {name: f"with --mode={flags.mode}" for name in changes if name.partition(".")[0] not in read}

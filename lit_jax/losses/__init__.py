@@ -10,9 +10,9 @@ its logarithm). They compute in float32, but multiply bfloat16 embeddings as the
     tile        The side of the block of logits that exists at one time.
 """
 
-from lit_jax.losses.sigmoid import sigmoid_loss
-from lit_jax.losses.softmax import distillation_loss, self_distillation_loss, softmax_loss
-from lit_jax.losses.split import aligned_rows, aligned_share
+from lit_jax.losses.contrastive import sigmoid_loss, softmax_loss
+from lit_jax.losses.distillation import distillation_loss
+from lit_jax.losses.psd import aligned_rows, aligned_share, self_distillation_loss
 
 __all__ = [
     "aligned_rows",

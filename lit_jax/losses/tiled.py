@@ -17,6 +17,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 TILE = 4096
 NOTHING = -1e30  # the logit of a masked entry: unlike -inf, it never makes a NaN
 
+Embeddings = Float[Array, "n d"]
+Scalar = Float[ArrayLike, ""]
 Table = dict[str, Array]
 Logits = Float[Array, "rows columns"]
 
@@ -31,9 +33,9 @@ class Tile(NamedTuple):
 
     @property
     def counted(self) -> Bool[Array, "rows columns"]:
-        """The true pairs and their negatives."""
-        strangers = self.row["group"][:, None] != self.column["group"]
-        return self.row["valid"][:, None] & self.column["valid"] & (strangers | self.diagonal)
+        """True for the entries that count: positives, and negatives from another group."""
+        negative = self.row["group"][:, None] != self.column["group"]
+        return self.row["valid"][:, None] & self.column["valid"] & (negative | self.diagonal)
 
     def dot(self, row: str, column: str) -> Logits:
         return _product("id,jd->ij", self.row[row], self.column[column])
@@ -90,7 +92,8 @@ class Tiling:
         def on_device(rows: Table) -> tuple[Any, Any]:
             if self.per_device:
                 return self._sweep_block(visit, rows, rows, reduction)
-            by_row, by_column = self._sweep_block(visit, rows, jax.lax.all_gather(rows, axes, tiled=True), reduction)
+            columns = jax.lax.all_gather(rows, axes, tiled=True)  # every device sees the global batch's negatives
+            by_row, by_column = self._sweep_block(visit, rows, columns, reduction)
             return by_row, jax.tree.map(lambda part: reduction.scatter(part, axes), by_column)
 
         split, count = PartitionSpec(axes), len(table["index"])
@@ -98,7 +101,7 @@ class Tiling:
         return jax.tree.map(lambda result: result[:count], sharded(_pad(table, -count % self.mesh.size)))
 
     def _sweep_block(self, visit: Visit, rows: Table, columns: Table, reduction: Reduction) -> tuple[Any, Any]:
-        row_tiles, column_tiles = self._cut(rows), self._cut(columns)
+        row_tiles, column_tiles = self._split(rows), self._split(columns)
         one_row, one_column = jax.eval_shape(visit, jax.tree.map(lambda x: x[0], Tile(row_tiles, column_tiles)))
 
         def empty(like: PyTree, *stack: int) -> PyTree:
@@ -115,7 +118,7 @@ class Tiling:
         by_columns, by_rows = jax.lax.scan(across, empty(one_column, len(column_tiles["index"])), row_tiles)
         return _join(by_rows, len(rows["index"])), _join(by_columns, len(columns["index"]))
 
-    def _cut(self, table: Table) -> Table:
+    def _split(self, table: Table) -> Table:
         """Equal tiles, with as little padding as can be."""
         count = len(table["index"])
         tiles = -(-count // self.size)
@@ -132,7 +135,7 @@ def _join(tiles: PyTree, count: int) -> PyTree:
 
 
 def masks(count: int, valid: Bool[ArrayLike, " n"] | None, groups: Int[ArrayLike, " n"] | None) -> Table:
-    """The entries that every table has."""
+    """A table with each pair's index, whether it is valid, and its group."""
     index = jnp.arange(count)
     return {
         "index": index,
@@ -163,7 +166,7 @@ def mean_weights(rows: Bool[Array, " n"]) -> Float[Array, " n"]:
 
 
 def with_gradients(value: Float[Array, ""], inputs: Table, gradients: Table) -> Float[Array, ""]:
-    """`value`, whose gradients at `inputs` are the given ones. The compiler drops the work for those nobody uses."""
+    """Attaches precomputed gradients at `inputs` to `value`. The compiler drops the work for unused ones."""
     return _attach(value, inputs, {name: gradients[name].astype(x.dtype) for name, x in inputs.items()})
 
 

@@ -13,7 +13,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
 from lit_jax import sharding
-from lit_jax.config import Config
+from lit_jax.config import Config, checks
 from lit_jax.evaluation.scores import is_headline, label
 from lit_jax.runtime import hosts
 from lit_jax.training import precompute, run
@@ -38,7 +38,7 @@ def sweep(config: Config, workdir: Path, mesh: Mesh | None = None, *, accept_cha
         data = trial.config.data
         if not (data.eval or data.eval_share or data.zero_shot or trial.config.eval.tasks):
             raise InputError("A sweep compares scores. Set --config.data.eval or --config.data.zero_shot.")
-        configs.check_towers(trial.config)
+        checks.check_towers(trial.config)
         microbatches(trial.config, mesh or sharding.make_mesh())
         workdirs.check(trial.workdir, trial.config, {}, accept_changes)
 

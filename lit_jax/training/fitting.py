@@ -16,7 +16,8 @@ from input_pipeline.batches import Batch, Inputs
 from input_pipeline.errors import InputError
 from input_pipeline.text.packing import PackedText
 from lit_jax import formats, sharding
-from lit_jax.config import Config, as_planned
+from lit_jax.config import Config
+from lit_jax.config.checks import as_planned
 from lit_jax.models import two_tower
 from lit_jax.planning import cost, hardware
 from lit_jax.planning.hardware import GIB

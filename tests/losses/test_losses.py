@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from lit_jax import losses
-from tests import dense, toys
+from lit_jax.losses import reference
+from tests import toys
 
 OURS = {
     "softmax": losses.softmax_loss,
@@ -43,7 +44,7 @@ def call(kind, function, x, split, masks, **keywords):
 
 @functools.cache
 def formula(kind):
-    return jax.jit(jax.value_and_grad(functools.partial(call, kind, getattr(dense, kind.split()[0]))))
+    return jax.jit(jax.value_and_grad(functools.partial(call, kind, getattr(reference, kind.split()[0]))))
 
 
 @pytest.mark.parametrize("devices", [1, 8])
@@ -82,7 +83,7 @@ def test_per_device_loss_is_the_mean_of_each_devices_own():
     x, *_ = problem(2, count=32)
 
     def blocks(image, text):
-        own = functools.partial(dense.softmax, scale=10.0, valid=np.ones(4, bool), groups=np.arange(4))
+        own = functools.partial(reference.softmax, scale=10.0, valid=np.ones(4, bool), groups=np.arange(4))
         return jax.vmap(own)(image.reshape(8, 4, -1), text.reshape(8, 4, -1)).mean()
 
     ours = functools.partial(losses.softmax_loss, scale=10.0, mesh=toys.mesh(8), per_device=True)

@@ -9,12 +9,13 @@ import numpy as np
 from input_pipeline.batches import batches
 from input_pipeline.text import packing
 from lit_jax import formats, sharding
+from lit_jax.losses import reference
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute, Dropout
 from lit_jax.runtime import hosts
 from lit_jax.training import data, initial_model, locked_towers, precompute
 from lit_jax.training.step import Frozen, Trainer
-from tests import dense, toys
+from tests import toys
 
 
 class Setup:
@@ -63,7 +64,7 @@ class Setup:
         if self.teacher:
             taught = jax.jit(lambda: embed(self.teacher, batch.teacher.image, Dropout(), {}))()
             rest = [*map(np.float64, taught), loss.teacher_weight]
-        formula = functools.partial(getattr(dense, config.loss.name), valid=batch.valid, groups=batch.group)
+        formula = functools.partial(getattr(reference, config.loss.name), valid=batch.valid, groups=batch.group)
         with jax.enable_x64():
             value, slopes = jax.jit(jax.value_and_grad(lambda x: formula(*x, *rest)))(list(map(np.float64, outputs)))
         return {"loss": np.asarray(value), **backward([np.asarray(gradient, np.float32) for gradient in slopes])[0]}

@@ -1,4 +1,4 @@
-"""The sigmoid loss, which needs no normaliser and so takes one sweep."""
+"""The contrastive losses with one-hot targets: softmax (CLIP, LiT) and sigmoid (SigLIP)."""
 
 import functools
 
@@ -8,15 +8,34 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from lit_jax.losses import tiled
-from lit_jax.losses.tiled import Table, Tile, Tiling
+from lit_jax.losses.cross_entropy import cross_entropy
+from lit_jax.losses.tiled import Embeddings, Scalar, Table, Tile, Tiling
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "per_device", "tile"))
+def softmax_loss(
+    image: Embeddings,
+    text: Embeddings,
+    scale: Scalar,
+    *,
+    valid: Bool[ArrayLike, " n"] | None = None,
+    groups: Int[ArrayLike, " n"] | None = None,
+    mesh: Mesh | None = None,
+    per_device: bool = False,
+    tile: int = tiled.TILE,
+) -> Float[Array, ""]:
+    """The mean of the two cross-entropies of s·S against the identity (CLIP; LiT, Zhai et al., 2022)."""
+    table = tiled.masks(len(image), valid, groups)
+    table["hard"] = tiled.mean_weights(table["valid"])
+    return cross_entropy(image, text, scale, table, None, Tiling(mesh, per_device, tile))
 
 
 @functools.partial(jax.jit, static_argnames=("mesh", "per_device", "tile"))
 def sigmoid_loss(
-    image: Float[Array, "n d"],
-    text: Float[Array, "n d"],
-    scale: Float[ArrayLike, ""],
-    bias: Float[ArrayLike, ""],
+    image: Embeddings,
+    text: Embeddings,
+    scale: Scalar,
+    bias: Scalar,
     *,
     valid: Bool[ArrayLike, " n"] | None = None,
     groups: Int[ArrayLike, " n"] | None = None,

@@ -1,0 +1,198 @@
+"""Every field of the config, with its type, its default and its range."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import ml_collections
+import pydantic
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+Share = Annotated[float, Field(ge=0, le=1)]
+SomeShare = Annotated[float, Field(gt=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+Head = Literal["none", "linear", "mlp"]
+Format = Literal[
+    "csv", "tsv", "jsonl", "parquet", "webdataset", "tfrecord", "array_record", "tfds", "coco", "folder", "npy"
+]
+Size = Literal["Ti", "S", "M", "B", "L", "So400m", "H", "g"]
+
+
+@dataclass(frozen=True)
+class ImageConfig:
+    init: str | None = None  # a hub id, a folder or an .npz
+    size: Annotated[int, Field(gt=0, le=4096)] | None = None  # None: the pretrained tower's own, or 224
+    resize: Literal["squash", "crop", "pad"] | None = None  # None: the pretrained tower's own, or squash
+    pooling: Literal["first", "mean"] | None = None
+    head: Head = "none"
+    # A random tower (u) has this architecture or, with no variant, that of `init`.
+    family: Literal["vit", "clip"] = "vit"
+    variant: Annotated[str, Field(pattern=r"^(Ti|S|M|B|L|So400m|H|g)/[1-9]\d*$")] | None = None
+    depth: NonNegativeInt | None = None
+    # A pretrained tower that trains (U) can be held back.
+    unlock_step: NonNegativeInt = 0
+    trained_blocks: PositiveInt | None = None  # only the last so many, and the final norm
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    init: str | None = None
+    max_tokens: Annotated[int, Field(gt=0, le=2048)] | None = None  # None: a lit_jax model's own, or 64
+    prefix: str | None = None  # put before each text, such as `query: `. None: what the model's files ask for.
+    end_token: bool = True  # LiT's BERT has no [SEP]
+    pooling: Literal["first", "last", "mean"] | None = None
+    head: Head = "linear"
+    dropout: BelowOne = 0.0
+    random_windows: bool = False  # of captions past max_tokens, in training
+    # A random tower (u) has this architecture and vocabulary or, where they are None, those of `init`.
+    family: Literal["plain", "clip", "bert"] = "plain"
+    variant: Size | None = None
+    depth: NonNegativeInt | None = None
+    tokenizer: str | None = None  # a file, folder or hub id; `wordpiece` or `sentencepiece` learns one
+    vocab_size: PositiveInt = 32_000  # the most that a learned vocabulary has
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    name: Literal["softmax", "sigmoid", "psd", "distill"] = "softmax"
+    initial_scale: Positive = 10.0
+    max_scale: Positive | None = 100.0
+    mask_groups: bool = True  # rows of one group are not each other's negatives
+    per_device: bool = False
+    initial_bias: float = -10.0  # sigmoid
+    # psd
+    targets: Literal["swapped", "column", "forward"] = "swapped"
+    teacher_temperature: Positive = 0.1
+    split: Literal["dynamic", "static"] = "dynamic"
+    alpha_schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
+    alpha_start: Share = 0.8
+    alpha_end: Share = 0.2
+    # distill
+    teacher: str | None = None
+    teacher_weight: NotNegative = 1.0
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw", "adafactor"] = "adamw"
+    learning_rate: NotNegative = 1e-3  # the heads', and that of any group below that is None
+    image_rate: NotNegative | None = None
+    text_rate: NotNegative | None = None
+    scale_rate: NotNegative | None = None  # the log scale and the sigmoid loss's bias
+    weight_decay: NotNegative = 0.05  # multiplied by the rate, as in optax and PyTorch but not big_vision
+    warmup_steps: NonNegativeInt | None = None  # None: a tenth of the run. Never more than half of it.
+    clip_norm: Positive | None = 1.0
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.999
+    epsilon: Positive = 1e-8
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    min_crop_area: SomeShare | None = None  # turns on the random resized crop
+    flip: bool = False
+    randaugment_ops: NonNegativeInt = 0
+    randaugment_magnitude: Annotated[float, Field(ge=0, le=10)] = 10.0
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: str | None = None  # a source, or several joined by ::
+    weights: tuple[Positive, ...] = ()  # each source's part of the batches. With none, they count as one source.
+    alternate: bool = False  # with weights: each batch comes whole from one source, as in LiT
+    eval: str | None = None
+    eval_share: BelowOne = 0.0  # of the training groups, held out in place of data.eval
+    zero_shot: str | None = None
+    templates: Annotated[tuple[Annotated[str, Field(pattern=r"\{\}")], ...], Field(min_length=1)] | None = None
+    format: Format | None = None
+    split: str | None = None  # of data.train, where it has several. None: the training split.
+    image_folder: str | None = None  # where a table's images are, if not beside it
+    image_column: str | None = None
+    caption_column: str | None = None
+    group_column: str | None = None
+    id_column: str | None = None  # what --mode=encode calls a row
+    language_column: str | None = None  # retrieval is then also scored within each language
+    yfcc: Literal["sample", "joint"] | None = None  # reads title, description and tags: one of them, or a loss each
+    exclude: str | None = None  # a table of images to leave out, such as --mode=dedup writes
+    max_unreadable: Share = 0.05
+    epoch: Literal["pairs", "pictures"] = "pairs"  # what an epoch visits once
+    share: SomeShare = 1.0  # of the training images
+    shuffled_captions: Share = 0.0  # noise, for studies
+    store: str | None = None  # None: WORKDIR/store where a store can serve; `off`: never
+    store_dtype: Literal["float16", "float32"] = "float16"
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    tasks: tuple[str, ...] = ()  # named benchmarks: `cifar10`, or `imagenet_a=FOLDER`
+    data_dir: str | None = None  # where their data is. None: TFDS's own folder.
+    prompts: str | None = None  # the folder of CLIP_benchmark's JSON files. None: that of the installed package.
+    language: str = "en"  # of the named tasks' prompts
+    class_names: str | None = None  # a file of names for the classes of data.zero_shot
+    templates: str | None = None  # a file of templates, one a line
+    probe_train: str | None = None  # labelled images that the probes fit on. They are scored on data.zero_shot.
+    few_shot: tuple[PositiveInt, ...] = ()  # examples a class, for LiT's ridge regression
+    linear_probe: bool = False
+
+
+@dataclass(frozen=True)
+class DedupConfig:
+    threshold: SomeShare = 0.9  # the cosine from which two images count as one
+
+
+@dataclass(frozen=True)
+class SweepConfig:
+    variants: tuple[dict[str, Any], ...] = ()  # each has a "name", and fields to change, such as "loss.name"
+    seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0, 1, 2)
+
+
+@pydantic.with_config(extra="forbid", allow_inf_nan=False)
+@dataclass(frozen=True)
+class Config:
+    seed: Seed = 0
+    steps: PositiveInt | None = None  # or epochs
+    epochs: Positive | None = None
+    batch_size: Annotated[int, Field(ge=2)] = 256
+    microbatch_size: PositiveInt | Literal["auto"] | None = None  # auto: compiles ever smaller ones until one fits
+    fsdp: PositiveInt = 1  # the most devices that share one copy of the weights and the optimizer's state
+    locking: Annotated[str, Field(pattern=r"^[LUu]{2}$")] = "LU"
+    init: str | None = None  # a finished model, whose towers, heads and scale stand in for the fields that make them
+    embed_dim: PositiveInt | None = None  # None: the width of a tower without a head, or else the image tower's
+    head_bias: bool = False
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    kernels: str = "auto"  # auto: the fastest that proves correct on this device. Or `plain`, or a kernel's name.
+    remat: bool = False
+    scan_layers: bool = False  # a loop over the blocks, which compiles sooner
+    profile_step: PositiveInt | None = None  # traces five steps from this one, into WORKDIR/profile
+    log_every: PositiveInt = 10
+    eval_every: PositiveInt | None = None  # besides the start and the end
+    checkpoint_every: PositiveInt = 500
+    checkpoint_minutes: Positive | None = 15.0  # the longest between two checkpoints
+    keep_checkpoints: PositiveInt = 2  # besides the best
+    best_score: str | None = None  # None: the mean of both R@1, or else the first score
+    final_model: Literal["last", "best"] = "last"
+    max_skipped_steps: PositiveInt = 10  # non-finite ones in a row
+    least_aligned: NonNegativeInt | None = None  # pairs to list. None: 1,000 if the run saw every example.
+    searches: tuple[str, ...] = ()  # tried on data.eval after training
+    image: ImageConfig = field(default_factory=ImageConfig)
+    text: TextConfig = field(default_factory=TextConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    dedup: DedupConfig = field(default_factory=DedupConfig)
+    sweep: SweepConfig = field(default_factory=SweepConfig)
+
+
+def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
+    """Dotted name -> value."""
+    flat: dict[str, Any] = {}
+    for name, value in (vars(config) if dataclasses.is_dataclass(config) else config).items():
+        section = dataclasses.is_dataclass(value) or isinstance(value, Mapping | ml_collections.ConfigDict)
+        flat |= flatten(value, f"{prefix}{name}.") if section else {prefix + name: value}
+    return flat
