@@ -1,32 +1,39 @@
-"""Attention, by the kernel that suits the shape and the device."""
+"""Attention, in plain operations or by a fused kernel that has proved itself on the device."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float
 
 from lit_jax.models.layers import Compute
+from lit_jax.runtime.fused_attention import Heads, Mask
+from lit_jax.runtime.kernels import Case, Kernels
 
-Heads = Float[Array, "rows length heads head_width"]
 ByHead = Float[Array, "rows heads length head_width"]
 Logits = Float[Array, "rows heads length length"]
-Mask = Bool[Array, "rows length length"]
 Bias = Float[Array, "1 heads length length"]
-
-LONG = 128  # tokens, from which cuDNN's kernel pays: it wins on a ViT's 197 and loses on a caption's 16
 
 
 def attend(
     query: Heads, key: Heads, value: Heads, mask: Mask | None, bias: Bias | None, scale: float, compute: Compute
 ) -> Heads:
-    _, length, _, width = query.shape
-    if compute.cudnn and mask is None and bias is None and length >= LONG and width % 8 == 0 and width <= 128:
-        return _cudnn_unless_differentiated(query, key, value, scale)
-    return _plain(query, key, value, mask, bias, scale)
+    """softmax(scale * query @ key.T + bias) @ value, over the keys that `mask` allows."""
+    if compute.kernels.setting == "plain" or bias is not None:
+        return plain(query, key, value, mask, scale, bias)
+    chosen = functools.partial(_by_the_chosen_kernel, compute.kernels, scale)
+    mesh = jax.typeof(query).sharding.mesh
+    if mesh.size > 1 and not mesh.manual_axes:  # XLA cannot split a fused kernel between devices by itself
+        rows = PartitionSpec(mesh.axis_names)
+        chosen = jax.shard_map(chosen, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    return chosen(query, key, value, mask)
 
 
-def _plain(query: Heads, key: Heads, value: Heads, mask: Mask | None, bias: Bias | None, scale: float) -> Heads:
+def plain(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: float, bias: Bias | None = None) -> Heads:
+    """The kernel that runs everywhere, and against which the others are checked."""
     query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
     logits = scale * _logits(query, key)
     if bias is not None:
@@ -44,16 +51,25 @@ def _logits(query: ByHead, key: ByHead) -> Logits:
 @_logits.defjvp
 def _in_the_inputs_dtype(inputs: tuple[ByHead, ByHead], tangents: tuple[ByHead, ByHead]) -> tuple[Logits, Logits]:
     """As in fused kernels. JAX's own rule would keep float32 copies of both inputs, and multiply in float32."""
-    _, gradient = jax.jvp(functools.partial(jnp.einsum, "rhqd,rhkd->rhqk"), inputs, tangents)
-    return _logits(*inputs), gradient.astype(jnp.float32)
+    with Compute(inputs[0].dtype).products():  # JAX may call this rule after the tower's own context has ended
+        _, tangent = jax.jvp(functools.partial(jnp.einsum, "rhqd,rhkd->rhqk"), inputs, tangents)
+        return _logits(*inputs), tangent.astype(jnp.float32)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _cudnn_unless_differentiated(query: Heads, key: Heads, value: Heads, scale: float) -> Heads:
-    """cuDNN's backward pass refuses some lengths, so it serves only locked towers and inference."""
-    return jax.nn.dot_product_attention(query, key, value, scale=scale, implementation="cudnn")
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _by_the_chosen_kernel(
+    kernels: Kernels, scale: float, query: Heads, key: Heads, value: Heads, mask: Mask | None
+) -> Heads:
+    """The fastest forward pass need not have the fastest gradient, so each use has a choice of its own."""
+    case = Case(*query.shape, query.dtype.name, mask is not None, gradient=False)
+    return kernels.choose(case, plain)(query, key, value, mask, scale)
 
 
-@_cudnn_unless_differentiated.defjvp
-def _differentiated(scale: float, inputs: tuple[Heads, ...], tangents: tuple[Heads, ...]) -> tuple[Heads, Heads]:
-    return jax.jvp(lambda query, key, value: _plain(query, key, value, None, None, scale), inputs, tangents)
+def _forward(
+    kernels: Kernels, scale: float, query: Heads, key: Heads, value: Heads, mask: Mask | None
+) -> tuple[Heads, Callable[..., Any]]:
+    kernel = kernels.choose(Case(*query.shape, query.dtype.name, mask is not None, gradient=True), plain)
+    return jax.vjp(lambda *heads: kernel(*heads, mask, scale), query, key, value)
+
+
+_by_the_chosen_kernel.defvjp(_forward, lambda kernels, scale, backward, gradient: (*backward(gradient), None))

@@ -4,12 +4,17 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Key
+
+from input_pipeline.errors import InputError
+from lit_jax.runtime.fused_attention import has_bfloat16
+from lit_jax.runtime.kernels import Kernels
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 
@@ -34,20 +39,44 @@ def activate(name: Activation, x: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Compute:
-    """How to run a model, as opposed to what it is."""
+    """How to run a model, as opposed to what it is. The default is float32 and plain operations, on any device."""
 
-    dtype: Any = jnp.float32
+    dtype: Any = jnp.float32  # of the inputs of the dense layers' products
     remat: bool = False
     scan: bool = False  # over the blocks
-    cudnn: bool = False
+    kernels: Kernels = dataclasses.field(default_factory=Kernels)
 
     @classmethod
-    def choose(cls, precision: str = "auto", remat: bool = False, scan: bool = False, device: Any = None) -> "Compute":
+    def choose(
+        cls,
+        precision: str = "auto",
+        remat: bool = False,
+        scan: bool = False,
+        device: Any = None,
+        *,
+        kernels: str = "auto",
+        workdir: Path | None = None,
+    ) -> "Compute":
+        """The way to run on a device.
+
+        Args:
+            precision: float32, bfloat16, or auto: bfloat16 on accelerators that have units for it.
+            remat: whether the backward pass recomputes each block's activations.
+            scan: whether the blocks are compiled as one loop.
+            device: by default this host's first.
+            kernels: auto, plain or a kernel's name.
+            workdir: a run's folder. It records the kernels chosen, and a resumed run takes the same.
+
+        Raises:
+            InputError: for an unknown precision or kernel.
+        """
+        if precision not in ("auto", "float32", "bfloat16"):
+            raise InputError(f"There is no precision {precision!r}. Choose auto, float32 or bfloat16.")
         device = device or jax.local_devices()[0]
         if precision == "auto":
-            precision = "float32" if device.platform == "cpu" else "bfloat16"
-        ampere = "NVIDIA" in device.device_kind and float(getattr(device, "compute_capability", 0)) >= 8
-        return cls(jnp.dtype(precision), remat, scan, cudnn=ampere and precision == "bfloat16")
+            precision = "bfloat16" if has_bfloat16(device) else "float32"
+        dtype = jnp.dtype(precision)
+        return cls(dtype, remat, scan, Kernels.on(device, dtype, kernels, workdir))
 
     def products(self) -> AbstractContextManager[Any]:
         """Within this, float32 means float32. Accelerators would otherwise round the inputs of matrix products."""

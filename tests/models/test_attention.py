@@ -34,18 +34,3 @@ def test_an_activation_in_bfloat16_keeps_only_its_input_and_has_float32s_gradien
     assert [kept.dtype for kept, _ in saved_residuals(lambda x: activate(name, x), x)] == [jnp.bfloat16]
     got, wanted = (jax.grad(lambda x: activate(name, x).sum())(x.astype(dtype)) for dtype in (x.dtype, jnp.float32))
     np.testing.assert_allclose(np.float32(got), wanted, rtol=2**-7, atol=1e-6)
-
-
-def test_cudnn_serves_long_rows_but_never_a_gradient(monkeypatch):
-    def stand_in(query, *_, implementation, scale):
-        assert implementation == "cudnn"
-        return jnp.full_like(query, 7)
-
-    def total(inputs, cudnn):
-        return attention.attend(*inputs, None, None, 0.4, Compute(cudnn=cudnn)).mean()
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    long, short = heads(attention.LONG, jnp.float32), heads(16, jnp.float32)
-    assert total(long, True) == pytest.approx(7) and total(short, True) == total(short, False)
-    got, wanted = (jax.device_get(jax.value_and_grad(total)(long, cudnn)) for cudnn in (True, False))
-    np.testing.assert_equal(got, wanted)

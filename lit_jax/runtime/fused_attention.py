@@ -1,0 +1,81 @@
+"""The fused attention kernels that JAX ships. `kernels.py` decides whether one is used."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+Heads = Float[Array, "rows length heads head_width"]
+Mask = Bool[Array, "rows length length"]  # True where a query may attend to a key
+Attention = Callable[[Heads, Heads, Heads, Mask | None, float], Heads]  # (query, key, value, mask, scale)
+
+
+class Kernel(NamedTuple):
+    """A candidate for the plain attention's place."""
+
+    suits: Callable[[Any, np.dtype], bool]  # True if it is worth trying on this device, in this dtype
+    forward: Attention
+    differentiable: Attention
+    takes_masks: bool = True
+
+
+def has_bfloat16(device: Any) -> bool:
+    """True for an accelerator with bfloat16 matrix units. NVIDIA's have them from Ampere on: a T4 has none."""
+    capability = getattr(device, "compute_capability", "")  # "7.5" for a T4, and "gfx942" for one of AMD's
+    return device.platform != "cpu" and not (capability[:1].isdigit() and float(capability) < 8)
+
+
+def cudnn(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: float, **lengths: Any) -> Heads:
+    """cuDNN's flash attention."""
+    by_head = None if mask is None else mask[:, None]
+    return jax.nn.dot_product_attention(query, key, value, mask=by_head, scale=scale, implementation="cudnn", **lengths)
+
+
+def cudnn_at_even_length(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: float) -> Heads:
+    """cuDNN's backward pass refuses odd lengths, such as 77 and 197. They get a token that it is told to ignore."""
+    rows, length, _, _ = query.shape
+    if length % 2 == 0:
+        return cudnn(query, key, value, mask, scale)
+    query, key, value = (_pad(x, 1) for x in (query, key, value))
+    mask = None if mask is None else jnp.pad(mask, [(0, 0), (0, 1), (0, 1)])
+    true = jnp.full(rows, length, jnp.int32)
+    return cudnn(query, key, value, mask, scale, query_seq_lengths=true, key_value_seq_lengths=true)[:, :length]
+
+
+def splash(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: float, interpret: bool = False) -> Heads:
+    """Splash attention, for TPUs. Rows are padded to whole blocks, and the padding is a segment of its own."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as library
+
+    _, length, heads, _ = query.shape
+    padded = length + -length % 128
+    block = next(size for size in (512, 384, 256, 128) if padded % size == 0)
+    kernel = library.make_splash_mha_single_device(
+        library.MultiHeadMask([library.FullMask((padded, padded))] * heads),
+        block_sizes=library.BlockSizes(block, block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True),
+        interpret=interpret,
+    )
+    is_padding = (jnp.arange(padded) >= length).astype(jnp.int32)
+    segments = library.SegmentIds(is_padding, is_padding)
+    by_head = (_pad(x, padded - length).swapaxes(1, 2) for x in (query * scale, key, value))
+    return jax.vmap(lambda *row: kernel(*row, segments))(*by_head).swapaxes(1, 2)[:, :length]
+
+
+def _pad(x: Heads, tokens: int) -> Heads:
+    return jnp.pad(x, [(0, 0), (0, tokens), (0, 0), (0, 0)])
+
+
+def _cudnn_suits(device: Any, dtype: np.dtype) -> bool:
+    return dtype == jnp.bfloat16 and "cuda" in device.client.platform_version and has_bfloat16(device)
+
+
+def _splash_suits(device: Any, dtype: np.dtype) -> bool:
+    return dtype == jnp.bfloat16 and device.platform == "tpu"
+
+
+KERNELS = {
+    "cudnn": Kernel(_cudnn_suits, cudnn, cudnn_at_even_length),
+    "splash": Kernel(_splash_suits, splash, splash, takes_masks=False),
+}

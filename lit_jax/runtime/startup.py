@@ -1,0 +1,22 @@
+"""Settings of the whole process. Programs make them at their start; the library never does."""
+
+import os
+
+from input_pipeline.io import files
+from lit_jax.runtime.allocator import keep_freed_memory
+
+GPU_MEMORY_SHARE = "0.9"  # JAX's own is 0.75. The rest is for CUDA's context, NCCL and the compiled programs.
+
+
+def prepare_process(compile_cache: bool = True) -> None:
+    """Sets up the allocator, JAX's share of a GPU's memory and the compile cache, except where the user has.
+
+    Call it before JAX first uses a device. It starts no backend, so hosts can still connect afterwards.
+    """
+    keep_freed_memory()
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # the older name, which JAX refuses beside the newer
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", GPU_MEMORY_SHARE)
+    import jax
+
+    if compile_cache and jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_folder("xla")))
