@@ -1,55 +1,45 @@
 import dataclasses
-import itertools
 
 import jax
 import numpy as np
 import pytest
 
-from input_pipeline.batches import Batch, Inputs
-from input_pipeline.text.packing import PackedText
 from lit_jax import config as configs
 from lit_jax import formats
 from lit_jax.models import sizes, two_tower
 from lit_jax.modes import sweep
-from lit_jax.training import data, initial_model, locked_towers, run
-from lit_jax.training.step import Frozen, Trainer
+from lit_jax.training import build, run
 from tests import toys
-
-
-def zeros(shapes):
-    return {name: np.broadcast_to(np.float32(0), like.shape) for name, like in shapes.items()}
 
 
 @pytest.fixture
 def no_downloads(monkeypatch):
-    """Towers of the recipes' sizes, whose weights take no memory."""
+    """Towers of the recipes' sizes, without weights."""
     toy = toys.model()
     toy = dataclasses.replace(
         toy, spec=dataclasses.replace(toy.spec, text=dataclasses.replace(toy.spec.text, positions=77))
     )
-    toy.weights["text.positions"] = np.zeros((77, 16), np.float32)
 
-    def image(name):
+    def image(name, weights):
         spec = sizes.image_tower("vit", "S/14" if "dinov2" in name else "B/16", 224)
         preprocessing = dataclasses.replace(toy.preprocessing, size=224)
-        return formats.ImageTower(spec, zeros(two_tower.part_shapes("image", spec)), preprocessing)
+        return formats.ImageTower(spec, {}, preprocessing)
 
-    def text(name):
+    def text(name, weights):
         spec = sizes.text_tower("bert", "S" if "MiniLM" in name else "B", 30_522, 512)
-        return formats.TextTower(spec, zeros(two_tower.part_shapes("text", spec)), toy.tokenizer)
+        return formats.TextTower(spec, {}, toy.tokenizer)
 
     monkeypatch.setattr(formats, "load_image_tower", image)
     monkeypatch.setattr(formats, "load_text_tower", text)
     monkeypatch.setattr(formats, "load_vocabulary", lambda name: toy.tokenizer.vocabulary)
-    monkeypatch.setattr(formats, "load_model", lambda name: toy)
-    monkeypatch.setattr(initial_model, "_random", lambda part, spec, seed: zeros(two_tower.part_shapes(part, spec)))
+    monkeypatch.setattr(formats, "load_model", lambda name, weights: toy)
 
 
 @pytest.mark.parametrize("name", configs.shipped_recipes())
 def test_every_recipe_and_variant_builds_its_model_and_traces_its_step(toy, tmp_path, no_downloads, monkeypatch, name):
     one_source = {"data.weights": (), "data.yfcc": None, "data.alternate": False}
     recipe = configs.build(configs.recipe(name), {"data.train": str(toy.table), "sweep.seeds": [0], **one_source})
-    pairs, seen = data.open_data(recipe).train, set()
+    seen = set()
     if recipe.sweep.variants:  # their bases are traced at full depth
         for size, encoder in sizes.SIZES.items():
             monkeypatch.setitem(sizes.SIZES, size, dataclasses.replace(encoder, depth=1))
@@ -57,19 +47,11 @@ def test_every_recipe_and_variant_builds_its_model_and_traces_its_step(toy, tmp_
         if (program := (config.locking, config.loss.name, config.loss.targets, config.loss.split)) in seen:
             continue
         seen.add(program)
-        model = initial_model.assemble(config, pairs)
-        trained, locked = locked_towers.split(config, model.spec, model.weights)
-        trainer, size = Trainer(config, 100, toys.mesh(8), model.spec), model.preprocessing.size
-
-        def rows(*shape, dtype=np.int32, count=config.batch_size):
-            return jax.ShapeDtypeStruct((count, *shape), dtype)
-
-        tokens = rows(model.tokenizer.framing.max_tokens)
-        inputs = Inputs(rows(size, size, 3, dtype=np.uint8), PackedText(tokens, tokens, rows(), rows()))
-        batch = Batch(inputs, None, rows(dtype=bool), *itertools.repeat(rows(), 3))
-        state = jax.eval_shape(trainer.fresh_state, np.uint32(0), trained)
-        after, metrics = jax.eval_shape(trainer.train_step, state, Frozen(locked, {}), batch)
-        assert after == state and ("alpha" in metrics) == (config.loss.name == "psd")
+        step = build.abstract_step(config, toys.mesh(8))
+        state, (after, metrics) = step.arguments[0], step.traced.out_info
+        assert jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state) and ("alpha" in metrics) == (
+            config.loss.name == "psd"
+        )
 
 
 def test_the_clip_recipe_has_as_many_weights_as_open_clips_vit_b_32():

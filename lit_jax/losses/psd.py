@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, Real
 
 from lit_jax.losses import tiled
 from lit_jax.losses.cross_entropy import Targets, Teacher, cross_entropy
@@ -80,3 +80,17 @@ def aligned_rows(
     count = jnp.floor(alpha * valid.sum() * (1 + 2.0**-22))
     order = jnp.argsort(jnp.where(valid, lots, jnp.inf))
     return valid & jnp.zeros_like(valid).at[order].set(jnp.arange(len(lots)) < count, unique_indices=True)
+
+
+def dynamic_split(key: Key[Array, ""], step: Int[ArrayLike, ""], alpha: Scalar, valid: Bool[Array, " n"]) -> Array:
+    """The aligned rows, drawn anew for each batch."""
+    return aligned_rows(jax.random.uniform(jax.random.fold_in(key, step), valid.shape), alpha, valid)
+
+
+def static_split(key: Key[Array, ""], epoch: Int[Array, " n"], example: Int[Array, " n"], alpha: Scalar) -> Array:
+    """The aligned rows, from a split of the data set that is drawn anew for each epoch."""
+
+    def lot(epoch: Array, example: Array) -> Array:
+        return jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, epoch), example))
+
+    return jax.vmap(lot)(epoch, example) < alpha

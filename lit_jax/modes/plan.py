@@ -9,40 +9,43 @@ import numpy as np
 from input_pipeline.errors import InputError
 from lit_jax import sharding
 from lit_jax.config import Config
-from lit_jax.planning import cost, hardware
+from lit_jax.planning import abstract_step, cost, hardware
 from lit_jax.planning.hardware import GIB
-from lit_jax.training import fitting
+from lit_jax.training import build, precompute
 
 log = logging.getLogger(__name__)
-
-SETTINGS = ("microbatch_size", "remat", "fsdp")
 
 
 def run(config: Config, topology: str | None = None, images: int | None = None) -> dict[str, str]:
     """Prints the plan and returns its rows. One that does not fit is an error, which names settings that do."""
     devices, chip = hardware.pod(topology) if topology else (jax.devices(), None)
     capacity = chip.memory if chip else hardware.local_memory()
-    step = fitting.AbstractStep(config, sharding.make_mesh(devices, config.fsdp))
+    step = build.abstract_step(config, sharding.make_mesh(devices, config.fsdp))
     log.info("Compiling the step for %d x %s.", len(devices), devices[0].device_kind)
     if config.microbatch_size == "auto":
-        step = fitting.smaller_microbatches(step, capacity) or step
+        step = abstract_step.smaller_microbatches(step, capacity) or step
     rate = chip.flops if chip else hardware.local_flops(step.trainer.compute.dtype)
-    rows = describe(step, capacity, rate, images)
+    rows = describe(config, step, capacity, rate, images)
     print("\n".join(f"{name:<13}{value}" for name, value in rows.items()), flush=True)
     if step.fits(capacity):
         return rows
 
     log.info("Looking for settings that fit.")
-    found = fitting.remedy(step, capacity)
+    found = abstract_step.remedy(step, capacity)
     if found is None:
         raise InputError("It does not fit, with any microbatch size, remat or FSDP. Take more or larger chips.")
-    changed = [name for name in SETTINGS if getattr(found.config, name) != getattr(config, name)]
-    flags = " ".join(f"--config.{name}={getattr(found.config, name)}" for name in changed)
+    before, after = (
+        {"microbatch_size": each.rows, "remat": each.trainer.compute.remat, "fsdp": each.trainer.mesh.shape["fsdp"]}
+        for each in (step, found)
+    )
+    flags = " ".join(f"--config.{name}={value}" for name, value in after.items() if value != before[name])
     raise InputError(f"It does not fit. With {flags} it does, in {found.memory / GIB:.1f} GiB.")
 
 
-def describe(step: fitting.AbstractStep, capacity: float, rate: float, images: int | None) -> dict[str, str]:
-    config, mesh, (state, frozen, batch) = step.config, step.mesh, step.arguments
+def describe(
+    config: Config, step: abstract_step.AbstractStep, capacity: float, rate: float, images: int | None
+) -> dict[str, str]:
+    mesh, (state, frozen, batch) = step.trainer.mesh, step.arguments
     trained, locked = (sum(x.size for x in jax.tree.leaves(weights)) / 1e6 for weights in (state.weights, frozen))
     flops = cost.flops(step.traced.jaxpr, mesh.size)
     seconds = flops / rate
@@ -64,8 +67,8 @@ def describe(step: fitting.AbstractStep, capacity: float, rate: float, images: i
         found = cost.collectives(step.compiled).items()
         listed = ", ".join(f"{calls} {kind} ({size / 2**20:,.0f} MiB)" for kind, (calls, size) in found)
         rows["Collectives"] = listed or "none"
-    if step.stored:
-        row = step.spec.image.width * np.dtype(config.data.store_dtype).itemsize
+    if precompute.obstacle(config.data, config.augment, config.locking) is None:
+        row = step.trainer.spec.image.width * np.dtype(config.data.store_dtype).itemsize
         size = f"{(row + 16) * (images or 1e6) / 1e9:,.1f} GB for {images or 'a million':{',' if images else ''}}"
         rows["Store"] = f"{size} pictures, read at up to {row * config.batch_size / seconds / 1e6:,.0f} MB/s in all"
     else:

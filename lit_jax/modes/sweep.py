@@ -18,7 +18,7 @@ from lit_jax.evaluation.scores import is_headline, label
 from lit_jax.runtime import hosts
 from lit_jax.training import precompute, run
 from lit_jax.training import workdir as workdirs
-from lit_jax.training.step import microbatches
+from lit_jax.training.gradient_cache import count_microbatches
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def sweep(config: Config, workdir: Path, mesh: Mesh | None = None, *, accept_cha
         if not (data.eval or data.eval_share or data.zero_shot or trial.config.eval.tasks):
             raise InputError("A sweep compares scores. Set --config.data.eval or --config.data.zero_shot.")
         checks.check_towers(trial.config)
-        microbatches(trial.config, mesh or sharding.make_mesh())
+        count_microbatches(trial.config.batch_size, trial.config.microbatch_size, (mesh or sharding.make_mesh()).size)
         workdirs.check(trial.workdir, trial.config, {}, accept_changes)
 
     table: Table = {trial.variant: {} for trial in planned}
@@ -95,7 +95,7 @@ def _folder(name: str) -> str:
 
 def _store(config: Config, workdir: Path) -> str | None:
     """Trials with the same locked tower share a store."""
-    if precompute.obstacle(config):
+    if precompute.obstacle(config.data, config.augment, config.locking):
         return "off" if config.data.store == "off" else None
     image = config.image
     tower = (config.init, image.init, image.size, image.resize, image.pooling, config.data.store_dtype)

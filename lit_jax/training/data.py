@@ -1,28 +1,23 @@
 """A config's sources, opened and checked before any long work."""
 
 import dataclasses
-import math
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Bool, Int
 
 from input_pipeline import sources
 from input_pipeline.augment import Augmentation
-from input_pipeline.batches import Feed, LiveImages, Plan, StoredImages, Texts
+from input_pipeline.batches import Plan
 from input_pipeline.dataset import ImageSet, Pairs
 from input_pipeline.embeddings import external
-from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.sampler import MixtureSampler, Sampler
 from input_pipeline.sources import mixture
 from input_pipeline.text import yfcc
-from lit_jax.config import Config
+from lit_jax.config import Config, DataConfig
 from lit_jax.evaluation.tasks import Tasks, open_tasks
-from lit_jax.formats import Bundle
-from lit_jax.training.step import microbatches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +64,7 @@ def open_data(config: Config) -> Data:
     if data.shuffled_captions:
         train, shuffled = train.with_noise(data.shuffled_captions, config.seed)
     train.images.identities  # noqa: B018  (finds missing files now)
-    return Data(train, open_tasks(config, held_out), shuffled)
+    return Data(train, open_tasks(config.data, config.eval, held_out), shuffled)
 
 
 def _check_external(config: Config) -> None:
@@ -92,51 +87,26 @@ def _check_external(config: Config) -> None:
         raise InputError(f"{names[0]} needs pictures, but {data.train} holds embeddings. Do without it.")
 
 
-def make_sampler(config: Config, pairs: Pairs) -> Sampler | MixtureSampler:
-    data = config.data
-    settings = (
-        config.batch_size,
-        config.seed,
-        data.epoch == "pictures" or bool(data.yfcc),
-        getattr(pairs.images, "streamed", False),
-    )
+def make_plan(data: DataConfig, pairs: Pairs, batch_size: int, seed: int, microbatches: int) -> Plan:
+    """Which pairs make each step, and which of them are this host's. `microbatches` counts those of all devices."""
+    by_image = data.epoch == "pictures" or bool(data.yfcc)
+    settings = (batch_size, seed, by_image, getattr(pairs.images, "streamed", False))
+    sampler: Sampler | MixtureSampler
     if pairs.source is None or not data.weights:
-        return Sampler(pairs.image, *settings)
-    images = np.split(pairs.image, np.searchsorted(pairs.source, range(1, len(data.weights))))
-    for name, image in zip(mixture.split(str(data.train)), images, strict=True):
-        if not len(image):
-            raise InputError(f"No pair of {name} is left to train on. Take it out of data.train and data.weights.")
-    return MixtureSampler(images, data.weights, *settings, data.alternate)
-
-
-def make_plan(config: Config, pairs: Pairs, mesh: Mesh) -> Plan:
-    order = make_sampler(config, pairs)
-    if config.batch_size > order.examples:
-        examples = "pictures" if config.data.yfcc else config.data.epoch
+        sampler = Sampler(pairs.image, *settings)
+    else:
+        by_source = np.split(pairs.image, np.searchsorted(pairs.source, range(1, len(data.weights))))
+        for name, image in zip(mixture.split(str(data.train)), by_source, strict=True):
+            if not len(image):
+                raise InputError(f"No pair of {name} is left to train on. Take it out of data.train and data.weights.")
+        sampler = MixtureSampler(by_source, data.weights, *settings, data.alternate)
+    if batch_size > sampler.examples:
         raise InputError(
-            f"batch_size={config.batch_size} is larger than the {order.examples:,} {examples} of "
-            f"{config.data.train}. Lower it with --config.batch_size."
+            f"batch_size={batch_size} is larger than the {sampler.examples:,} {'pictures' if by_image else 'pairs'} of "
+            f"{data.train}. Lower it with --config.batch_size."
         )
-    if config.loss.mask_groups and np.ptp(pairs.group) == 0:
-        raise InputError(f"All pairs of {config.data.train} are of one picture or group, so none has a negative.")
-    parts = mesh.size * microbatches(config, mesh)
-    return Plan(pairs, order, parts, jax.process_index(), jax.process_count(), config.data.yfcc == "joint")
-
-
-def count_steps(config: Config, plan: Plan) -> int:
-    if not (config.steps or config.epochs):
-        raise InputError("Say how long to train, with --config.steps or --config.epochs.")
-    steps = config.steps or math.ceil((config.epochs or 0) * plan.sampler.examples / config.batch_size)
-    if config.image.unlock_step >= steps:
-        raise InputError(f"image.unlock_step={config.image.unlock_step} is never reached in {steps} steps.")
-    return steps
+    return Plan(pairs, sampler, microbatches, jax.process_index(), jax.process_count(), data.yfcc == "joint")
 
 
 def augmentation(config: Config) -> Augmentation:
     return Augmentation(**dataclasses.asdict(config.augment))
-
-
-def make_feed(config: Config, plan: Plan, model: Bundle, store: Store | None) -> Feed:
-    store = external.store_of(plan.pairs.images) or store
-    images = LiveImages(model.preprocessing, augmentation(config)) if store is None else StoredImages(store)
-    return Feed(images, Texts(plan, model.tokenizer, config.text.random_windows))

@@ -1,4 +1,4 @@
-"""A tower over a batch too large for its activations, with exact gradients (Gao et al., 2021)."""
+"""The gradient cache (Gao et al., 2021): exact gradients for a batch whose activations do not fit in memory."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,28 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
+from input_pipeline.errors import InputError
 from lit_jax import sharding
 from lit_jax.models.two_tower import Weights
 
 Features = Float[Array, "batch width"]
+
+
+def count_microbatches(batch_size: int, microbatch_size: int | str | None, devices: int) -> int:
+    """The number of microbatches on each device."""
+    rows, left = divmod(batch_size, devices)
+    if left:
+        raise InputError(
+            f"batch_size={batch_size} does not divide among {devices} devices. "
+            f"Try --config.batch_size={max(rows, 1) * devices}."
+        )
+    size = min(microbatch_size, rows) if isinstance(microbatch_size, int) else rows
+    if rows % size:
+        raise InputError(
+            f"microbatch_size={size} does not divide the {rows} pairs that each device takes of batch_size="
+            f"{batch_size}. Try --config.microbatch_size={next(n for n in range(size, 0, -1) if rows % n == 0)}."
+        )
+    return rows // size
 
 
 def in_microbatches(

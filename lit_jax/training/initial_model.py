@@ -48,7 +48,7 @@ def outline(config: Config) -> Outline:
 
 
 def assemble(config: Config, pairs: Pairs, random: Random | None = None) -> Bundle:
-    """`pairs` supply the captions, should a vocabulary have to be learned. `random` makes all new weights."""
+    """The model at step 0. A new vocabulary is learned from the captions of `pairs`; `random` makes new weights."""
     random = random or _random
     finished = formats.load_model(config.init) if config.init else None
     image, text = image_tower(config, finished, random), _text_tower(config, finished, pairs, random)

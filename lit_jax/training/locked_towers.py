@@ -1,9 +1,12 @@
-"""Which weights train. Locked ones get no gradient, no decay and no optimizer state."""
+"""Locks a tower, by keeping its weights apart from the trained ones.
+
+Locked weights get no gradient, no decay and no optimizer state.
+"""
 
 import re
+from typing import Any
 
 from input_pipeline.errors import InputError
-from lit_jax.config import Config
 from lit_jax.models import two_tower
 from lit_jax.models.resnet import STATISTICS
 from lit_jax.models.two_tower import ImageSpec, TwoTowerSpec, Weights
@@ -12,11 +15,13 @@ _BLOCK = re.compile(r"image\.(encoder\.blocks|blocks|stages\.\d+)\.\d+\.")
 _AFTER_THE_BLOCKS = ("image.encoder.output_norm.", "image.output_norm.", "image.pool.")
 
 
-def split(config: Config, spec: TwoTowerSpec, weights: Weights) -> tuple[Weights, Weights]:
-    """(trained, locked). Heads and the scale always train, and BatchNorm's statistics never do."""
-    towers = tuple(f"{side}." for side, letter in zip(("image", "text"), config.locking, strict=True) if letter == "L")
+def lock(
+    spec: TwoTowerSpec, weights: Weights, locking: str, trained_blocks: int | None = None
+) -> tuple[Weights, Weights]:
+    """The weights as (trained, locked). Heads and the scale always train, and BatchNorm's statistics never do."""
+    towers = tuple(f"{side}." for side, letter in zip(("image", "text"), locking, strict=True) if letter == "L")
     spared: tuple[str, ...] = ()
-    if count := config.image.trained_blocks:
+    if count := trained_blocks:
         blocks = _blocks(spec.image)
         if count > len(blocks):
             raise InputError(f"image.trained_blocks={count}, but the image tower has {len(blocks)}.")
@@ -31,6 +36,10 @@ def split(config: Config, spec: TwoTowerSpec, weights: Weights) -> tuple[Weights
 
 
 def _blocks(spec: ImageSpec) -> list[str]:
-    """How the names in each block, or each unit of a ResNet, start. In order of depth."""
+    """The prefix of each block's weight names, in order of depth. A ResNet's units count as blocks."""
     stems = {match[0] for name in two_tower.part_shapes("image", spec) if (match := _BLOCK.match(name))}
     return sorted(stems, key=lambda stem: [int(number) for number in re.findall(r"\d+", stem)])
+
+
+def split(config: Any, spec: TwoTowerSpec, weights: Weights) -> tuple[Weights, Weights]:
+    return lock(spec, weights, config.locking, config.image.trained_blocks)

@@ -1,4 +1,4 @@
-"""Clipping, then Adam's or Adafactor's direction, decoupled decay, and each group's rate on one schedule."""
+"""AdamW or Adafactor, with gradient clipping and a learning rate for each tower on one schedule."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from lit_jax.config import Config
+from lit_jax.config import OptimizerConfig
 from lit_jax.models.two_tower import Weights
 
 Step = Int[Array, ""]
@@ -17,8 +17,10 @@ Step = Int[Array, ""]
 class Optimizer:
     """The schedule follows the run's step, not a count of updates, so a skipped step does not shift it."""
 
-    config: Config
+    config: OptimizerConfig
     steps: int
+    max_scale: float | None
+    image_unlock_step: int  # the image tower's rate is 0 until then
 
     def init(self, weights: Weights) -> optax.OptState:
         return self._direction().init(weights)
@@ -26,42 +28,46 @@ class Optimizer:
     def update(
         self, weights: Weights, gradients: Weights, state: optax.OptState, step: Step
     ) -> tuple[Weights, optax.OptState]:
-        settings = self.config.optimizer
-        if settings.clip_norm:
-            shrink = jnp.minimum(1, settings.clip_norm / optax.tree.norm(gradients))
+        if self.config.clip_norm:
+            shrink = jnp.minimum(1, self.config.clip_norm / optax.tree.norm(gradients))
             gradients = optax.tree.scale(shrink, gradients)
         directions, state = self._direction().update(gradients, state, weights)
         rates = self.rates(step)
 
         def moved(name: str) -> Array:
-            decay = settings.weight_decay * weights[name] if name.endswith(".kernel") else 0
+            decay = self.config.weight_decay * weights[name] if name.endswith(".kernel") else 0
             return weights[name] - rates[_group(name)] * (directions[name] + decay)  # type: ignore[index, call-overload]
 
         updated = {name: moved(name) for name in weights}
-        if cap := self.config.loss.max_scale:  # on the weight, not in the loss, where it would stop the gradient
-            updated["log_scale"] = jnp.minimum(updated["log_scale"], math.log(cap))
+        if self.max_scale:  # on the weight, not in the loss, where it would stop the gradient
+            updated["log_scale"] = jnp.minimum(updated["log_scale"], math.log(self.max_scale))
         return updated, state
 
     def rates(self, step: Step) -> dict[str, Float[Array, ""]]:
         """Each group's rate: linear from 0, then a cosine to 0."""
-        settings = self.config.optimizer
-        warmup = self.steps // 10 if settings.warmup_steps is None else min(settings.warmup_steps, self.steps // 2)
+        warmup = (
+            self.steps // 10 if self.config.warmup_steps is None else min(self.config.warmup_steps, self.steps // 2)
+        )
         share = jnp.asarray(optax.warmup_cosine_decay_schedule(0, 1, warmup, self.steps)(step))
-        peaks = {"image": settings.image_rate, "text": settings.text_rate, "scale": settings.scale_rate, "heads": None}
-        rates = {group: share * (settings.learning_rate if peak is None else peak) for group, peak in peaks.items()}
-        return rates | {"image": rates["image"] * (step >= self.config.image.unlock_step)}
+        peaks = {
+            "image": self.config.image_rate,
+            "text": self.config.text_rate,
+            "scale": self.config.scale_rate,
+            "heads": None,
+        }
+        rates = {group: share * (self.config.learning_rate if peak is None else peak) for group, peak in peaks.items()}
+        return rates | {"image": rates["image"] * (step >= self.image_unlock_step)}
 
     def _direction(self) -> optax.GradientTransformation:
-        settings = self.config.optimizer
-        if settings.name == "adamw":
-            return optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
+        if self.config.name == "adamw":
+            return optax.scale_by_adam(self.config.beta1, self.config.beta2, self.config.epsilon)
         # LiT's Adafactor: beta2 capped, momentum in bfloat16, and neither update clipping nor scaling by weight size.
         return optax.chain(
             optax.scale_by_factored_rms(
                 min_dim_size_to_factor=32,
-                decay_rate_fn=lambda count, power: jnp.minimum(settings.beta2, 1 - (count + 1.0) ** -power),
+                decay_rate_fn=lambda count, power: jnp.minimum(self.config.beta2, 1 - (count + 1.0) ** -power),
             ),
-            optax.ema(settings.beta1, debias=False, accumulator_dtype=jnp.bfloat16),
+            optax.ema(self.config.beta1, debias=False, accumulator_dtype=jnp.bfloat16),
         )
 
 

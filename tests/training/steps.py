@@ -6,37 +6,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.batches import batches
 from input_pipeline.text import packing
-from lit_jax import formats, sharding
-from lit_jax.losses import reference
+from lit_jax import sharding
+from lit_jax.losses import psd, reference
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute, Dropout
 from lit_jax.runtime import hosts
-from lit_jax.training import data, initial_model, locked_towers, precompute
-from lit_jax.training.step import Frozen, Trainer
+from lit_jax.training import build
 from tests import toys
 
 
-class Setup:
-    """A config's trainer and first batch, built as a run builds them."""
+class Setup(build.Run):
+    """A run with its first batch and state on the devices. One row of the batch is unreadable."""
 
     def __init__(self, config, devices=1, store_in=None):
-        self.config, mesh, opened = config, toys.mesh(devices, config.fsdp), data.open_data(config)
-        self.plan = data.make_plan(config, opened.train, mesh)
-        self.model = initial_model.assemble(config, opened.train)
-        self.teacher = teacher = config.loss.teacher and formats.load_model(config.loss.teacher)
-        store = store_in and precompute.open_store(config, store_in, self.model.image)
-        if store_in:
-            precompute.fill(store, self.model.image, opened.images(), config, mesh)
-        feeds = [data.make_feed(config, self.plan, model, store) for model in (self.model, teacher) if model]
-        (self.host_batch,) = batches(self.plan, range(1), *feeds)
+        super().__init__(config, toys.mesh(devices, config.fsdp), store_in)
+        self.precompute()
+        (self.host_batch,) = self.batches(range(1))
         self.host_batch.valid[3] = not hosts.is_lead()
-        self.batch = sharding.distribute(self.host_batch, mesh)
-        self.trained, locked = locked_towers.split(config, self.model.spec, self.model.weights)
-        self.trainer = Trainer(config, config.steps, mesh, self.model.spec, teacher and teacher.spec)
-        self.state = self.trainer.initial_state(self.trained)
-        self.frozen = sharding.shard(Frozen(locked, teacher.weights if teacher else {}), mesh)
+        self.batch = sharding.distribute(self.host_batch, self.mesh)
+        self.state, self.frozen = self.trainer.initial_state(self.trained), self.frozen()
 
     def gradients(self):
         loss = jax.jit(jax.value_and_grad(self.trainer.loss, has_aux=True))
@@ -48,7 +37,10 @@ class Setup:
         config, loss, batch = self.config, self.config.loss, self.host_batch
         captions = self.plan.pairs.captions.take(self.plan.sampler(0).pair).to_pylist()
         dropout_key, split_key = jax.random.split(jax.random.key(config.seed))
-        alpha, aligned = jax.device_get(self.trainer.split(split_key, 0, batch))
+        alpha = np.float32(loss.alpha_start)
+        aligned = psd.dynamic_split(split_key, 0, alpha, batch.valid)
+        if loss.split == "static":
+            aligned = psd.static_split(split_key, batch.epoch, batch.example, alpha)
 
         def embed(model, pixels, dropout, trained):
             weights, spec = model.weights | trained, model.spec
@@ -58,9 +50,11 @@ class Setup:
             pair = [two_tower.project(spec, weights, *side) for side in (("image", image), ("text", text))]
             return [*pair, jnp.exp(weights["log_scale"]), *([weights["logit_bias"]] if spec.logit_bias else [])]
 
-        student = functools.partial(embed, self.model, batch.student.image, self.trainer._dropout(dropout_key, 0))
+        student = functools.partial(
+            embed, self.start, batch.student.image, self.trainer.dropout(dropout_key, 0, config.batch_size)
+        )
         outputs, backward = jax.vjp(jax.jit(student), self.trained)
-        rest = [alpha, aligned, loss.teacher_temperature, loss.targets] if loss.name == "psd" else []
+        rest = [alpha, np.asarray(aligned), loss.teacher_temperature, loss.targets] if loss.name == "psd" else []
         if self.teacher:
             taught = jax.jit(lambda: embed(self.teacher, batch.teacher.image, Dropout(), {}))()
             rest = [*map(np.float64, taught), loss.teacher_weight]

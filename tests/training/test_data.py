@@ -5,15 +5,15 @@ import pytest
 
 import lit_jax
 from input_pipeline import images, loader
-from input_pipeline.batches import batches
 from input_pipeline.errors import InputError
-from lit_jax.training import data, metrics_writer, precompute, run, summary
+from lit_jax.training import build, data, metrics_writer, run, summary
 from tests import toys
 
 
-def first_batch(config, model, store=None):
-    plan = data.make_plan(config, data.open_data(config).train, toys.mesh(1))
-    return plan, next(batches(plan, range(1), data.make_feed(config, plan, model, store)))
+def first_batch(config, workdir=None):
+    built = build.Run(config, toys.mesh(1), workdir)
+    built.precompute()
+    return built.plan, next(built.batches(range(1)))
 
 
 @pytest.fixture(autouse=True)
@@ -25,9 +25,7 @@ def test_unusual_pictures_are_alike_in_training_store_and_inference(toy, real_da
     paths = [path for path in sorted(real_data.glob("image_variants/*/*")) if path.suffix in images.SUFFIXES]
     (tmp_path / "all.tsv").write_text("image\ttext\n" + "".join(f"{path}\ta cat\n" for path in paths))
     config, model = toy.config(data__train=tmp_path / "all.tsv", batch_size=len(paths)), lit_jax.load(toy.model)
-    store = precompute.open_store(config, tmp_path, model.bundle.image)
-    precompute.fill(store, model.bundle.image, data.open_data(config).images(), config, toys.mesh(1))
-    (_, live), (_, stored) = (first_batch(config, model.bundle, each) for each in (None, store))
+    (_, live), (_, stored) = (first_batch(config, workdir) for workdir in (None, tmp_path))
     wanted = model.encode_images(paths)[live.example]
     assert live.valid.all() and stored.valid.all()
     np.testing.assert_allclose(model.encode_images(live.student.image), wanted, atol=1e-6)
@@ -39,7 +37,7 @@ def test_a_group_column_reaches_the_batch_the_held_out_share_and_recall(toy, tmp
     (tmp_path / "items.tsv").write_text(f"image\ttext\tcolour\n{rows}")
     config = toy.config(data__train=tmp_path / "items.tsv", data__group_column="colour", data__eval_share=0.5)
     model = lit_jax.load(toy.model)
-    plan, batch = first_batch(config, model.bundle)
+    plan, batch = first_batch(config)
     colours = np.array([plan.pairs.images.name(picture).split("/")[-2] for picture in plan.images(0)])
     np.testing.assert_array_equal(batch.group[:, None] == batch.group, colours[:, None] == colours)
 
@@ -69,9 +67,8 @@ def test_the_summary_counts_what_the_tokenizer_does(toy, tmp_path, caplog):
         "image\ttext\n" + "".join(f"{toy.folder / toy.rows[n][0]}\t{c}\n" for n, c in enumerate(captions))
     )
     config = toy.config(data__train=tmp_path / "t.tsv", batch_size=2)
-    plan = data.make_plan(config, data.open_data(config).train, toys.mesh(1))
     with caplog.at_level(logging.INFO, "lit_jax"):
-        summary.describe(data.make_feed(config, plan, toys.model(), None).texts)
+        summary.describe(build.Run(config, toys.mesh(1)).feeds[0].texts)
     assert "4 pairs of 2 pictures." in caplog.text and "median 2 tokens, 95% within 14, longest 14" in caplog.text
     assert "25.0% are truncated (text.max_tokens=12 has room for 10), and 10.0% of tokens are unknown" in caplog.text
     assert "does not know" in caplog.text
@@ -85,11 +82,11 @@ def test_evaluation_pictures_that_are_trained_on_are_counted(toy, caplog):
 
 
 def test_augmentation_reaches_the_batch_and_rules_out_the_store(toy, tmp_path):
-    model, flipping = toys.model(), toy.config(augment__flip=True)
-    plain, changed = (first_batch(config, model)[1].student.image for config in (toy.config(), flipping))
+    flipping = toy.config(augment__flip=True)
+    plain, changed = (first_batch(config)[1].student.image for config in (toy.config(), flipping))
     same, mirrored = ((changed == pixels).all(axis=(1, 2, 3)) for pixels in (plain, plain[:, :, ::-1]))
     assert (same | mirrored).all() and same.any() and mirrored.any()
-    assert precompute.open_store(flipping, tmp_path, model.image) is None
+    assert build.Run(flipping, toys.mesh(1), tmp_path).store is None
 
 
 @pytest.fixture

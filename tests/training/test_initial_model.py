@@ -84,11 +84,11 @@ def test_trained_blocks_are_the_last_and_what_follows_them(toy, kind, trains):
         dataclasses.replace(toys.model().spec, image=IMAGES[kind]),
         two_tower.part_shapes("image", IMAGES[kind]),
     )
-    trained, _ = locked_towers.split(toy.config(locking="UU", image__trained_blocks=1), spec, weights)
+    trained, _ = locked_towers.lock(spec, weights, "UU", trained_blocks=1)
     wanted = {name for name in weights if name.removeprefix("image.").startswith(trains) and "running" not in name}
     assert set(trained) == wanted
     with pytest.raises(InputError, match="has 2"):
-        locked_towers.split(toy.config(locking="UU", image__trained_blocks=3), spec, weights)
+        locked_towers.lock(spec, weights, "UU", trained_blocks=3)
 
 
 @pytest.mark.parametrize(

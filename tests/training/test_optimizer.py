@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from lit_jax.training import locked_towers
-from lit_jax.training.optimizer import Optimizer
+from lit_jax.models.layers import Compute
+from lit_jax.training import build, locked_towers
 from tests import toys
 
 SHAPES = {"text.a.kernel": (40, 48), "text.tokens": (5, 4), "text_head.out.kernel": (4, 3), "log_scale": ()}
@@ -14,8 +14,12 @@ def draw(seed):
     return {name: np.asarray(rng.normal(size=shape), np.float32) for name, shape in SHAPES.items()}
 
 
+def optimizer_of(config):
+    return build.make_trainer(config, config.steps, toys.mesh(1), Compute(), toys.model().spec).optimizer
+
+
 def descend(config, weights, gradients):
-    optimizer = Optimizer(config, config.steps)
+    optimizer = optimizer_of(config)
     state, update = optimizer.init(weights), jax.jit(optimizer.update)
     for step, gradient in enumerate(gradients):
         weights, state = update(weights, gradient, state, step)
@@ -64,22 +68,22 @@ def test_the_scale_stops_at_its_cap_and_can_fall_from_it(toy):
 
 
 def test_the_image_tower_has_no_rate_before_it_unlocks(toy):
-    optimizer = Optimizer(toy.config(locking="UU", image__unlock_step=3, optimizer__image_rate=1e-5), 6)
+    optimizer = optimizer_of(toy.config(locking="UU", image__unlock_step=3, optimizer__image_rate=1e-5))
     assert optimizer.rates(2)["image"] == 0 < optimizer.rates(2)["text"]
     assert optimizer.rates(3)["image"] == pytest.approx(optimizer.rates(3)["text"] / 100)
 
 
 @pytest.mark.parametrize("letters", [image + text for image in "LUu" for text in "LUu"])
-def test_only_locked_towers_are_locked(toy, letters):
+def test_only_locked_towers_are_locked(letters):
     model = toys.model()
-    trained, locked = locked_towers.split(toy.config(locking=letters), model.spec, model.weights)
+    trained, locked = locked_towers.lock(model.spec, model.weights, letters)
     towers = {side for side, letter in zip(("image", "text"), letters, strict=True) if letter == "L"}
     assert {name.split(".")[0] for name in locked} == towers
     assert {name.split(".")[0] for name in trained} == {"image", "text", "text_head", "log_scale"} - towers
 
 
-def test_only_the_last_blocks_train(toy):
+def test_only_the_last_blocks_train():
     model = toys.model()
-    trained, _ = locked_towers.split(toy.config(locking="UL", image__trained_blocks=1), model.spec, model.weights)
+    trained, _ = locked_towers.lock(model.spec, model.weights, "UL", trained_blocks=1)
     tower = {name.rsplit(".", 2)[0] for name in trained if name.startswith("image.")}
     assert tower == {"image.encoder.blocks.1", "image.encoder"}

@@ -10,7 +10,7 @@ import lit_jax
 from lit_jax import sharding
 from lit_jax.modes import plan
 from lit_jax.planning import cost, hardware
-from lit_jax.training import fitting, run
+from lit_jax.training import build
 from tests import toys
 
 SCRATCH = {"locking": "uu", "image.variant": "Ti/8", "image.size": 32, "image.depth": 4, "image.head": "linear"}
@@ -18,24 +18,24 @@ SCRATCH |= {"text.variant": "Ti", "text.depth": 4, "text.max_tokens": 16, "text.
 
 
 def flops(config, devices=1):
-    return cost.flops(fitting.AbstractStep(config, toys.mesh(devices)).traced.jaxpr, devices)
+    return cost.flops(build.abstract_step(config, toys.mesh(devices)).traced.jaxpr, devices)
 
 
 def test_flops_agree_with_xlas_count_and_do_not_depend_on_loops_or_devices(toy):
     config = toy.config(**SCRATCH)
-    unrolled = fitting.AbstractStep(config, toys.mesh(1))
+    unrolled = build.abstract_step(config, toys.mesh(1))
     counted = cost.flops(unrolled.traced.jaxpr)
     assert counted == pytest.approx(unrolled.traced.lower().cost_analysis()["flops"], rel=0.05)
-    scanned = fitting.AbstractStep(dataclasses.replace(config, scan_layers=True), toys.mesh(1)).traced
+    scanned = build.abstract_step(dataclasses.replace(config, scan_layers=True), toys.mesh(1)).traced
     assert scanned.lower().cost_analysis()["flops"] < 0.6 * counted
     assert cost.flops(scanned.jaxpr) == pytest.approx(counted, rel=0.01)
     assert 8 * flops(config, 8) == pytest.approx(counted, rel=0.01)
     assert flops(dataclasses.replace(config, microbatch_size=8)) == pytest.approx(4 / 3 * counted, rel=0.05)
 
 
-def test_a_plan_that_does_not_fit_names_settings_that_do_and_auto_trains_with_them(toy, tmp_path, monkeypatch, capsys):
+def test_a_plan_that_does_not_fit_names_settings_that_do_and_auto_trains_with_them(toy, monkeypatch, capsys):
     config = toy.config(batch_size=64, data__store="off", locking="UU", image__size=64)
-    needed = fitting.AbstractStep(config, toys.mesh(8)).memory
+    needed = build.abstract_step(config, toys.mesh(8)).memory
     monkeypatch.setattr(hardware, "local_memory", lambda: int(needed * 0.8))
     monkeypatch.setattr(hardware, "local_flops", lambda dtype: 1e9)
     with pytest.raises(lit_jax.InputError, match=r"With --config\.microbatch_size=(\d) it does") as refusal:
@@ -45,11 +45,11 @@ def test_a_plan_that_does_not_fit_names_settings_that_do_and_auto_trains_with_th
     assert "it fits" in plan.run(dataclasses.replace(config, microbatch_size=size))["Memory"]
 
     auto = dataclasses.replace(config, microbatch_size="auto")
-    assert run.Run(auto, tmp_path, toys.mesh(8), False).plan.parts == 64 // size
+    assert build.Run(auto, toys.mesh(8)).plan.parts == 64 // size
 
 
 def test_fsdp_divides_what_a_device_holds_and_scatters_the_gradients(toy):
-    whole, sharded = (fitting.AbstractStep(toy.config(**SCRATCH), toys.mesh(8, fsdp)) for fsdp in (1, 8))
+    whole, sharded = (build.abstract_step(toy.config(**SCRATCH), toys.mesh(8, fsdp)) for fsdp in (1, 8))
     assert sharded.resident < whole.resident / 7
     assert "reduce_scatter" in str(sharded.traced.jaxpr)
 

@@ -1,12 +1,12 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from lit_jax import sharding
+from lit_jax.losses import psd
 from lit_jax.models.layers import Dropout
+from lit_jax.training import build
 from tests import toys
 from tests.training.steps import Setup, assert_close
 
@@ -100,29 +100,19 @@ def test_a_step_that_is_not_finite_changes_nothing_and_alpha_does_not_recompile(
     assert first["alpha"] > second["alpha"] > third["alpha"] and step._cache_size() == 1
 
 
-def test_a_dynamic_split_changes_each_step_and_a_static_one_each_epoch(toy):
-    constant = {"loss.name": "psd", "loss.alpha_schedule": "constant", "loss.alpha_start": 0.5, "batch_size": 32}
-    setup, key = Setup(toy.config(**constant)), jax.random.key(0)
-    batch, static = (
-        setup.host_batch,
-        dataclasses.replace(setup.trainer, config=toy.config(loss__split="static", **constant)),
-    )
-    first, second = (setup.trainer.split(key, step, batch)[1] for step in (0, 1))
+def test_a_dynamic_split_changes_each_step_and_a_static_one_each_epoch():
+    key, example, epoch = jax.random.key(0), np.arange(32), np.zeros(32, int)
+    first, second = (psd.dynamic_split(key, step, 0.5, example != 3) for step in (0, 1))
     assert first.sum() == second.sum() == 15 and (first != second).any()
-    first = static.split(key, 0, batch)[1]
-    np.testing.assert_array_equal(first[::-1], static.split(key, 1, batch._replace(example=batch.example[::-1]))[1])
-    assert (first != static.split(key, 0, batch._replace(epoch=batch.epoch + 1))[1]).any()
+    first = psd.static_split(key, epoch, example, 0.5)
+    np.testing.assert_array_equal(first[::-1], psd.static_split(key, epoch, example[::-1], 0.5))
+    assert (first != psd.static_split(key, epoch + 1, example, 0.5)).any()
 
 
 def test_eight_devices_each_need_under_a_third_of_ones_memory_and_microbatches_need_less(toy):
-    setup = Setup(toy.config())
-
     def memory(devices, **changes):
-        mesh, rows = toys.mesh(devices), sharding.by_rows(toys.mesh(devices))
-        trainer = dataclasses.replace(setup.trainer, config=toy.config(batch_size=1024, **changes), mesh=mesh)
-        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1024, *x.shape[1:]), x.dtype, sharding=rows), setup.batch)
-        state, frozen = sharding.replicate((setup.state, setup.frozen), mesh)
-        used = trainer.step.lower(state, frozen, batch).compile().memory_analysis()
+        step = build.abstract_step(toy.config(batch_size=1024, data__store="off", **changes), toys.mesh(devices))
+        used = step.compiled.memory_analysis()
         return used.temp_size_in_bytes + used.argument_size_in_bytes
 
     whole = memory(1)
