@@ -1,1 +1,1 @@
-"""Metrics as pure functions of embeddings, and the tasks that feed them."""
+"""Scoring a model. `metrics`, `probes` and `intervals` are pure functions, which `tasks` feeds with embeddings."""

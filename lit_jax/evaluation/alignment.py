@@ -25,8 +25,8 @@ def cosines(model: Model, store: Store | None, pairs: Pairs) -> Float[np.ndarray
         with progress.bar("Scoring pairs", len(mine), "pairs") as bar:
             for first in range(0, len(mine), _CHUNK):
                 chosen = by_image[mine[first : first + _CHUNK]]
-                pictures, place = np.unique(pairs.image[chosen], return_inverse=True)
-                images, readable = embed_images(model, store, pairs.images, pictures)
+                numbers, place = np.unique(pairs.image[chosen], return_inverse=True)
+                images, readable = embed_images(model, store, pairs.images, numbers)
                 texts = model.encode_texts(strings(pairs.captions.take(chosen)))
                 found[first : first + _CHUNK] = np.where(readable[place], np.sum(images[place] * texts, axis=1), np.nan)
                 bar.update(len(chosen))

@@ -1,4 +1,4 @@
-"""Scores with 95% intervals, for the luck of which test images were drawn.
+"""Scores with 95% confidence intervals, which cover the sampling of the test images.
 
 Captions of one image succeed and fail together, so they are not independent trials: values come in `clusters`, and
 the variance is that of the clusters' totals. The gallery and the model are taken as fixed.
@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
 
 
 def share(hits: Values, clusters: Clusters | None = None) -> Estimate:
-    """Wilson's interval, at the number of independent trials that would have the same variance."""
+    """The share of hits, with Wilson's interval at the number of independent trials that has the same variance."""
     value = float(np.mean(hits, dtype=np.float64))
     if clusters is None:
         return _wilson(value, len(hits))
@@ -33,7 +33,7 @@ def share(hits: Values, clusters: Clusters | None = None) -> Estimate:
 
 
 def share_per_class(hits: Values, labels: Int[np.ndarray, " n"]) -> Estimate:
-    """The mean over the classes that have images, at Kish's effective number of trials."""
+    """The mean share over the classes that have images, with Wilson's interval at Kish's effective sample size."""
     _, place, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     return _wilson(float(np.mean(np.bincount(place, hits) / sizes)), len(sizes) ** 2 / np.sum(1 / sizes))
 
@@ -44,7 +44,7 @@ def mean(values: Values, clusters: Clusters, least: float) -> Estimate:
 
 
 def median(values: Values, clusters: Clusters) -> Estimate:
-    """Woodruff's interval: that of the share below the median, read back through the quantiles."""
+    """The median, with Woodruff's interval: that of the share below the median, read back through the quantiles."""
     value = float(np.median(values))
     reach = _Z * max(_variance(values <= value, clusters), 0.25 / len(values)) ** 0.5
     low = np.quantile(values, max(0, 0.5 - reach), method="lower")
@@ -52,14 +52,14 @@ def median(values: Values, clusters: Clusters) -> Estimate:
 
 
 def average(estimates: Sequence[Estimate], independent: bool) -> Estimate:
-    """Errors add in squares if the estimates come from separate data, and at worst in full."""
+    """The mean of several estimates. Their errors add in squares if they are `independent`, and otherwise in full."""
     values, lows, highs = np.array(estimates).T
     below, above = (np.linalg.norm(gap, 2 if independent else 1) / len(gap) for gap in (values - lows, highs - values))
     return Estimate(float(values.mean()), float(values.mean() - below), float(values.mean() + above))
 
 
 def _variance(values: Values, clusters: Clusters) -> float:
-    """Of the mean."""
+    """The cluster-robust variance of the mean."""
     totals = np.bincount(clusters, values - np.mean(values, dtype=np.float64))
     return float(totals @ totals) / len(values) ** 2
 

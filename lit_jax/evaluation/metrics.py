@@ -1,7 +1,7 @@
-"""Measures of embeddings. None builds a queries x gallery array, and a tie counts against the model."""
+"""Metrics of unit-length embeddings. None builds a queries x gallery array, and a tie counts against the model."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +11,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from lit_jax import sharding
+from lit_jax.evaluation import intervals
+from lit_jax.evaluation.intervals import Estimate
 from lit_jax.evaluation.results import Histograms
 from lit_jax.runtime import hosts
 
 Embeddings = Float[np.ndarray, "n d"]
+Features = Float[np.ndarray, "n width"]  # a tower's output, before any head
 Labels = Int[np.ndarray, " n"]  # from 0
 
 _SCORES_AT_ONCE = 1 << 24  # on a device
@@ -30,8 +33,62 @@ class Logits(NamedTuple):
 
 class Ranking(NamedTuple):
     rank: Labels  # from 1, of the best item that has the query's label
-    rival: Labels  # the best item that has not
+    rival: Labels  # the best item that has another label
     negatives: Float[np.ndarray, " n"]  # over all such items: the logits' log-sum-exp, or their sigmoid loss
+
+
+class EmbeddedPairs(NamedTuple):
+    """Each image once, and any number of captions for each."""
+
+    images: Embeddings
+    group: Labels  # of each image
+    texts: Embeddings
+    image: Labels  # of each text
+
+
+def retrieval(
+    pairs: EmbeddedPairs, logits: Logits | None = None, mesh: Mesh | None = None
+) -> tuple[dict[str, Estimate], Ranking]:
+    """Recall at 1, 5 and 10 and the mean and median rank, both ways. Any item of a query's group is a hit.
+
+    With `logits`, also the contrastive loss of the whole set as one batch. The ranking is that from text to image.
+    """
+    text_group = pairs.group[pairs.image]
+    images, texts = (pairs.images, pairs.group), (pairs.texts, text_group)
+    of_texts, of_images = rank(*texts, *images, logits, mesh), rank(*images, *texts, logits, mesh)
+    found: dict[str, Estimate] = {}
+    for way, ranking, groups in (("text_to_image", of_texts, text_group), ("image_to_text", of_images, pairs.group)):
+        found |= {f"{way}_r{k}": intervals.share(ranking.rank <= k, groups) for k in (1, 5, 10)}
+        found[f"{way}_mean_rank"] = intervals.mean(ranking.rank, groups, least=1)
+        found[f"{way}_median_rank"] = intervals.median(ranking.rank, groups)
+    if logits is not None:
+        own = logits.scale * cosines(pairs.texts, np.arange(len(pairs.texts)), pairs.images, pairs.image).astype(float)
+        if logits.bias is None:
+            losses = np.logaddexp(0, np.stack([of_texts.negatives, of_images.negatives[pairs.image]]) - own).mean(0)
+        else:
+            losses = np.logaddexp(0, -own - logits.bias) + of_texts.negatives
+        found["validation_loss"] = intervals.mean(losses, text_group, least=0)
+    return found, of_texts
+
+
+def zero_shot(
+    images: Embeddings, image: Labels, label: Labels, classes: Embeddings, names: Sequence[str], mesh: Mesh | None
+) -> tuple[dict[str, Estimate], Ranking]:
+    """Top-1, top-5 and mean per-class accuracy. `label[i]` is a right class of `image[i]`, which may have several.
+
+    Classes of one name, such as ImageNet's two of "missile", tie whatever the model. They stay separate and share the
+    places that they tie for, which is what any way of breaking the tie gives on average.
+    """
+    _, name, copies = np.unique(names, return_inverse=True, return_counts=True)
+    ranking = rank(images[image], name[label], classes, name, mesh=mesh)
+
+    def credit(k: int) -> Float[np.ndarray, " images"]:
+        return np.bincount(image, np.clip((k + 1 - ranking.rank) / copies[name[label]], 0, 1)).clip(max=1)
+
+    found = {f"zero_shot_top{k}": intervals.share(credit(k)) for k in (1, 5)}
+    if len(image) == len(images):
+        found["zero_shot_mean_per_class"] = intervals.share_per_class(credit(1), label)
+    return found, ranking
 
 
 def rank(
@@ -84,13 +141,13 @@ def _ranker(mesh: Mesh, row_by_row: bool) -> Callable[..., tuple[Array, Array, A
 
 
 def _round_up(count: int) -> int:
-    """To one of a few sizes, so that a hundred languages do not compile a hundred programs."""
+    """Rounds up to one of a few sizes, so that a hundred languages do not compile a hundred programs."""
     step = max(128, 1 << max(0, count.bit_length() - 4))
     return max(1, -(-count // step)) * step
 
 
 def cosines(left: Embeddings, left_rows: Labels, right: Embeddings, right_rows: Labels) -> Float[np.ndarray, " n"]:
-    """Of row with row, a few at a time."""
+    """The cosine of each `left[left_rows[i]]` with `right[right_rows[i]]`, in chunks to save memory."""
     chunks = (slice(first, first + 4096) for first in range(0, max(1, len(left_rows)), 4096))
     return np.concatenate([np.einsum("nd,nd->n", left[left_rows[c]], right[right_rows[c]]) for c in chunks])
 
@@ -98,7 +155,7 @@ def cosines(left: Embeddings, left_rows: Labels, right: Embeddings, right_rows: 
 def histograms(
     positive: Float[np.ndarray, " pairs"], left: Embeddings, left_labels: Labels, right: Embeddings, labels: Labels
 ) -> Histograms:
-    """The positive cosines, beside those of random rows whose labels differ."""
+    """Histograms of the `positive` cosines, and of the cosines of random rows whose labels differ."""
     rng = np.random.default_rng(0)
     i, j = (rng.integers(len(side), size=min(_NEGATIVES, len(left) * len(right))) for side in (left, right))
     differ = left_labels[i] != labels[j]
@@ -109,7 +166,7 @@ def histograms(
 
 
 def auroc(scores: Float[np.ndarray, " n"], positive: Bool[np.ndarray, " n"]) -> float:
-    """The chance that a positive scores above a negative, with ties as a half."""
+    """The area under the ROC curve: the chance that a positive scores above a negative, with ties as a half."""
     negatives = np.sort(scores[~positive])
     below = np.searchsorted(negatives, scores[positive], "left") + np.searchsorted(negatives, scores[positive], "right")
     return float(below.mean() / (2 * len(negatives)))

@@ -13,8 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from lit_jax import sharding
 from lit_jax.evaluation import metrics
-from lit_jax.evaluation.embedder import Features
-from lit_jax.evaluation.metrics import Labels
+from lit_jax.evaluation.metrics import Features, Labels
 from lit_jax.runtime import hosts
 
 RIDGE_L2, RIDGE_CONSTANT = 1024.0, 100.0
@@ -77,7 +76,7 @@ def logistic(features: Features, labels: Labels, classes: int, l2: float, mesh: 
 
 @jax.jit
 def _cross_entropies(matrix: Array, features: Array, labels: Array) -> tuple[Array, Array]:
-    """Each row's, and the gradient of their sum. Padding has the label -1, and counts for nothing."""
+    """Each row's cross-entropy, and the gradient of their sum. Padding has the label -1, and counts for nothing."""
 
     def total(matrix: Array) -> tuple[Array, Array]:
         logits = jnp.matmul(features, matrix[:-1], precision="highest") + matrix[-1]
@@ -89,26 +88,26 @@ def _cross_entropies(matrix: Array, features: Array, labels: Array) -> tuple[Arr
 
 
 def choose_l2(features: Features, labels: Labels, classes: int, mesh: Mesh | None = None) -> float:
-    """CLIP's search, on a fifth of each class: every second decade, then ever closer round the best."""
+    """Finds the best L2 strength on a fifth of each class. As in CLIP, it tries every second decade, then bisects."""
     place, sizes = places_in_class(labels, seed=0), np.bincount(labels)[labels]
     held = (place < np.ceil(sizes / 5)) & (sizes > 1)
     if not held.any():
         return 1.0
 
     @functools.cache
-    def merit(step: int) -> tuple[int, int]:
+    def accuracy(step: int) -> tuple[int, int]:
         fitted = logistic(features[~held], labels[~held], classes, 10 ** (step / _STEPS_A_DECADE), mesh)
         return int(fitted.hits(features[held], labels[held], mesh).sum()), -abs(step)  # of equals, the least extreme
 
     last, span = _DECADES * _STEPS_A_DECADE, 2 * _STEPS_A_DECADE
-    best = max(range(-last, last + 1, span), key=merit)
+    best = max(range(-last, last + 1, span), key=accuracy)
     while span := span // 2:
-        best = max((step for step in (best - span, best, best + span) if abs(step) <= last), key=merit)
+        best = max((step for step in (best - span, best, best + span) if abs(step) <= last), key=accuracy)
     return 10 ** (best / _STEPS_A_DECADE)
 
 
 def places_in_class(labels: Labels, seed: int) -> Labels:
-    """A random order within each class, from 0."""
+    """Each example's place, from 0, in a random order of its class."""
     order = np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))
     places = np.empty(len(labels), int)
     places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])

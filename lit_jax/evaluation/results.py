@@ -1,4 +1,4 @@
-"""What an evaluation gives: scores, the record of how they came about, and plain data for the report."""
+"""The result of an evaluation: scores, what they were measured on, and examples for the report."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -60,7 +60,7 @@ class LeastAligned:
 
 @dataclass(frozen=True)
 class Histograms:
-    """Counts of cosines: of all that belong together, and of a sample of those that do not."""
+    """The cosines of all positive pairs, and of a sample of negative ones."""
 
     edges: list[float]
     positive: list[int]
@@ -69,7 +69,7 @@ class Histograms:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Estimates go by the score's name, and the rest by the task's."""
+    """What `lit_jax.evaluate` returns. `estimates` is keyed by score name, and the other fields by task name."""
 
     estimates: dict[str, Estimate] = field(default_factory=dict)
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -87,7 +87,7 @@ class Evaluation:
         return {name: [estimate.low, estimate.high] for name, estimate in self.estimates.items()}
 
     def record(self) -> dict[str, Any]:
-        """Its part of results.json."""
+        """The evaluation's part of results.json."""
         return {"scores": self.scores, "intervals": self.intervals, "tasks": self.tasks}
 
     def __or__(self, other: "Evaluation") -> "Evaluation":
@@ -106,5 +106,5 @@ class Evaluation:
 
 
 def under(part: str, estimates: dict[str, Estimate]) -> dict[str, Estimate]:
-    """The same scores as those of a named task or a language. The user's own data has no prefix."""
+    """Prefixes score names with a named task or a language. The user's own data has no prefix."""
     return {f"{part}/{name}" if part else name: estimate for name, estimate in estimates.items()}

@@ -9,20 +9,18 @@ from input_pipeline import sources
 from input_pipeline.errors import InputError
 from input_pipeline.sources import mixture
 from lit_jax import config as configs
-from lit_jax.config import Config
+from lit_jax.config import Config, DataConfig, EvalConfig
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.tasks import Tasks, open_tasks
 from lit_jax.inference import Model
-
-Source = str | os.PathLike[str]
 
 
 def evaluate(
     model: Model,
     tasks: str | Sequence[str] = (),
     *,
-    pairs: Source | None = None,
-    classes: Source | None = None,
+    pairs: str | os.PathLike[str] | None = None,
+    classes: str | os.PathLike[str] | None = None,
     templates: str | Sequence[str] | Path | None = None,
     **fields: Any,
 ) -> Evaluation:
@@ -33,18 +31,19 @@ def evaluate(
 
     `templates` are those for `classes` or, as a `Path`, a file of them for every task.
     Other keywords are fields of the config's `eval` section or, failing that, of its `data` section.
+    Returns the scores with their 95% intervals. Raises `InputError` for data or settings that cannot be scored.
     """
     changes: dict[str, Any] = {"eval.tasks": tasks, "data.eval": pairs, "data.zero_shot": classes}
     changes["eval.templates" if isinstance(templates, Path) else "data.templates"] = templates
     changes |= {f"{'eval' if hasattr(Config().eval, name) else 'data'}.{name}": x for name, x in fields.items()}
     changes = {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in changes.items()}
-    return open_alone(configs.build(Config(), changes)).evaluate(model, None)
+    config = configs.build(Config(), changes)
+    return open_alone(config.data, config.eval).evaluate(model, None)
 
 
-def open_alone(config: Config) -> Tasks:
-    """The config's tasks, outside a training run."""
-    data = config.data
-    tasks = open_tasks(data, config.eval, mixture.read_all(data.eval, sources.Options.of(data)) if data.eval else None)
+def open_alone(data: DataConfig, settings: EvalConfig) -> Tasks:
+    """Opens the tasks of an evaluation that is not part of a training run."""
+    tasks = open_tasks(data, settings, mixture.read_all(data.eval, sources.Options.of(data)) if data.eval else None)
     if not tasks:
         raise InputError(
             "Say what to evaluate on: pairs with --config.data.eval=TABLE, classes with "

@@ -1,4 +1,4 @@
-"""What a score's name says. A name is `measure`, or `part/measure` for a named task or one language."""
+"""How to read and show a score. Its name is `measure`, or `part/measure` for a named task or a language."""
 
 import re
 
@@ -11,12 +11,12 @@ def lower_is_better(name: str) -> bool:
 
 
 def is_share(name: str) -> bool:
-    """Whether the score runs from 0 to 1, and so is shown in percent."""
+    """True if the score runs from 0 to 1, and so is shown in percent."""
     return not lower_is_better(name)
 
 
 def is_headline(name: str) -> bool:
-    """Whether the score belongs in a short table."""
+    """True if the score belongs in a short table."""
     if name.startswith("language_"):
         return False
     return not name.endswith((*_DETAILS, "_r5", "_r10", "_top5") if "/" in name else _DETAILS)

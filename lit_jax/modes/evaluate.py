@@ -10,7 +10,7 @@ from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import __version__, formats, sharding
-from lit_jax.config import Config
+from lit_jax.config import Config, DataConfig
 from lit_jax.evaluation.run import open_alone
 from lit_jax.formats import Bundle, bundle
 from lit_jax.inference import Model
@@ -27,12 +27,12 @@ OUTPUTS = ("results.json", "report.html")
 
 
 def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
-    """Returns the content of results.json."""
+    """Scores `model` on the config's tasks. Returns the content of results.json."""
     if workdir.is_file():
         raise InputError(f"The workdir {workdir} is a file.")
     output = workdir / "eval" if (workdir / "config.json").exists() else workdir  # a training run keeps its own
     earlier = _earlier_results(output)
-    tasks = open_data(config).tasks if config.data.eval_share else open_alone(config)
+    tasks = open_data(config).tasks if config.data.eval_share else open_alone(config.data, config.eval)
     loaded = formats.load_model(model)
     digest = bundle.digest(loaded.weights)
     if earlier and earlier["weights"] != digest:
@@ -40,11 +40,11 @@ def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
     if hosts.is_lead():
         output.mkdir(parents=True, exist_ok=True)
 
-    store, mesh = _open_store(config, workdir, output, loaded), sharding.make_mesh()
+    store, mesh = _open_store(config.data, workdir, output, loaded), sharding.make_mesh()
     if store is not None:
         wanted = [(images, chosen) for images, chosen in tasks.wanted if external.store_of(images) is None]
-        precompute.fill(store, loaded.image, wanted, config, mesh)
-    compute = Compute.choose(config.precision)
+        precompute.fill(store, loaded.image, wanted, config.precision, mesh)
+    compute = Compute.choose(config.precision, kernels=config.kernels)
     evaluation = tasks.evaluate(Model(loaded, compute, mesh), store)
     results = {"format_version": FORMAT_VERSION, "lit_jax": __version__, "model": model, "weights": digest}
     results |= {"precision": str(compute.dtype), **evaluation.record()}
@@ -80,14 +80,14 @@ def _set_aside(output: Path) -> None:
     log.info("The earlier results are kept as %s.", kept["results.json"])
 
 
-def _open_store(config: Config, workdir: Path, output: Path, model: Bundle) -> Store | None:
-    if config.data.store == "off":
+def _open_store(data: DataConfig, workdir: Path, output: Path, model: Bundle) -> Store | None:
+    if data.store == "off":
         return None
-    if config.data.store:
-        return precompute.store_at(files.path(config.data.store), model.image, config)
+    if data.store:
+        return precompute.store_at(files.path(data.store), model.image, data.store_dtype)
     if output != workdir and (workdir / "store").exists():
         try:
-            return precompute.store_at(workdir / "store", model.image, config)
+            return precompute.store_at(workdir / "store", model.image, data.store_dtype)
         except InputError:
             log.info("The run's embedding store is another image tower's, so this evaluation makes its own.")
-    return precompute.store_at(output / "store", model.image, config)
+    return precompute.store_at(output / "store", model.image, data.store_dtype)

@@ -1,1 +1,1 @@
-"""Pages to look at: each is one HTML file that works offline."""
+"""HTML pages, each one file that works offline: a run's report, a comparison of runs, and near-duplicates."""

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-WIDTH, HEIGHT = 290, 170  # of the area inside the axes
 MAX_POINTS = 300
 
 
@@ -31,7 +30,7 @@ class Axis:
 
     @classmethod
     def around(cls, title: str, values: np.ndarray) -> "Axis":
-        """Ticks at round numbers."""
+        """A linear axis that holds `values`, with ticks at round numbers."""
         low, high = float(values.min()), float(values.max())
         if high - low <= 1e-3 * abs(high):  # flat
             high = low + (abs(low) / 10 or 1)
@@ -42,14 +41,14 @@ class Axis:
 
     @classmethod
     def of_percentages(cls, title: str, values: np.ndarray) -> "Axis":
-        """On the logit scale."""
+        """A logit axis that holds `values`, which are percentages."""
         ticks = np.array([0.01, 0.1, 1, 2, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 98, 99, 99.9, 99.99])
         inner = ticks[1:-1]
         ticks = ticks[inner.searchsorted(values.min()) : inner.searchsorted(values.max(), "right") + 2]
         return cls(title, [*ticks[: -1 : 1 + len(ticks) // 10], ticks[-1]], logit=True)
 
     def share(self, values: ArrayLike) -> np.ndarray:
-        """How far along the axis."""
+        """Where `values` lie along the axis, from 0 to 1."""
         scale = logit if self.logit else np.asarray
         low, high = scale([self.ticks[0], self.ticks[-1]])
         return (scale(values) - low) / (high - low)
@@ -65,12 +64,12 @@ class Chart:
     series: Sequence[Series]
     x: Axis
     y: Axis
-    width: int = WIDTH
-    height: int = HEIGHT
+    width: int = 290  # of the area inside the axes
+    height: int = 170
 
     @classmethod
     def of(cls, title: str, series: Sequence[Series], x: str, y: str = "") -> "Chart":
-        """With linear axes that hold every series."""
+        """A chart with linear axes that hold every series."""
         xs, ys = np.concatenate([each.x for each in series]), np.concatenate([each.y for each in series])
         return cls(title, series, Axis.around(x, xs), Axis.around(y, ys))
 
@@ -80,7 +79,7 @@ class Chart:
 
 
 def curve(name: str, x: Sequence[float], y: Sequence[float], dashed: bool = False) -> Series:
-    """A long curve is averaged over neighbouring points, so that a page stays small. Its ends stay as they are."""
+    """A line. A long one is averaged over neighbouring points, but for its ends, so that a page stays small."""
     points = np.array([x, y], float).T
     if len(points) > MAX_POINTS:
         means = [part.mean(axis=0) for part in np.array_split(points[1:-1], MAX_POINTS - 2)]
@@ -89,7 +88,7 @@ def curve(name: str, x: Sequence[float], y: Sequence[float], dashed: bool = Fals
 
 
 def outline(name: str, heights: Float[np.ndarray, " bins"], edges: Float[np.ndarray, " bins+1"]) -> Series:
-    """A histogram."""
+    """The outline of a histogram."""
     return Series(name, edges.repeat(2), np.pad(heights.repeat(2), 1), "area")
 
 

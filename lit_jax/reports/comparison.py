@@ -17,7 +17,7 @@ class Run:
     name: str
     results: tables.Results
     settings: Mapping[str, Any]  # by dotted name. Empty for a model that was trained elsewhere.
-    journal: curves.MetricsWriter
+    metrics: curves.Lines
 
 
 class Task(NamedTuple):
@@ -48,7 +48,7 @@ def write(path: Path, runs: Sequence[Run]) -> None:
 
 
 def is_one(path: Path) -> bool:
-    """Whether `write` made this file, and so may replace it."""
+    """True if `write` made this file, and so may replace it."""
     start = files.read_range(path, 0, 1000)
     return b'content="lit_jax ' in start and b"<title>Comparison of " in start
 
@@ -85,15 +85,15 @@ def _overview(names: Iterable[str], tasks: Sequence[Task]) -> Task:
 
 
 def _curves(runs: Mapping[str, Run]) -> list[Chart]:
-    journals = {name: run.journal for name, run in runs.items() if run.journal}
+    logged = {name: run.metrics for name, run in runs.items() if run.metrics}
     held_out = dict.fromkeys(name for run in runs.values() for name in run.results["scores"] if name.endswith("1"))
     found = []
     for metric in ("loss", *filter(scores.is_headline, held_out)):
         factor, unit = (1, "") if metric == "loss" else (100, "%")
         series = [
             dataclasses.replace(curve, colour=colour)
-            for colour, (name, journal) in enumerate(journals.items())
-            if (curve := curves.of_metric(journal, metric, name, factor))
+            for colour, (name, lines) in enumerate(logged.items())
+            if (curve := curves.of_metric(lines, metric, name, factor))
         ]
         if series:
             found.append(Chart.of(scores.label(metric), series, "step", unit))

@@ -1,4 +1,4 @@
-"""The page of --mode=dedup: training images beside their nearest evaluation images, on both sides of the cut."""
+"""The page of --mode=dedup: training images beside their nearest evaluation images, around the threshold."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ class Nearest:
 
 
 def write(path: Path, nearest: Nearest, count: int, threshold: float, table: Path) -> None:
-    """The first `count` of `nearest` are the near-duplicates, and are listed in `table`."""
+    """Writes the page. The first `count` of `nearest` are the near-duplicates, and are listed in `table`."""
     heights, edges = np.histogram(nearest.cosine, 50, (min(nearest.cosine.min(), threshold - 0.1), 1))
     series = [
         charts.outline("", heights, edges),

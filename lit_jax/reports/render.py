@@ -1,4 +1,4 @@
-"""Templates -> one HTML file that needs no network and runs no script. Every value is escaped."""
+"""Renders a template as one HTML file that needs no network and runs no script. Every value is escaped."""
 
 import base64
 import io
@@ -20,10 +20,10 @@ def write(path: Path, template: str, **values: Any) -> None:
         file.write(page.encode(errors="replace"))  # a file's name need not be UTF-8
 
 
-def thumbnail(pictures: ImageSet, index: int, size: int) -> str | None:
-    """A data URL, or None where there is nothing to show, as for users' own embeddings."""
+def thumbnail(source: ImageSet, index: int, size: int) -> str | None:
+    """An image as a data URL, or None if it is unreadable or an external embedding."""
     try:
-        image = images.decode(pictures.open(index))
+        image = images.decode(source.open(index))
     except InputError:
         return None
     image.thumbnail((size, size))

@@ -18,9 +18,9 @@ def write(
     results: tables.Results,
     evaluation: Evaluation,
     settings: Mapping[str, Any] = {},
-    metrics: curves.MetricsWriter = (),
+    metrics: curves.Lines = (),
 ) -> None:
-    """`results` is the content of results.json. `settings` and `metrics` are those of a training run."""
+    """Writes the page from the content of results.json and, of a training run, its flat config and metrics.jsonl."""
     settings, defaults = configs.flatten(settings), configs.flatten(Config())
     tasks = tables.by_task(results)
     languages = {task.removeprefix("language_"): tasks.pop(task) for task in [*tasks] if task.startswith("language_")}
@@ -55,7 +55,7 @@ def _facts(results: tables.Results, settings: Mapping[str, Any]) -> dict[str, An
 
 
 def _histograms(task: str, counts: Histograms) -> Chart:
-    """Each as a share of its own kind, since negatives far outnumber positives."""
+    """Draws each histogram as shares of its own total, since negatives far outnumber positives."""
     kinds = {"positive": np.array(counts.positive), "negative": np.array(counts.negative)}
     series = [charts.outline(name, 100 * n / max(1, n.sum()), np.array(counts.edges)) for name, n in kinds.items()]
     return Chart.of(tables.title(task), series, "cosine", "% of its kind")

@@ -34,7 +34,7 @@ class Shift:
 
 
 def shifts(entries: Sequence[Entry]) -> list[Shift]:
-    """One for each shifted set that some run has beside ImageNet, and one for their mean."""
+    """A plot for each shifted set that some run has beside ImageNet, and one for their mean."""
     x = np.array([entry.accuracy("imagenet") for entry in entries])
     sets = {task: np.array([entry.accuracy(task) for entry in entries]) for task in SHIFTED}
     sets = {task: y for task, y in sets.items() if np.isfinite(x + y).any()}

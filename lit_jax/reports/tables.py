@@ -39,7 +39,7 @@ def by_task(results: Results) -> dict[str, dict[str, Score]]:
 
 
 def task_of(score: str) -> str:
-    """The scores of the user's own data have no prefix, and go by their kind."""
+    """The task that a score belongs to: its prefix or, for the user's own data, its kind."""
     part, _, measure = score.rpartition("/")
     if part or measure.startswith("least_aligned"):
         return part or "training pairs"
@@ -52,7 +52,7 @@ def title(task: str) -> str:
 
 
 def data_of(results: Results, task: str) -> str:
-    """What a task was scored on."""
+    """Describes what a task was scored on: its source, split and counts."""
     record = results.get("tasks", {}).get(task, {})
     words = [str(record["source"])] if "source" in record else []
     words += [f"split: {record['split']}"] if record.get("split", "all") != "all" else []

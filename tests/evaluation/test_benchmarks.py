@@ -40,6 +40,11 @@ FOLDERS = {
 }
 
 
+def open_tasks(toy, **fields):
+    config = toy.config(**fields)
+    return open_alone(config.data, config.eval)
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_downloaded(monkeypatch, tmp_path):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
@@ -90,7 +95,7 @@ def miniature(root, task):
 
 
 def opened(toy, entry, **fields):
-    return next(iter(open_alone(toy.config(eval__tasks=entry, **fields)).tasks.values()))
+    return next(iter(open_tasks(toy, eval__tasks=entry, **fields).tasks.values()))
 
 
 def answers(task):
@@ -249,7 +254,7 @@ def test_tasks_from_tfds_with_its_builders_own_labels(toy, model, one_template, 
 
     monkeypatch.setattr(layouts, "_download", download)
     write(tmp_path, {"tfds/downloads/manual/ILSVRC2012_img_val.tar": ""})
-    tasks = open_alone(toy.config(eval__tasks=list(wanted), eval__templates=one_template))
+    tasks = open_tasks(toy, eval__tasks=list(wanted), eval__templates=one_template)
     monkeypatch.setattr(layouts, "_download", lambda *_: pytest.fail("a second download"))
     assert answers(opened(toy, "svhn")) == ["three"]
     assert [answers(task) for task in tasks.tasks.values()] == [[name] for _, name in wanted.values()]

@@ -7,9 +7,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score, top_k_accura
 
 from lit_jax import losses
 from lit_jax.evaluation import metrics, scores
-from lit_jax.evaluation.metrics import Logits
-from lit_jax.evaluation.retrieval import Embedded
-from lit_jax.evaluation.zero_shot import accuracies
+from lit_jax.evaluation.metrics import EmbeddedPairs, Logits
 from tests import toys
 
 
@@ -19,18 +17,18 @@ def unit(rng, *shape):
 
 
 def recalls(embedded):
-    return {name: found.value for name, found in embedded.recalls(*embedded.rankings(mesh=toys.mesh(1))).items()}
+    return {name: found.value for name, found in metrics.retrieval(embedded, mesh=toys.mesh(1))[0].items()}
 
 
 def zero_shot(images, labels, classes, names=None, image=None):
     names, image = names or list(map(str, range(len(classes)))), np.arange(len(images)) if image is None else image
-    found, _ = accuracies(images, image, labels, classes, names, toys.mesh(1))
+    found, _ = metrics.zero_shot(images, image, labels, classes, names, toys.mesh(1))
     return {name.removeprefix("zero_shot_"): estimate.value for name, estimate in found.items()}
 
 
 def test_retrieval_on_a_case_worked_by_hand():
     texts = np.array([[0.9, 0.1, 0, 0], [0.2, 0.8, 0, 0], [0.3, 0.7, 0, 0]], np.float32)
-    found = recalls(Embedded(np.eye(2, 4, dtype=np.float32), np.arange(2), texts, np.array([0, 0, 1])))
+    found = recalls(EmbeddedPairs(np.eye(2, 4, dtype=np.float32), np.arange(2), texts, np.array([0, 0, 1])))
     names = ("r1", "r5", "mean_rank", "median_rank")
     assert [found[f"text_to_image_{name}"] for name in names] == [2 / 3, 1, 4 / 3, 1]
     assert [found[f"image_to_text_{name}"] for name in names] == [1 / 2, 1, 3 / 2, 3 / 2]
@@ -64,7 +62,7 @@ def test_zero_shot_equals_scikit_learn():
 
 def test_constant_embeddings_score_no_better_than_chance_and_nan_is_refused():
     same, labels = np.ones((20, 4), np.float32), np.arange(20)
-    found = recalls(Embedded(same, labels, same, labels))
+    found = recalls(EmbeddedPairs(same, labels, same, labels))
     assert all(value == (0 if scores.is_share(name) else 20) for name, value in found.items())
     assert not any(zero_shot(same, labels * 0, same).values())
     with pytest.raises(ValueError, match="not finite"):
@@ -88,12 +86,12 @@ def test_any_of_several_right_classes_counts_once():
 def test_the_validation_loss_is_the_training_loss_of_one_batch(bias):
     rng, logits = np.random.default_rng(0), Logits(7.0, bias)
     images, texts, groups = unit(rng, 30, 4), unit(rng, 30, 4), rng.integers(12, size=30)
-    embedded = Embedded(images, groups, texts, np.arange(30))
+    embedded = EmbeddedPairs(images, groups, texts, np.arange(30))
     if bias is None:
         wanted = losses.softmax_loss(images, texts, 7.0, groups=groups)
     else:
         wanted = losses.sigmoid_loss(images, texts, 7.0, bias, groups=groups)
-    found = embedded.loss(*embedded.rankings(logits, toys.mesh(1)), logits)
+    found = metrics.retrieval(embedded, logits, toys.mesh(1))[0]["validation_loss"]
     assert found.value == pytest.approx(float(wanted), rel=1e-5)
 
 
@@ -114,16 +112,14 @@ def test_names_say_how_to_show_a_score():
 LARGE = """
 import time
 import numpy as np
-from lit_jax.evaluation.metrics import Logits
-from lit_jax.evaluation.retrieval import Embedded
+from lit_jax.evaluation.metrics import EmbeddedPairs, Logits, retrieval
 
 images, rows = np.random.default_rng(0).standard_normal((100_000, 128), np.float32), np.arange(100_000)
 images /= np.linalg.norm(images, axis=1, keepdims=True)
 texts = images.copy()
 texts[::4] *= -1
-embedded = Embedded(images, rows, texts, rows)
-rankings = embedded.rankings(Logits(10.0))
-found = embedded.recalls(*rankings) | {"loss": embedded.loss(*rankings, Logits(10.0))}
+embedded = EmbeddedPairs(images, rows, texts, rows)
+found, _ = retrieval(embedded, Logits(10.0))
 assert found["text_to_image_r10"].value == found["image_to_text_r1"].value == 0.75
 print(time.process_time(), next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
 """

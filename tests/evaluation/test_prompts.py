@@ -1,7 +1,7 @@
 import pytest
 
 from input_pipeline.errors import InputError
-from lit_jax.evaluation import prompts
+from lit_jax.evaluation.benchmarks import prompts
 
 CLASSES = ["cat", "sea lion", "train"]
 

@@ -5,11 +5,17 @@ import numpy as np
 import pytest
 
 from input_pipeline.errors import InputError
-from lit_jax.evaluation import embedder, probes
+from lit_jax.evaluation import probes
 from lit_jax.evaluation.run import evaluate, open_alone
+from lit_jax.evaluation.tasks import embedder
 from lit_jax.inference import Model
 from lit_jax.models.layers import Compute
 from tests import toys
+
+
+def open_tasks(toy, **fields):
+    config = toy.config(**fields)
+    return open_alone(config.data, config.eval)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +41,7 @@ def test_103_examples_score_alike_at_any_batch_size_on_any_devices(toy, tmp_path
         for batch in (1, 16, 128):
             model = Model(toys.model(), Compute(), toys.mesh(devices))
             model.image_encoder.batch_size = max(batch, devices)
-            found.append(open_alone(toy.config(**fields, batch_size=max(batch, 2))).evaluate(model, None))
+            found.append(open_tasks(toy, **fields, batch_size=max(batch, 2)).evaluate(model, None))
     for other in found:
         assert other.tasks["retrieval"]["captions"] == other.tasks["zero_shot"]["pictures"] == 103
         assert other.scores == found[0].scores | {"validation_loss": pytest.approx(found[0].scores["validation_loss"])}
@@ -87,7 +93,7 @@ def test_an_unreadable_picture_is_neither_query_nor_candidate(toy, model, tmp_pa
 def test_a_locked_tower_embeds_once_and_a_trained_one_anew(toy, model, monkeypatch):
     runs, run_tower = [], embedder.run_tower
     monkeypatch.setattr(embedder, "run_tower", lambda *given: runs.append(1) or run_tower(*given))
-    tasks = open_alone(toy.config(data__eval=toy.table))
+    tasks = open_tasks(toy, data__eval=toy.table)
 
     def after_training(side):
         other = {name: x for name, x in toys.model(seed=1).weights.items() if name.startswith(side)}

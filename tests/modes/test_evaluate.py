@@ -64,8 +64,9 @@ HOST = """
 import json, sys
 sys.modules["tensorflow"] = None
 from pathlib import Path
-from lit_jax import config, sharding
-from lit_jax.evaluation import embedder
+from lit_jax import config
+from lit_jax.runtime import hosts
+from lit_jax.evaluation.tasks import embedder
 from lit_jax.modes import evaluate
 
 address, host, fields, model, workdir = sys.argv[1:]

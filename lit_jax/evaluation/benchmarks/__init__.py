@@ -1,1 +1,1 @@
-"""The papers' benchmarks: where their images are, and which published prompts go with them."""
+"""Labelled test sets: where their images are, and which class names and templates go with them."""

@@ -1,4 +1,4 @@
-"""The named tasks."""
+"""The benchmarks that eval.tasks can name."""
 
 import dataclasses
 import difflib

@@ -1,11 +1,10 @@
-"""A benchmark's images, in the layouts that people have them in. Classes keep the data's own names here."""
+"""Finds, downloads and reads a benchmark's images, in its usual layouts. Classes keep the data's own names here."""
 
 import logging
 import os
 import posixpath
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,20 +14,17 @@ from input_pipeline.errors import BucketError, InputError
 from input_pipeline.io import files
 from input_pipeline.io.tf import tensorflow
 from input_pipeline.sources import clip_benchmark, tfds
-from lit_jax.evaluation import prompts
+from lit_jax.evaluation.benchmarks import prompts
 from lit_jax.evaluation.benchmarks.catalogue import Benchmark
-from lit_jax.evaluation.labelled import Labelled
+from lit_jax.evaluation.benchmarks.labelled import Labelled
 
 log = logging.getLogger(__name__)
 
-
-class Splits(NamedTuple):
-    test: Labelled
-    train: Labelled | None = None  # if it is wanted, and there is one
+Splits = tuple[Labelled, Labelled | None]  # test and, if it is wanted and there is one, train
 
 
 def locate(name: str, benchmark: Benchmark, folder: str | None, data_dir: str | None) -> Path | None:
-    """The task's folder, or None if TFDS has yet to prepare it. Says what to do where that takes the user."""
+    """The task's folder, or None if TFDS has yet to prepare it. A download that needs the user is an error."""
     if folder:
         if not files.path(folder).is_dir():
             raise InputError(f"{folder}, the data of the task {name}, is not a folder.")
@@ -87,33 +83,31 @@ def read(name: str, benchmark: Benchmark, root: Path, with_train: bool, max_unre
         key = "real_label" if name == "imagenet_real" else "label"
         test = labelled(root, benchmark.split, split=benchmark.split, label_key=key)
         prepared = [split["name"] for split in files.read_json(root / tfds.INFO).get("splits", ())]
-        return Splits(test, labelled(root, "train", split="train") if with_train and "train" in prepared else None)
+        return test, labelled(root, "train", split="train") if with_train and "train" in prepared else None
     if is_webdataset(root):
         if name == "imagenet_real":
             raise InputError(f"{root} has one label a picture, not ReaL's. Use TFDS's copy, or folders and real.json.")
         with_train = with_train and (root / "train/nshards.txt").exists()
-        return Splits(labelled(root, "test"), labelled(root, "train", split="train") if with_train else None)
+        return labelled(root, "test"), labelled(root, "train", split="train") if with_train else None
     if name == "objectnet":
         root = root / "objectnet-1.0" if (root / "objectnet-1.0").is_dir() else root
         overlap = _objectnet_overlap(root / "mappings")
         test = labelled(root / "images", "the classes shared with ImageNet")
         place = {prompts.plain(folder): place for place, folder in enumerate(overlap)}
-        return Splits(
-            test.renamed(list(overlap.values()), np.array([place.get(prompts.plain(n), -1) for n in test.names]))
-        )
+        return test.renamed([*overlap.values()], np.array([place.get(prompts.plain(n), -1) for n in test.names])), None
     if benchmark.listed and (root / benchmark.listed[0]).exists():
         every = labelled(root / benchmark.listed[1], benchmark.listed[0])
         tested = _is_listed(every, root / benchmark.listed[0])
         rest = every.where(~tested, f"all but {every.split}") if with_train and not tested.all() else None
-        return Splits(every.where(tested), rest)
+        return every.where(tested), rest
 
     splits = ("val", "validation", "test") if benchmark.split == "validation" else ("test", "val", "validation")
     split = next((split for split in splits if _holds_folders(root / split)), None)
     test = labelled(root / split, split) if split else labelled(root, "the whole folder")
     if name == "imagenet_real":
-        return Splits(_reassessed(test, root / "real.json"))
+        return _reassessed(test, root / "real.json"), None
     with_train = with_train and bool(split) and _holds_folders(root / "train")
-    return Splits(test, labelled(root / "train", "train") if with_train else None)
+    return test, labelled(root / "train", "train") if with_train else None
 
 
 def is_tfds(root: Path) -> bool:
@@ -129,7 +123,7 @@ def _root(data_dir: str | None) -> Path:
 
 
 def _holds_folders(folder: Path) -> bool:
-    """A split's folder does, and that of a class called "train" does not."""
+    """True if `folder` has subfolders, as a split's has and that of a class called "train" has not."""
     return folder.is_dir() and any(entry.is_dir() and not entry.name.startswith(".") for entry in folder.iterdir())
 
 
@@ -149,7 +143,7 @@ def _objectnet_overlap(mappings: Path) -> dict[str, str]:
 
 
 def _reassessed(test: Labelled, path: Path) -> Labelled:
-    """ReaL's file has a list of class numbers for each validation image, in the order of the files' numbers."""
+    """Relabels ImageNet's validation set from ReaL's file: a list of class numbers for each image, by file number."""
     if not path.exists():
         raise InputError(f"imagenet_real needs {path}, from https://github.com/google-research/reassessed-imagenet.")
     lists, image, label = files.read_json(path), [], []

@@ -2,14 +2,20 @@
 
 import functools
 import importlib.util
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from lit_jax.evaluation import prompts
-from lit_jax.evaluation.benchmarks.catalogue import IMAGENET
+from lit_jax.evaluation.benchmarks import prompts
+from lit_jax.evaluation.benchmarks.catalogue import BENCHMARKS, IMAGENET
+from lit_jax.evaluation.benchmarks.labelled import Labelled
+
+log = logging.getLogger(__name__)
 
 INSTALL = "pip install --no-deps clip-benchmark==1.6.2"
 
@@ -44,15 +50,52 @@ class Published:
 
     @property
     def is_babel(self) -> bool:
-        """Babel-ImageNet serves the languages that have no files of their own."""
+        """True if the prompts come from Babel-ImageNet, which serves the languages without files of their own."""
         return self.asked != self.language or not (self.folder / f"{self.language}_classnames.json").exists()
 
     @property
     def origin(self) -> str:
         return f"CLIP_benchmark, {self.language}" + (" (Babel-ImageNet)" if self.is_babel else "")
 
-    def names(self, key: str) -> dict[int, str]:
-        """By class number. Babel-ImageNet has only some of the classes."""
+    def templates(self, task: str) -> list[str]:
+        """A benchmark's templates. Refuses a language in which it has no class names."""
+        self._names(task)
+        if self.is_babel:  # a few of its languages have no templates, and go by the bare name
+            file = "nllb_dist13b_prompts.json"
+            return prompts.as_templates(self._read(file).get(self.language.upper(), ["{}"]), self.folder / file)
+        file = f"{self.language}_zeroshot_classification_templates.json"
+        return prompts.as_templates(self._entry(file, BENCHMARKS[task].templates), self.folder / file)
+
+    def rename(self, task: str, test: Labelled, in_order: bool) -> Labelled:
+        """Replaces a data set's own classes (WordNet ids, numbers, folder names) by those that compete in `task`.
+
+        With `in_order`, the classes are known to be the benchmark's, all of them and in the standard order.
+        """
+        benchmark, names = BENCHMARKS[task], self._names(task)
+        if benchmark.names is None:
+            if numbered := [name for name in test.names if name.isdecimal()]:
+                raise InputError(f"{test.source} has a class called {numbered[0]}, and {task} needs their real names.")
+            words = [re.sub(r"^/\w/|[_/]", " ", name).strip() for name in test.names]  # /a/apse/indoor
+            return test if task == "objectnet" else test.renamed(words)  # whose names are words, some with a slash
+        if benchmark.names == IMAGENET:
+            keys = self._wordnet_ids(None)
+            members = np.searchsorted(keys, self._wordnet_ids(benchmark.subset)).tolist()
+        else:
+            keys = _caltech_folders() if task == "caltech101" else self._entry("en_classnames.json", benchmark.names)
+            members = list(range(len(keys)))
+        numbers = members if in_order and len(test.names) == len(members) else _numbers(task, test, keys, members)
+        place = {number: place for place, number in enumerate(number for number in members if number in names)}
+        renamed = test.renamed([names[number] for number in place], np.array([place.get(n, -1) for n in numbers]))
+        if left_out := len(test.wanted[1]) - len(renamed.wanted[1]):
+            log.info("%s: %d pictures are of none of the %d classes that compete.", task, left_out, len(place))
+        return renamed
+
+    def _names(self, task: str) -> dict[int, str]:
+        """Class number -> name, or nothing if the data set brings its own. Babel-ImageNet names only some classes."""
+        if (key := BENCHMARKS[task].names) is None:
+            if not self.is_english:
+                raise self._untranslated(task)
+            return {}
         if not self.is_babel:
             return dict(enumerate(self._entry(f"{self.language}_classnames.json", key)))
         languages = self._read("babel_imagenet.json")
@@ -61,28 +104,18 @@ class Published:
             known = ", ".join(sorted(own | set(map(str.lower, languages))))
             raise InputError(f"There are no published class names in {self.language!r}. The languages are: {known}.")
         if key != IMAGENET:
-            raise self.untranslated(key)
+            raise self._untranslated(key)
         return dict(zip(*languages[self.language.upper()], strict=True))
 
-    def english_names(self, key: str) -> list[str]:
-        return self._entry("en_classnames.json", key)
-
-    def templates(self, key: str) -> list[str]:
-        if self.is_babel:  # a few of its languages have no templates, and go by the bare name
-            file, entry = "nllb_dist13b_prompts.json", self.language.upper()
-            return prompts.as_templates(self._read(file).get(entry, ["{}"]), self.folder / file)
-        file = f"{self.language}_zeroshot_classification_templates.json"
-        return prompts.as_templates(self._entry(file, key), self.folder / file)
-
-    def wordnet_ids(self, subset: str | None = None) -> list[str]:
-        """Of ImageNet's classes in order, or of those in ImageNet-A, -R or -O."""
+    def _wordnet_ids(self, subset: str | None) -> list[str]:
+        """The ids of ImageNet's classes in order, or of those in ImageNet-A, -R or -O."""
         name = f"imagenet_{subset}_wnids" if subset else "all_imagenet_wordnet_ids"
         text = "\n".join(prompts.read_lines(self.folder / "builder.py"))
         if not (listed := re.search(rf"^{name} = [\[{{]([^\]}}]*)", text, re.MULTILINE)):
             raise InputError(f"{self.folder / 'builder.py'} has no list {name}. Use the files of `{INSTALL}`.")
         return sorted(re.findall(r"n\d{8}", listed[1]))
 
-    def untranslated(self, task: str) -> InputError:
+    def _untranslated(self, task: str) -> InputError:
         return InputError(
             f"There are no published prompts for {task} in {self.language!r}: only ImageNet's classes are translated. "
             "Give your own with --config.data.zero_shot, --config.eval.class_names and --config.eval.templates."
@@ -90,8 +123,29 @@ class Published:
 
     def _entry(self, file: str, key: str) -> list[str]:
         if key not in (entries := self._read(file)):
-            raise InputError(f"{self.folder / file} has no {key}.") if self.is_english else self.untranslated(key)
+            raise InputError(f"{self.folder / file} has no {key}.") if self.is_english else self._untranslated(key)
         return entries[key]
 
     def _read(self, file: str) -> dict[str, Any]:
         return files.read_json(self.folder / file)
+
+
+def _numbers(task: str, test: Labelled, keys: list[str], members: list[int]) -> list[int]:
+    """Each class's number in the published list, found by its name, which may itself be a number."""
+    benchmark, known = BENCHMARKS[task], {prompts.plain(key): number for number, key in enumerate(keys)}
+    if not benchmark.subset:  # a subset's numbers could count within it, or within all of ImageNet
+        known |= {str(benchmark.first_folder + number): number for number in members}
+    spellings = [str(int(name)) if name.isdecimal() else prompts.plain(name) for name in test.names]
+    if unknown := [name for name, spelling in zip(test.names, spellings, strict=True) if spelling not in known]:
+        raise InputError(
+            f"{test.source} has a class {unknown[0]!r} that {task} has not. "
+            f"Its folders are named like {keys[members[0]]!r}."
+        )
+    return [known[spelling] for spelling in spellings]
+
+
+def _caltech_folders() -> list[str]:
+    """Caltech-101's folders, as TFDS lists them: in the order of the published names, which differ from them."""
+    if (package := installed("tensorflow_datasets")) is None:
+        raise InputError("caltech101 takes the order of its classes from tensorflow-datasets. Install that.")
+    return prompts.read_lines(package / "image_classification/caltech101_labels.txt")

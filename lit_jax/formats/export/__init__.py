@@ -34,7 +34,10 @@ FORMATS: dict[str, Target] = {
 
 
 def export(model: Bundle, format: str, output: Path, facts: model_card.Facts | None = None) -> None:
-    """The folder `output` appears whole or not at all. `facts` go into its card."""
+    """Writes `model` in one of `FORMATS` to the new or empty folder `output`, which appears whole or not at all.
+
+    `facts` about its training go into the model card. Raises `InputError` if the format cannot hold the model.
+    """
     check_output(format, output)
     target, remote = FORMATS[format], files.is_remote(output)
     output = output if remote else output.resolve()
@@ -63,7 +66,7 @@ def export(model: Bundle, format: str, output: Path, facts: model_card.Facts | N
 
 
 def check_output(format: str, output: Path, formats: Collection[str] = FORMATS) -> None:
-    """What can be refused before a model is loaded."""
+    """Raises `InputError` for an unknown format or an `output` that is taken, before any model is loaded."""
     if format not in formats:
         raise InputError(f"There is no format {format}. Choose one of: {', '.join(formats)}.")
     if output.is_file() or (output.is_dir() and any(output.iterdir())):
@@ -79,7 +82,7 @@ def _can(format: str, model: Bundle) -> bool:
 
 
 def _settings(model: Bundle, format: str) -> dict[str, object]:
-    """All that a consumer needs beside the towers."""
+    """The content of export.json: all that a consumer needs beside the towers."""
     return {
         "format_version": FORMAT_VERSION,
         "format": format,

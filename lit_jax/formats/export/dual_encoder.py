@@ -31,6 +31,8 @@ with torch.inference_mode():
 probabilities = output.logits_per_image.softmax(dim=1)  # output also has image_embeds and text_embeds
 ```"""
 
+Files = tuple[Weights, Config]  # model.safetensors and config.json
+
 _SHRINK = 2.0**-10  # BERT's pooler ends in tanh, which is as good as linear for inputs this small
 
 
@@ -39,9 +41,9 @@ def check(model: Bundle) -> None:
 
 
 def write(model: Bundle, folder: Path, home: Path) -> None:
-    (image, image_table), (text, text_table) = _towers(model)
-    siglip = text["model_type"] == "siglip_text_model"
-    weights, config = (_siglip if siglip else _dual_encoder)(model, image, image_table, text, text_table)
+    image, text = _towers(model)
+    siglip = text[0]["model_type"] == "siglip_text_model"
+    weights, config = (_siglip if siglip else _dual_encoder)(model, *image, *text)
     files.write_json(folder / "config.json", config | {"dtype": "float32"})
     model_folder.save_weights(weights, folder / "model.safetensors", {"format": "pt"})
     processor = {"processor_class": "SiglipProcessor" if siglip else "VisionTextDualEncoderProcessor"}
@@ -56,10 +58,8 @@ def _towers(model: Bundle) -> tuple[tuple[Config, Layout], tuple[Config, Layout]
     require(model.preprocessing.resize != "pad", "it pads pictures, which Transformers' image processor does not")
     if not isinstance(spec.image, ViTSpec):
         raise Unrepresentable(f"its image tower is a {spec.image.kind}, and the dual encoder needs a ViT")
-    image, text = (
-        transformers_towers.image_tower(spec.image),
-        transformers_towers.text_tower(spec.text, model.tokenizer),
-    )
+    image = transformers_towers.image_tower(spec.image)
+    text = transformers_towers.text_tower(spec.text, model.tokenizer)
     kind, pooling, probed = text[0]["model_type"], spec.text.pooling, spec.image.pooling == "attention"
     require(kind != "mt5", "its text tower is a T5, which has no pooler")
     require(kind != "bert" or pooling == "first", f"its text tower has {pooling} pooling, where BERT's is first")
@@ -69,9 +69,7 @@ def _towers(model: Bundle) -> tuple[tuple[Config, Layout], tuple[Config, Layout]
     return image, text
 
 
-def _dual_encoder(
-    model: Bundle, image: Config, image_table: Layout, text: Config, text_table: Layout
-) -> tuple[Weights, Config]:
+def _dual_encoder(model: Bundle, image: Config, image_table: Layout, text: Config, text_table: Layout) -> Files:
     spec = model.spec
     image_weights, image_kernel = heads.without_bias(model, "image")
     text_weights, text_kernel = heads.without_bias(model, "text")
@@ -88,13 +86,10 @@ def _dual_encoder(
     return weights | {"logit_scale": model.weights["log_scale"]}, config | sizes
 
 
-def _siglip(
-    model: Bundle, image: Config, image_table: Layout, text: Config, text_table: Layout
-) -> tuple[Weights, Config]:
+def _siglip(model: Bundle, image: Config, image_table: Layout, text: Config, text_table: Layout) -> Files:
     spec = model.spec
-    places = image_table.places("image", spec.image, "vision_model.") | text_table.places(
-        "text", spec.text, "text_model."
-    )
+    places = image_table.places("image", spec.image, "vision_model.")
+    places |= text_table.places("text", spec.text, "text_model.")
     kernel, bias = heads.linear(model, "text")
     weights = layout.write(model.weights, places) | {
         "text_model.head.weight": kernel.T,

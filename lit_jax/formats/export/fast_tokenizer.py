@@ -23,8 +23,8 @@ def check(tokenizer: Tokenizer) -> None:
 
 
 def pad_id(tokenizer: Tokenizer) -> int | None:
-    framing, pieces = tokenizer.framing, tokenizer.vocabulary.pieces()
-    named = [pieces.index(name) for name in ("[PAD]", "<pad>") if name in pieces]
+    framing, tokens = tokenizer.framing, tokenizer.vocabulary.pieces()
+    named = [tokens.index(name) for name in ("[PAD]", "<pad>") if name in tokens]
     return next(iter([*named, *framing.end]), None) if framing.fill is None else framing.fill
 
 

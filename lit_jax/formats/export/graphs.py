@@ -63,9 +63,9 @@ def towers(model: Bundle) -> dict[str, Graph]:
 
 
 def write_companions(model: Bundle, folder: Path, example: str) -> None:
-    """The vocabulary, and the programs that use the towers without lit_jax."""
-    pieces = model.tokenizer.vocabulary
-    (folder / pieces.file_name).write_bytes(pieces.to_bytes())
+    """Writes the vocabulary, and the programs that use the towers without lit_jax."""
+    vocabulary = model.tokenizer.vocabulary
+    (folder / vocabulary.file_name).write_bytes(vocabulary.to_bytes())
     examples = importlib.resources.files("lit_jax.formats.export.examples")
     for source, name in (("prepare.py", "prepare.py"), (example, "example.py")):
         (folder / name).write_bytes((examples / source).read_bytes())

@@ -16,7 +16,7 @@ def check(model: Bundle) -> None:
 
 
 def linear(model: Bundle, side: str) -> tuple[Kernel, Float[np.ndarray, " outputs"]]:
-    """Without a head, the identity. Without a bias, zeros."""
+    """One side's head as a kernel and a bias: the identity where there is no head, and zeros where it has no bias."""
     head, weights = getattr(model.spec, f"{side}_head"), model.weights
     kernel = np.eye(head.inputs) if head.kind == "none" else weights[f"{side}_head.out.kernel"]
     return np.asarray(kernel), np.asarray(weights.get(f"{side}_head.out.bias", np.zeros(head.outputs)))
@@ -28,7 +28,7 @@ def has_bias(model: Bundle, side: str) -> bool:
 
 
 def without_bias(model: Bundle, side: str) -> tuple[Weights, Kernel]:
-    """The model's weights and a kernel that need no bias, for a tower that pools straight from a LayerNorm.
+    """Folds a head's bias into its kernel and the LayerNorm that the tower pools from. Returns weights and kernel.
 
     A LayerNorm's standardised features z sum to 0. If it gives z + 1, their mean is always 1, and can carry any bias.
     Unlike solving `shift @ kernel = bias`, that is well conditioned and works for any shape of kernel.

@@ -1,4 +1,8 @@
-"""A traced tower -> standard ONNX operators, primitive by primitive. It covers what the towers use, and no more."""
+"""A traced tower -> standard ONNX operators, primitive by primitive. It covers what the towers use, and no more.
+
+No library does this for us. jax2onnx 0.17 needs an older Orbax than ours, and fails on the text towers and ResNets.
+tf2onnx has no rule for XlaCallModule, the one operation that jax2tf emits.
+"""
 
 import itertools
 import math
@@ -50,7 +54,7 @@ def write(graph: Graph, path: Path) -> None:
 
 
 def _write_weights(graph: Graph, path: Path) -> list[onnx.TensorProto]:
-    """They never pass through a protocol buffer, which ends at 2 GB."""
+    """Writes the weights as external data, so that they never pass through a protocol buffer, which ends at 2 GB."""
     tensors = []
     with path.open("wb") as file:
         for name, weight in graph.weights.items():
@@ -109,7 +113,7 @@ class Builder:
     def sizes(self, shape: Shape) -> str:
         """An int64 vector, in which each size is `slope * batch + offset`."""
         slopes = [0 if isinstance(size, int | np.integer) else int(size // self._batch) for size in shape]
-        offsets = [int(size - gradient * self._batch) for size, gradient in zip(shape, slopes, strict=True)]
+        offsets = [int(size - slope * self._batch) for size, slope in zip(shape, slopes, strict=True)]
         if not any(slopes):
             return self.constant(offsets, np.int64)
         if (key := (*slopes, *offsets)) not in self._shapes:
@@ -153,7 +157,7 @@ def _select(op: Builder, out: Any, which: Value, no: Value, yes: Value) -> str:
 
 
 def _dot(op: Builder, out: Any, x: Value, y: Value, *, dimension_numbers: Any, **_: Any) -> str:
-    """As a MatMul, which runtimes do far better than an Einsum."""
+    """A `dot_general` as a MatMul, which runtimes do far better than an Einsum."""
     (x_inner, y_inner), (x_batch, y_batch) = dimension_numbers
 
     def matrices(z: Value, batch: Shape, inner: Shape, left: bool) -> tuple[str, Shape]:
@@ -231,7 +235,7 @@ _SAME = {
     "lt": "Less",
     "ge": "GreaterOrEqual",
     "and": "And",
-    "stop_gradient": "Identity",
+    "stop_slope": "Identity",
 }
 
 # Each rule takes the builder, the result's shape and type, the inputs and the primitive's parameters.

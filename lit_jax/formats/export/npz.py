@@ -11,7 +11,6 @@ import numpy as np
 from lit_jax.formats import big_vision, model_folder
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export.target import require, require_traits
-from lit_jax.models.transformer import TransformerSpec
 
 USAGE = """```python
 import lit_jax
@@ -28,7 +27,7 @@ def check(model: Bundle) -> None:
     image, text = spec.image, spec.text
     require(image.kind in ("vit", "mixer", "bit"), f"the layout has no {image.kind} image tower")
     if image.kind == "vit":
-        require_traits("its image tower", image.encoder, _plain(image.encoder))
+        require_traits("image", image.encoder)
         require(image.patch_bias, "its patches have no bias")
         require(image.class_token == (image.pooling == "first"), "big_vision's ViT pools its class token if it has one")
     if image.kind == "mixer":
@@ -36,14 +35,14 @@ def check(model: Bundle) -> None:
     if image.kind == "bit":
         require(image.groups == 32 and image.kernel_epsilon == 1e-10, "its normalisation is not that of Google's BiT")
 
-    masked, wanted = model.tokenizer.framing.fill is None, _plain(text.encoder)
+    masked = model.tokenizer.framing.fill is None
     if text.encoder.post_norm:
-        wanted = dataclasses.replace(wanted, post_norm=True, input_norm=True, norm_epsilon=1e-12)
         require(text.pooling == "first", f"its text tower has {text.pooling} pooling, and LiT's BERT the first token")
         require(masked and text.segments and text.encoder.head_width == 64, "its text tower is not Google's BERT")
     else:
         require(not masked and not text.causal, "its text tower has a mask, and big_vision's has none")
-    require_traits("its text tower", text.encoder, wanted)
+    bert = {"post_norm": True, "input_norm": True, "norm_epsilon": 1e-12}
+    require_traits("text", text.encoder, **(bert if text.encoder.post_norm else {}))
     require("mlp" not in (spec.image_head.kind, spec.text_head.kind), "it has an MLP head")
 
 
@@ -55,12 +54,8 @@ def write(model: Bundle, folder: Path, home: Path) -> None:
     model = dataclasses.replace(model, spec=spec, weights=zeros | model.weights)
     np.savez(folder / "model.npz", **big_vision.model_weights(model))
     model_folder.write_settings(model, folder)
-    pieces = model.tokenizer.vocabulary
-    if pieces.file_name == "sentencepiece.model":
-        (folder / "model.model").write_bytes(pieces.to_bytes())
+    vocabulary = model.tokenizer.vocabulary
+    if vocabulary.file_name == "sentencepiece.model":
+        (folder / "model.model").write_bytes(vocabulary.to_bytes())
     elif spec.text.encoder.post_norm:
-        (folder / "model.txt").write_bytes("".join(f"{piece}\n" for piece in pieces.pieces()).encode())
-
-
-def _plain(encoder: TransformerSpec) -> TransformerSpec:
-    return TransformerSpec(encoder.width, encoder.depth, encoder.heads, encoder.mlp_width)
+        (folder / "model.txt").write_bytes("".join(f"{token}\n" for token in vocabulary.pieces()).encode())

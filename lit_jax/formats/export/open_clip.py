@@ -110,7 +110,7 @@ def write(model: Bundle, folder: Path, home: Path) -> None:
 
 
 def _towers(model: Bundle) -> tuple[Tower, Tower, bool]:
-    """And whether QuickGELU is on, which is one switch for both of open_clip's own towers."""
+    """The image tower, the text tower, and whether QuickGELU is on: one switch for both of open_clip's own towers."""
     heads.check(model)
     fast_tokenizer.check(model.tokenizer)
     _preprocessing(model)
@@ -141,19 +141,13 @@ def _preprocessing(model: Bundle) -> Config:
     }
 
 
-def _plain(encoder: TransformerSpec, *free: str) -> TransformerSpec:
-    """A plain transformer of this size, with the `free` traits of `encoder`."""
-    kept = ("width", "depth", "heads", "mlp_width", *free)
-    return TransformerSpec(**{trait: getattr(encoder, trait) for trait in kept})
-
-
 def _mlp_ratio(encoder: TransformerSpec) -> float:
-    """The width becomes int(width * ratio), so a ratio that is no whole number errs upwards."""
+    """The MLP's width as a ratio. open_clip takes int(width * ratio), so a fractional one is nudged up."""
     return (encoder.mlp_width + 0.5 * bool(encoder.mlp_width % encoder.width)) / encoder.width
 
 
 def _own_encoder(side: str, encoder: TransformerSpec, *free: str) -> Config:
-    require_traits(f"its {side} tower", encoder, _plain(encoder, "activation", "norm_epsilon", "layer_scale", *free))
+    require_traits(side, encoder, "activation", "norm_epsilon", "layer_scale", *free)
     require("gelu" in encoder.activation, f"its {side} tower has activation={encoder.activation}, not a GELU")
     return {
         "width": encoder.width,
@@ -187,10 +181,8 @@ def _own_text(model: Bundle) -> Tower:
     spec, framing = model.spec.text, model.tokenizer.framing
 
     def weights() -> Weights:
-        theirs, (kernel, bias) = (
-            layout.write(model.weights, TEXT.places("text", spec, "text.")),
-            heads.linear(model, "text"),
-        )
+        theirs = layout.write(model.weights, TEXT.places("text", spec, "text."))
+        kernel, bias = heads.linear(model, "text")
         theirs["text.positional_embedding"] = theirs["text.positional_embedding"][: framing.max_tokens]
         return theirs | {"text.text_projection.weight": kernel.T, "text.text_projection.bias": bias}
 
@@ -239,7 +231,7 @@ def _timm_image(model: Bundle) -> Tower:
 
 def _vit(spec: ViTSpec) -> tuple[str, Config, Layout]:
     encoder = spec.encoder
-    require_traits("its image tower", encoder, _plain(encoder, "activation", "layer_scale", "qkv_bias"))
+    require_traits("image", encoder, "activation", "layer_scale", "qkv_bias")
     require(spec.patch_bias, "its patches have no bias")
     arguments = {
         "img_size": spec.size,

@@ -1,6 +1,5 @@
 """What the module of each format provides."""
 
-import dataclasses
 from pathlib import Path
 from typing import Protocol
 
@@ -9,7 +8,7 @@ from lit_jax.models.transformer import TransformerSpec
 
 
 class Unrepresentable(Exception):
-    """Its text completes "FORMAT cannot hold this model: ..."."""
+    """A format cannot hold a model. The text completes "FORMAT cannot hold this model: ..."."""
 
 
 class Target(Protocol):
@@ -27,6 +26,8 @@ def require(condition: object, reason: str) -> None:
         raise Unrepresentable(reason)
 
 
-def require_traits(whose: str, encoder: TransformerSpec, wanted: TransformerSpec) -> None:
-    for trait, value in dataclasses.asdict(encoder).items():
-        require(value == getattr(wanted, trait), f"{whose} has {trait}={value}, not {getattr(wanted, trait)}")
+def require_traits(side: str, encoder: TransformerSpec, *free: str, **fixed: object) -> None:
+    """Requires a plain transformer of any size, except that it may differ in the `free` traits and has the `fixed`."""
+    plain = vars(TransformerSpec(encoder.width, encoder.depth, encoder.heads, encoder.mlp_width)) | fixed
+    for trait, value in vars(encoder).items():
+        require(trait in free or value == plain[trait], f"its {side} tower has {trait}={value}, not {plain[trait]}")

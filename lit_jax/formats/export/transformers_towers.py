@@ -1,6 +1,5 @@
 """A tower's spec -> the config of the Transformers model that equals it, and the table of its weights' names."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ Config = dict[str, Any]
 
 
 def image_tower(spec: ViTSpec) -> tuple[Config, Layout]:
-    """One whose `pooler_output` can be our features."""
+    """The config and weight names of a Transformers model whose `pooler_output` is this tower's features."""
     encoder, shape = spec.encoder, {"image_size": spec.size, "patch_size": spec.patch}
     require(spec.pooling != "mean", "its image tower has mean pooling, which no ViT of Transformers' has")
     require(spec.class_token == (spec.pooling == "first"), "its image tower has a class token that it does not pool")
@@ -65,9 +64,8 @@ def text_tower(spec: TextSpec, tokenizer: Tokenizer) -> tuple[Config, Layout]:
 
 
 def _config(kind: str, side: str, encoder: TransformerSpec, **traits: Any) -> Config:
-    """`traits` are those in which the architecture differs from a plain transformer."""
-    sizes = encoder.width, encoder.depth, encoder.heads, encoder.mlp_width, encoder.activation, encoder.norm_epsilon
-    require_traits(f"its {side} tower", encoder, dataclasses.replace(TransformerSpec(*sizes), **traits))
+    """The keys that all configs share. `traits` are where the architecture `kind` differs from a plain transformer."""
+    require_traits(side, encoder, *{"activation", "norm_epsilon"} - traits.keys(), **traits)
     return {
         "model_type": kind,
         "hidden_size": encoder.width,
@@ -80,7 +78,7 @@ def _config(kind: str, side: str, encoder: TransformerSpec, **traits: Any) -> Co
 
 
 def _t5(encoder: TransformerSpec) -> tuple[Config, Layout]:
-    """As an mT5, the only T5 that open_clip knows. Its config can state the others."""
+    """Any T5 as an mT5, the only one that open_clip knows."""
     mlp = "gated-" * encoder.gated_mlp + encoder.activation.replace("gelu_tanh", "gelu")
     config = {
         "model_type": "mt5",

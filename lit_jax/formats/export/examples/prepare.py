@@ -26,7 +26,7 @@ def tokens(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """int32 ids [batch, max_tokens] and lengths [batch]."""
     framing = SETTINGS["framing"]
     most, start, end, fill = (framing[key] for key in ("max_tokens", "start", "end", "fill"))
-    rows = [start + _cutter()(_clean(text))[: most - len(start) - len(end)] + end for text in texts]
+    rows = [start + _tokenizer()(_clean(text))[: most - len(start) - len(end)] + end for text in texts]
     ids = [row + [fill or 0] * (most - len(row)) for row in rows]
     lengths = [max(len(row), 1) if fill is None else most for row in rows]
     return np.array(ids, np.int32), np.array(lengths, np.int32)
@@ -76,7 +76,7 @@ def _clean(text: str) -> str:
 
 
 @functools.cache
-def _cutter() -> Callable[[str], list[int]]:
+def _tokenizer() -> Callable[[str], list[int]]:
     if (FOLDER / "sentencepiece.model").exists():
         import sentencepiece
 

@@ -1,4 +1,4 @@
-"""Images with their right classes, as zero-shot classification and the probes take them."""
+"""Images with their classes, as zero-shot classification and the probes take them."""
 
 import dataclasses
 import hashlib
@@ -14,7 +14,7 @@ from lit_jax.evaluation.images import Indices
 
 @dataclasses.dataclass(frozen=True)
 class Labelled:
-    """A list of right answers, in order of image. An image may have several, and one with none is not used."""
+    """`label[i]` is a right class of `image[i]`, in order of image. An image may have several, or none."""
 
     images: ImageSet
     image: Int[np.ndarray, " answers"]
@@ -43,19 +43,19 @@ class Labelled:
         return dataclasses.replace(self, image=self.image[kept], label=self.label[kept], split=split or self.split)
 
     def renamed(self, names: list[str], place: Int[np.ndarray, " classes"] | None = None) -> "Labelled":
-        """Class `i` becomes `names[place[i]]`. Where that place is -1, it leaves, and so do its images."""
+        """Class `i` becomes `names[place[i]]`. A class whose place is -1 is dropped, with its images."""
         label = self.label if place is None else place[self.label]
         return dataclasses.replace(self, names=names, label=label).where(label >= 0)
 
     def digest(self) -> str:
         return hashlib.sha256(repr((self.names, self.label.tolist())).encode()).hexdigest()
 
-    def record(self, readable: Bool[np.ndarray, " used"]) -> dict[str, Any]:
+    def record(self, readable: int, total: int) -> dict[str, Any]:
         return {
             "source": self.source,
             "split": self.split,
-            "pictures": int(readable.sum()),
-            "unreadable": int((~readable).sum()),
+            "pictures": readable,
+            "unreadable": total - readable,
             "classes": len(self.names),
             "classes_with_pictures": len(np.unique(self.label)),
         }

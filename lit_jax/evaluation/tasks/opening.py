@@ -1,4 +1,4 @@
-"""From the config's fields to classification tasks: the user's own classes, and the named ones."""
+"""Opens the tasks on the user's own classes, and on the named benchmarks."""
 
 import dataclasses
 import logging
@@ -12,27 +12,26 @@ from input_pipeline import sources
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.sources import clip_benchmark
-from lit_jax.config import Config
-from lit_jax.evaluation import prompts
-from lit_jax.evaluation.benchmarks import catalogue, layouts, naming
+from lit_jax.config import DataConfig, EvalConfig
+from lit_jax.evaluation.benchmarks import catalogue, layouts, prompts
 from lit_jax.evaluation.benchmarks.catalogue import BENCHMARKS, Benchmark
+from lit_jax.evaluation.benchmarks.labelled import Labelled
 from lit_jax.evaluation.benchmarks.published import Published
-from lit_jax.evaluation.labelled import Labelled
-from lit_jax.evaluation.probing import Probing
-from lit_jax.evaluation.retrieval import Retrieval
-from lit_jax.evaluation.zero_shot import ZeroShot
+from lit_jax.evaluation.tasks.probing import Probing
+from lit_jax.evaluation.tasks.retrieval import Retrieval
+from lit_jax.evaluation.tasks.zero_shot import ZeroShot
 from lit_jax.inference import TEMPLATES
 
 log = logging.getLogger(__name__)
 
 Task = Retrieval | ZeroShot | Probing
+Templates = tuple[Sequence[str], str]  # and where they came from
 
 _OWN_TEMPLATES = "zeroshot_classification_templates.txt"  # in CLIP_benchmark's layout
 _UNKNOWN = Benchmark(classes=0)
 
 
-def own_classes(config: Config) -> dict[str, Task]:
-    data, settings = config.data, config.eval
+def own_classes(data: DataConfig, settings: EvalConfig) -> dict[str, Task]:
     if not data.zero_shot:
         for field in ("class_names", "probe_train"):
             if getattr(settings, field):
@@ -47,7 +46,8 @@ def own_classes(config: Config) -> dict[str, Task]:
 
     root = files.path(data.zero_shot)
     test = read(data.zero_shot, "test" if layouts.is_webdataset(root) else None)
-    task = _with_own_prompts("", test, root, config)
+    templates = _users_templates(settings) or ((data.templates, "data.templates") if data.templates else None)
+    task = _with_own_prompts("", test, root, templates)
     if settings.class_names:
         names = prompts.read_class_names(files.path(settings.class_names), test.names)
         task = dataclasses.replace(task, test=test.renamed(names), names_from=settings.class_names)
@@ -61,8 +61,7 @@ def own_classes(config: Config) -> dict[str, Task]:
     return tasks
 
 
-def named_tasks(config: Config) -> dict[str, Task]:
-    settings = config.eval
+def named_tasks(settings: EvalConfig, max_unreadable: float) -> dict[str, Task]:
     published, asked = Published(settings.prompts, settings.language), catalogue.parse(settings.tasks)
     # All that the user must fetch or mend comes up before any download starts.
     roots = {
@@ -70,69 +69,49 @@ def named_tasks(config: Config) -> dict[str, Task]:
     }
     for name, root in roots.items():
         if root is None:
-            _published_templates(name, BENCHMARKS[name], published)
+            published.templates(name)
     tasks: dict[str, Task] = {}
     for name, root in roots.items():
         root = root or layouts.prepare(name, BENCHMARKS[name], settings.data_dir)
-        tasks |= _open_named(name, root, published, config)
+        tasks |= _open_named(name, root, published, settings, max_unreadable)
     return tasks
 
 
-def _open_named(name: str, root: Path, published: Published, config: Config) -> dict[str, Task]:
-    benchmark, settings, field = BENCHMARKS.get(name, _UNKNOWN), config.eval, f"the task {name}"
-    packed, limit = layouts.is_webdataset(root), config.data.max_unreadable
+def _open_named(name: str, root: Path, published: Published, settings: EvalConfig, limit: float) -> dict[str, Task]:
+    benchmark, field, packed = BENCHMARKS.get(name, _UNKNOWN), f"the task {name}", layouts.is_webdataset(root)
     if packed and clip_benchmark.kind(root) == "retrieval":
         return {field: Retrieval(sources.read_pairs(str(root), sources.Options(max_unreadable=limit)), "test", name)}
 
-    probed = bool(settings.few_shot or settings.linear_probe)
+    probed, templates = bool(settings.few_shot or settings.linear_probe), _users_templates(settings)
     test, train = layouts.read(name, benchmark, root, probed, limit)
     if benchmark is _UNKNOWN or (packed and published.is_english and (root / _OWN_TEMPLATES).exists()):
-        task = _with_own_prompts(name, test, root, config)
+        task = _with_own_prompts(name, test, root, templates)
         _warn_of_codes(test)
     else:
-        templates = _users_templates(config) or (_published_templates(name, benchmark, published), published.origin)
-        renamed = naming.named(name, benchmark, test, published, in_order=packed or layouts.is_tfds(root))
+        templates = templates or (published.templates(name), published.origin)
+        renamed = published.rename(name, test, in_order=packed or layouts.is_tfds(root))
         task = ZeroShot(renamed, *templates, published.origin if benchmark.names else "the data set", name)
-    present = len(set(task.test.label.tolist()))
+    present = len(np.unique(task.test.label))
     if benchmark.classes and published.is_english and present != benchmark.classes:
-        log.warning(
-            "%s has pictures of %d classes, and %s has %d. Its scores do not compare with published ones.",
-            test.source,
-            present,
-            name,
-            benchmark.classes,
-        )
+        counts = f"{test.source} has pictures of {present} classes, and {name} has {benchmark.classes}"
+        log.warning("%s. Its scores do not compare with published ones.", counts)
+    tasks: dict[str, Task] = {field: task}
     if train is not None:
-        return {
-            field: task,
-            f"{field}'s probes": Probing.of(train, test, settings.few_shot, settings.linear_probe, name),
-        }
-    if probed:
+        tasks[f"{field}'s probes"] = Probing.of(train, test, settings.few_shot, settings.linear_probe, name)
+    elif probed:
         log.info("%s has no train split, and so no probes.", name)
-    return {field: task}
+    return tasks
 
 
-def _published_templates(name: str, benchmark: Benchmark, published: Published) -> list[str]:
-    if benchmark.names:
-        published.names(benchmark.names)  # refuses a language that has none
-    elif not published.is_english:
-        raise published.untranslated(name)
-    return published.templates(benchmark.templates)
+def _users_templates(settings: EvalConfig) -> Templates | None:
+    return (prompts.read_templates(files.path(file)), file) if (file := settings.templates) else None
 
 
-def _users_templates(config: Config) -> tuple[Sequence[str], str] | None:
-    file = config.eval.templates
-    return (prompts.read_templates(files.path(file)), file) if file else None
-
-
-def _with_own_prompts(name: str, test: Labelled, root: Path, config: Config) -> ZeroShot:
-    """A recipe's data.templates are written for its own classes, and so leave other sets alone."""
-    templates = _users_templates(config)
-    if not templates and config.data.templates and not name:
-        templates = config.data.templates, "data.templates"
+def _with_own_prompts(name: str, test: Labelled, root: Path, templates: Templates | None) -> ZeroShot:
+    """A task with the data set's own class names and, unless the user gave `templates`, its templates or ours."""
     if not templates and (root / _OWN_TEMPLATES).exists():
         templates = prompts.read_templates(root / _OWN_TEMPLATES), "the data set"
-    test = test.renamed([name.replace("_", " ") for name in test.names]) if not layouts.is_webdataset(root) else test
+    test = test if layouts.is_webdataset(root) else test.renamed([name.replace("_", " ") for name in test.names])
     return ZeroShot(test, *(templates or (TEMPLATES, "lit_jax")), "the data set", name)
 
 

@@ -15,7 +15,7 @@ _LIMIT = 16 << 20
 
 
 def plain(name: str) -> str:
-    """What two spellings of a class's name have in common."""
+    """A class name without case, underscores or extra spaces, for comparing spellings."""
     return " ".join(name.replace("_", " ").casefold().split())
 
 
@@ -24,7 +24,7 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_templates(path: Path) -> list[str]:
-    """One a line, or a JSON list."""
+    """Reads templates, one a line or as a JSON list."""
     return as_templates(_strings(_json(path), path) if _suffix(path) == "json" else read_lines(path), path)
 
 
@@ -68,21 +68,20 @@ def _from_list(names: list[str], classes: list[str], path: Path) -> list[str]:
     advice = f"Give one name a line, in the order {', '.join(classes[:3])}, ..., or a table of class and name."
     if len(names) != len(classes):
         raise InputError(f"{path} has {len(names)} names for {len(classes)} classes. {advice}")
-    given, own = list(map(plain, names)), list(map(plain, classes))
-    if given != own and sorted(given) == sorted(own):
+    listed, own = list(map(plain, names)), list(map(plain, classes))
+    if listed != own and sorted(listed) == sorted(own):
         raise InputError(f"{path} lists the classes' own names in another order. {advice}")
     return names
 
 
 def _from_table(rows: list[list[str]], classes: list[str], path: Path) -> list[str]:
-    """Rows that start with no class, such as a header, are passed over."""
-    given: dict[str, set[tuple[str, ...]]] = {}
+    """Names from rows of class and name. Other rows, such as a header, are skipped."""
+    listed: dict[str, set[str]] = {}
     for first, *rest in rows:
-        if rest:
-            given.setdefault(plain(first), set()).add(tuple(rest))
+        listed.setdefault(plain(first), set()).update(rest)
     names = []
     for name in classes:
-        found = sorted({cell for cells in given.get(plain(name), ()) for cell in cells})
+        found = sorted(listed.get(plain(name), ()))
         if not found:
             raise InputError(f"{path} has no name for the class {name!r}. A row is a class's folder, then its name.")
         if len(found) > 1:
@@ -94,7 +93,7 @@ def _from_table(rows: list[list[str]], classes: list[str], path: Path) -> list[s
 
 
 def _json(path: Path) -> Any:
-    """CLIP_benchmark's files put the list under a data set's name."""
+    """A JSON file's content. CLIP_benchmark's files put it under a data set's name, which is dropped."""
     try:
         found = json.loads(_text(path))
     except json.JSONDecodeError as error:

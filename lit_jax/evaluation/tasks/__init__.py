@@ -1,4 +1,4 @@
-"""Everything that a config asks to be evaluated, opened and checked before any long work."""
+"""Evaluation tasks (retrieval, zero-shot classification, probes), opened and checked before any long work."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,23 +9,24 @@ from input_pipeline.dataset import ImageSet, Pairs
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from lit_jax.config import Config, DataConfig, EvalConfig
-from lit_jax.evaluation import intervals, opening
+from lit_jax.evaluation import intervals
 from lit_jax.evaluation.benchmarks.catalogue import SUITES
-from lit_jax.evaluation.embedder import Embedder, Memory
 from lit_jax.evaluation.images import Indices
-from lit_jax.evaluation.opening import Task
-from lit_jax.evaluation.probing import Probing
 from lit_jax.evaluation.results import Evaluation
-from lit_jax.evaluation.retrieval import Retrieval
+from lit_jax.evaluation.tasks import opening
+from lit_jax.evaluation.tasks.embedder import Cache, Embedder
+from lit_jax.evaluation.tasks.opening import Task
+from lit_jax.evaluation.tasks.probing import Probing
+from lit_jax.evaluation.tasks.retrieval import Retrieval
 from lit_jax.inference import Model
 
 
 class Tasks:
-    """With several hosts, all must make the same calls, and all get the results."""
+    """A set of tasks to score models on. With several hosts, all must make the same calls, and all get the results."""
 
     def __init__(self, tasks: dict[str, Task]) -> None:
         self.tasks = tasks  # by the field that asked for each
-        self.memories = Memory(), Memory()
+        self.caches = Cache(), Cache()
 
     def __bool__(self) -> bool:
         return bool(self.tasks)
@@ -48,12 +49,12 @@ class Tasks:
         return {"data.eval": None, "data.zero_shot": None} | found
 
     def scores(self, model: Model, store: Store | None) -> dict[str, float]:
-        """For evaluations during training: all scores but the linear probe's, which takes long."""
+        """The quick scores, for use during training: all but the linear probe's."""
         return self.evaluate(model, store, full=False).scores
 
     def evaluate(self, model: Model, store: Store | None, full: bool = True) -> Evaluation:
-        """A store must hold all that is `wanted`: an image that it lacks counts as unreadable."""
-        embedder, found = Embedder(model, store, *self.memories, loud=full), Evaluation()
+        """Scores every task. A `store` must hold all that is `wanted`: what it lacks counts as unreadable."""
+        embedder, found = Embedder(model, store, self.caches, progress_bars=full), Evaluation()
         for task in self.tasks.values():
             found |= task.evaluate(embedder, full)
         return found | _suites(found)
@@ -63,7 +64,9 @@ class Tasks:
         task = self.tasks.get("data.eval")
         if not (queries and isinstance(task, Retrieval)):
             return {}
-        return task.search(Embedder(model, store, *self.memories), queries, hits)
+        images, shown = Embedder(model, store, self.caches, progress_bars=False).images(*task.wanted[0])
+        best = shown[np.argsort(-model.encode_texts(queries) @ images.T)[:, :hits]]
+        return {query: list(map(task.pairs.images.name, row)) for query, row in zip(queries, best, strict=True)}
 
 
 def _suites(found: Evaluation) -> Evaluation:
@@ -77,15 +80,14 @@ def _suites(found: Evaluation) -> Evaluation:
 
 
 def open_tasks(data: DataConfig, settings: EvalConfig, held_out: Pairs | None = None) -> Tasks:
-    """`held_out` is data.eval, or what data.eval_share took from the training pairs."""
+    """Opens the tasks that the two config sections name. `held_out` is the pairs of data.eval or data.eval_share."""
     config: Any = data
     if isinstance(config, Config):  # the call with a whole config, until its callers have moved
         data, settings, held_out = config.data, config.eval, settings  # type: ignore[assignment]
-    config = Config(data=data, eval=settings)
     tasks: dict[str, Task] = {}
     if held_out is not None:
         tasks["data.eval"] = Retrieval(held_out, "all" if data.eval else f"{data.eval_share:g} of the groups, held out")
-    tasks |= opening.own_classes(config) | opening.named_tasks(config)
+    tasks |= opening.own_classes(data, settings) | opening.named_tasks(settings, data.max_unreadable)
     if (settings.few_shot or settings.linear_probe) and not any(isinstance(task, Probing) for task in tasks.values()):
         raise InputError(
             "The probes need labelled pictures to fit on. Name them with --config.eval.probe_train=FOLDER, beside "

@@ -1,4 +1,4 @@
-"""The probes as a task: fitted on one set of labelled images, and scored on another."""
+"""The few-shot and linear probe task: fitted on one set of labelled images, and scored on another."""
 
 import dataclasses
 import functools
@@ -11,11 +11,11 @@ import numpy as np
 from input_pipeline.dataset import ImageSet
 from input_pipeline.errors import InputError
 from lit_jax.evaluation import intervals, probes
-from lit_jax.evaluation.embedder import Embedder
+from lit_jax.evaluation.benchmarks.labelled import Labelled
 from lit_jax.evaluation.images import Indices
-from lit_jax.evaluation.labelled import Labelled
 from lit_jax.evaluation.metrics import Labels
 from lit_jax.evaluation.results import Evaluation, under
+from lit_jax.evaluation.tasks.embedder import Embedder
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Probing:
         return [probes.places_in_class(self.train.label, seed) for seed in SEEDS]
 
     def used(self, linear: bool) -> np.ndarray:
-        """Few-shot alone embeds only the training images that it draws."""
+        """Which training images to embed: all for the linear probe, or else those of the few-shot draws."""
         return linear | (np.min(self.places, axis=0) < max(self.shots, default=0))
 
     @property
@@ -69,7 +69,7 @@ class Probing:
         if not (linear or self.shots):
             return Evaluation()
         key = (id(self), linear, id(embedder.store), embedder.model.compute)  # a locked tower's scores never change
-        return embedder.of_images.recall(key, lambda: self._fit(embedder, linear))
+        return embedder.image_cache.get(key, lambda: self._fit(embedder, linear))
 
     def _fit(self, embedder: Embedder, linear: bool) -> Evaluation:
         rows, classes, mesh = np.flatnonzero(self.used(linear)), len(self.train.names), embedder.model.mesh
@@ -78,7 +78,7 @@ class Probing:
         y, (test, tested) = self.train.label[rows], embedder.features(*self.test.wanted)
         answers = self.test.label[tested]
 
-        record: dict[str, Any] = {"kind": "probes"} | self.test.record(tested)
+        record: dict[str, Any] = {"kind": "probes"} | self.test.record(len(test), len(tested))
         record["train"] = {"source": self.train.source, "split": self.train.split, "pictures": len(rows)}
         estimates = {}
         for shots in self.shots:

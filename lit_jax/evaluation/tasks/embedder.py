@@ -1,0 +1,121 @@
+"""Embeds test data with one model. Each host does a share, and the same weights embed nothing twice."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from tqdm.auto import tqdm
+
+from input_pipeline.dataset import ImageSet, strings
+from input_pipeline.embeddings import external
+from input_pipeline.embeddings.store import Store
+from input_pipeline.errors import InputError
+from lit_jax.evaluation.images import Indices, Readable, run_tower
+from lit_jax.evaluation.metrics import Embeddings, Features, Logits
+from lit_jax.inference import Model
+from lit_jax.runtime import hosts, progress
+
+Result = TypeVar("Result")
+Arrays = Sequence[np.ndarray]
+
+_TEXTS_AT_ONCE = 8192
+
+
+class Cache:
+    """Results that stay valid while a tower's weights are the very same arrays, as a locked tower's are."""
+
+    def __init__(self) -> None:
+        self._weights: list[weakref.ref[Any]] = []
+        self._results: dict[Hashable, Any] = {}
+
+    def clear_unless_same(self, weights: Sequence[Any]) -> None:
+        if [id(known()) for known in self._weights] != list(map(id, weights)):
+            self._weights, self._results = list(map(weakref.ref, weights)), {}
+
+    def get(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        if key not in self._results:
+            self._results[key] = compute()
+        return self._results[key]
+
+
+class Embedder:
+    def __init__(self, model: Model, store: Store | None, caches: tuple[Cache, Cache], progress_bars: bool) -> None:
+        self.model, self.store, self.progress_bars = model, store, progress_bars
+        self.image_cache, self.text_cache = caches
+        weights = model.bundle.weights
+        for cache, prefix in zip(caches, ("image.", "text"), strict=True):  # image features come before their head
+            cache.clear_unless_same([weight for name, weight in weights.items() if name.startswith(prefix)])
+        self.logits = Logits(model.scale, float(np.asarray(weights["logit_bias"])) if "logit_bias" in weights else None)
+
+    def features(self, images: ImageSet, chosen: Indices) -> tuple[Features, Readable]:
+        """The image tower's features of the readable images among `chosen`, and which those are."""
+        store = self.store if (own := external.store_of(images)) is None else own
+        if store is None:
+            key = (id(images), chosen.tobytes(), self.model.compute)
+            features, readable = self.image_cache.get(key, lambda: self._run_tower(images, chosen))
+        else:
+            rows = store.find(images.identities[chosen])
+            features, readable = store.read(rows[rows >= 0]), rows >= 0
+        if features.shape[1] != (width := self.model.bundle.spec.image_head.inputs):
+            raise InputError(f"{images.unreadable.source} has {features.shape[1]} columns; the model takes {width}.")
+        if not readable.any():
+            raise InputError(f"None of the pictures to evaluate in {images.unreadable.source} can be read.")
+        return _finite(features), readable
+
+    def images(self, images: ImageSet, chosen: Indices) -> tuple[Embeddings, Indices]:
+        """The embeddings of the readable images among `chosen`, and those images' numbers."""
+        features, readable = self.features(images, chosen)
+        return _finite(self.model.project("image", features)), chosen[readable]
+
+    def captions(self, captions: pa.Array) -> Embeddings:
+        def encode(batch: Indices) -> Embeddings:
+            return self.model.encode_texts(strings(captions.take(batch)))
+
+        return self._texts(id(captions), len(captions), "captions", _TEXTS_AT_ONCE, encode)
+
+    def classes(self, names: Sequence[str], templates: Sequence[str]) -> Embeddings:
+        def encode(batch: Indices) -> Embeddings:
+            return self.model.encode_classes([names[index] for index in batch], templates)
+
+        at_once = -(-_TEXTS_AT_ONCE // len(templates))
+        return self._texts((tuple(names), tuple(templates)), len(names), "classes", at_once, encode)
+
+    def _texts(self, key: Hashable, count: int, unit: str, at_once: int, encode: Callable[..., Any]) -> Embeddings:
+        def batches(mine: Indices) -> Iterable[Arrays]:
+            return ([_finite(encode(mine[first : first + at_once]))] for first in range(0, len(mine), at_once))
+
+        empty = [np.zeros((0, self.model.bundle.spec.text_head.outputs), np.float32)]
+        key = (key, self.model.compute)
+        return self.text_cache.get(key, lambda: self._share(count, unit, at_once, batches, empty)[0])
+
+    def _run_tower(self, images: ImageSet, chosen: Indices) -> tuple[Features, Readable]:
+        def batches(mine: Indices) -> Iterable[Arrays]:
+            return (found for _, *found in run_tower(encoder, images, chosen[mine]))
+
+        encoder = self.model.image_encoder
+        empty = [np.zeros((0, encoder.tower.spec.width), np.float32), np.zeros(0, bool)]
+        features, readable = self._share(len(chosen), "pictures", encoder.batch_size, batches, empty)
+        for image in chosen[~readable].tolist():  # so that every host counts those that another found
+            images.unreadable.add(image, f"{images.name(image)}: unreadable")
+        return features[readable], readable
+
+    def _share(self, count: int, unit: str, at_once: int, batches: Callable[..., Any], empty: Arrays) -> Arrays:
+        """Runs `batches` on this host's share of `count` rows, and joins all hosts' arrays. `empty` has their types."""
+
+        def work(mine: Indices) -> list[np.ndarray]:
+            parts, shown = [empty], self.progress_bars and len(mine) > at_once
+            with progress.bar("Embedding", len(mine), unit) if shown else tqdm(disable=True) as bar:
+                for part in batches(mine) if len(mine) else ():
+                    parts.append(part)
+                    bar.update(len(part[0]))
+            return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+
+        return hosts.shared(count, work)
+
+
+def _finite(embeddings: Embeddings) -> Embeddings:
+    if not np.isfinite(embeddings).all():
+        raise InputError("The model's embeddings are not finite: its weights are damaged, or its rates too high.")
+    return embeddings

@@ -1,0 +1,63 @@
+"""The zero-shot classification task, with an ensemble of prompts."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.dataset import ImageSet
+from lit_jax.evaluation import metrics
+from lit_jax.evaluation.benchmarks.labelled import Labelled
+from lit_jax.evaluation.images import Indices
+from lit_jax.evaluation.metrics import Ranking
+from lit_jax.evaluation.results import Confusion, Confusions, Evaluation, under
+from lit_jax.evaluation.tasks.embedder import Embedder
+
+_CONFUSIONS, _EXAMPLES = 20, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class ZeroShot:
+    test: Labelled
+    templates: Sequence[str]
+    templates_from: str
+    names_from: str
+    name: str = ""
+
+    @property
+    def wanted(self) -> list[tuple[ImageSet, Indices]]:
+        return [self.test.wanted]
+
+    def digest(self) -> str:
+        return self.test.digest()
+
+    def evaluate(self, embedder: Embedder, full: bool) -> Evaluation:
+        images, shown = embedder.images(*self.test.wanted)
+        test = self.test.where(np.isin(self.test.image, shown))
+        image, classes = np.searchsorted(shown, test.image), embedder.classes(test.names, self.templates)
+        estimates, ranking = metrics.zero_shot(images, image, test.label, classes, test.names, embedder.model.mesh)
+
+        task = self.name or "zero_shot"
+        prompts: dict[str, Any] = {"templates_from": self.templates_from, "templates": list(self.templates)}
+        prompts |= {"class_names_from": self.names_from, "class_names": test.names}
+        record = {"kind": "zero_shot"} | test.record(len(shown), len(self.test.wanted[1])) | prompts
+        found = Evaluation(under(self.name, estimates), {task: record})
+        if full:
+            alone = np.bincount(image)[image] == 1  # with several right classes, "the true class" has no meaning
+            found.confusions[task] = Confusions(test.images, _confusions(test, ranking, alone & (ranking.rank > 1)))
+            positive = metrics.cosines(images, image, classes, test.label)
+            first = test.label[np.unique(image, return_index=True)[1]]
+            found.similarities[task] = metrics.histograms(positive, images, first, classes, np.arange(len(classes)))
+        return found
+
+
+def _confusions(test: Labelled, ranking: Ranking, mistaken: np.ndarray) -> list[Confusion]:
+    pairs, counts = np.unique(np.stack([test.label, ranking.rival])[:, mistaken], axis=1, return_counts=True)
+    found = []
+    for place in np.argsort(-counts, kind="stable")[:_CONFUSIONS]:
+        true, predicted = pairs[:, place]
+        own = test.label == true
+        examples = test.image[mistaken & own & (ranking.rival == predicted)][:_EXAMPLES].tolist()
+        found.append(Confusion(test.names[true], test.names[predicted], int(counts[place]), int(own.sum()), examples))
+    return found
