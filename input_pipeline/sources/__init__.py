@@ -17,6 +17,7 @@ from input_pipeline.sources import (
     embeddings,
     folders,
     json_lines,
+    memory,
     parquet,
     tfds,
 )
@@ -24,9 +25,10 @@ from input_pipeline.sources.common import locate, shards
 from input_pipeline.sources.common.loose import visible
 from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.examples import ArrayRecord, TFRecord
+from input_pipeline.sources.registry import SOURCES, register_source
 from input_pipeline.sources.tar import GzippedTar, Tar
 
-__all__ = ["Options", "read_classes", "read_pairs"]
+__all__ = ["Options", "read_classes", "read_pairs", "register_source"]
 
 TABLES: dict[str, Callable[[Path, Options], Pairs]] = {
     "csv": delimited.read,
@@ -42,6 +44,11 @@ METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet"
 def read_pairs(source: str, options: Options) -> Pairs:
     if source.startswith(demo.PREFIX):
         return demo.read(source)
+    data = (SOURCES[options.format] if options.format else _read_path)(source, options)
+    return memory.read(data, options, source)
+
+
+def _read_path(source: str, options: Options) -> Pairs:
     try:
         path, split = _resolve(source, options.format)
         if locate.is_pattern(source) and not split and not path.exists():
@@ -53,6 +60,10 @@ def read_pairs(source: str, options: Options) -> Pairs:
         raise
     except OSError as error:
         raise InputError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from None
+
+
+for _name in (*TABLES, *locate.KINDS, "coco", "json", "tfds"):
+    register_source(_name)(_read_path)
 
 
 def read_classes(

@@ -1,5 +1,6 @@
 """Several sources as one: `first.tsv::second.tsv`."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
@@ -34,6 +35,11 @@ def read_all(source: str, options: sources.Options, exclude: str | None = None) 
     parts = [sources.read_pairs(name, options) for name in split(source)]
     pairs = parts[0] if len(parts) == 1 else join(parts)
     return without(pairs, exclude) if exclude else pairs
+
+
+def read_evaluation(source: str, options: sources.Options) -> Pairs:
+    """Opens `data.eval`. Of several splits it takes the one after `@`, or else validation, or else test."""
+    return read_all(source, dataclasses.replace(options, split=None, evaluation=True))
 
 
 def join(parts: Sequence[Pairs]) -> Pairs:

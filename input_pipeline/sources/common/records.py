@@ -6,7 +6,6 @@ import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +72,17 @@ def holds_image(field: str, options: Options) -> bool:
     return bool(usual) or f".{field.lower()}" in SUFFIXES
 
 
+def one_image(cell: Any) -> Any:
+    """The image in a cell, which may be a list of one or Hugging Face's struct of bytes and path. None if empty."""
+    if isinstance(cell, list) or (isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim == 1):
+        if len(cell) > 1:
+            raise InputError("a list of several images, which leaves unclear which one the caption describes")
+        cell = cell[0] if len(cell) else None
+    if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
+        cell = cell.get("bytes") or cell.get("path")
+    return None if isinstance(cell, str | bytes) and not cell else cell
+
+
 def several_images(fields: Sequence[str]) -> str:
     return f"several pictures: {', '.join(fields)}; name one with --config.data.image_column={fields[0]}"
 
@@ -103,7 +113,7 @@ def texts(value: Any, errors: str = "strict") -> list[str]:
     return [] if value is None or value != value else [str(value).encode(errors="ignore").decode().strip()]
 
 
-def index(where: Path, records: Iterable[Record], options: Options) -> Iterator[pa.RecordBatch]:
+def index(where: object, records: Iterable[Record], options: Options) -> Iterator[pa.RecordBatch]:
     """A row for every record, even one that is left out, so that rows can be counted as the format counts them."""
     records, read = iter(records), None
     while chunk := list(itertools.islice(records, FIELDS_WITHIN)):
@@ -114,7 +124,7 @@ def index(where: Path, records: Iterable[Record], options: Options) -> Iterator[
 class _Columns:
     """Chooses among a shard's fields, and then turns its records into rows of the index."""
 
-    def __init__(self, where: Path, fields: list[str], options: Options) -> None:
+    def __init__(self, where: object, fields: list[str], options: Options) -> None:
         self.every_image, self.missing = options.only == "image", ""
         header = ["the picture", *fields]
         caption = options.caption_column or next((field for field in CAPTION_FIELDS if field in fields), None)

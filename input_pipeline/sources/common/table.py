@@ -41,11 +41,14 @@ class Options:
     language_column: str | None = None
     yfcc: bool = False  # title, description and tags are all captions, in a source that has the three
     only: Literal["image", "caption"] | None = None  # the other may be missing
+    split: str | None = None  # None: the training split, where a source has several
+    image_folder: str | None = None  # where a table's images are, if not beside it
+    evaluation: bool = False  # without a `split`, take the validation or test split
 
     @classmethod
     def of(cls, settings: object) -> "Options":
         """From any object that has the user's fields, such as a config's `data`."""
-        names = {field.name for field in dataclasses.fields(cls)} - {"yfcc", "only"}
+        names = {field.name for field in dataclasses.fields(cls)} - {"yfcc", "only", "evaluation"}
         return cls(**{name: getattr(settings, name) for name in names})
 
 
@@ -87,22 +90,29 @@ def candidates(header: Sequence[str], role: str, options: Options) -> list[int]:
     return [index for index, name in enumerate(header) if re.fullmatch(pattern, plain(name))]
 
 
-def find_columns(path: Path, header: Sequence[str], options: Options) -> Columns:
+def find_column(
+    path: object, header: Sequence[str], role: str, options: Options, taken: Sequence[int] = ()
+) -> list[int]:
+    """The column that plays a role, or for captions several numbered ones. Anything else is an `InputError`."""
+    found = candidates(header, role, options)
+    flag = f"--config.data.{role}_column"
+    if not found:
+        named = getattr(options, f"{role}_column")
+        free = [name for index, name in enumerate(header) if name and index not in taken] or ["NAME"]
+        raise InputError(
+            f"{path} has no {f'column {named!r}' if named else f'{role} column'}. Its columns are: "
+            f"{', '.join(header)[:500]}. Name one with {flag}={free[0 if role == 'image' else -1][:50]}."
+        )
+    numbered = role == "caption" and len({plain(header[index]).rstrip("0123456789") for index in found}) == 1
+    if len(found) > 1 and not numbered:
+        names = [header[index] for index in found]
+        raise InputError(f"{path} has several {role} columns: {', '.join(names)}. Name one with {flag}={names[0]}.")
+    return found
+
+
+def find_columns(path: object, header: Sequence[str], options: Options) -> Columns:
     def find(role: str, taken: Sequence[int] = ()) -> list[int]:
-        found = candidates(header, role, options)
-        flag = f"--config.data.{role}_column"
-        if not found:
-            named = getattr(options, f"{role}_column")
-            free = [name for index, name in enumerate(header) if name and index not in taken] or ["NAME"]
-            raise InputError(
-                f"{path} has no {f'column {named!r}' if named else f'{role} column'}. Its columns are: "
-                f"{', '.join(header)[:500]}. Name one with {flag}={free[0 if role == 'image' else -1][:50]}."
-            )
-        numbered = role == "caption" and len({plain(header[index]).rstrip("0123456789") for index in found}) == 1
-        if len(found) > 1 and not numbered:
-            names = [header[index] for index in found]
-            raise InputError(f"{path} has several {role} columns: {', '.join(names)}. Name one with {flag}={names[0]}.")
-        return found
+        return find_column(path, header, role, options, taken)
 
     optional = options.only == "caption" and not options.image_column
     image = [] if optional and not candidates(header, "image", options) else find("image")
@@ -198,8 +208,11 @@ def _clean(names: pa.ChunkedArray) -> pa.Array:
     names = names.combine_chunks()
     odd = pc.match_substring_regex(names, r"\\|^~|//|(^|/)\.\.?(/|$)|/$")
     odd = pc.and_not(odd, pc.starts_with(names, "gs://"))
-    cleaned = (os.path.normpath(os.path.expanduser(name.replace("\\", "/"))) for name in names.filter(odd).to_pylist())
-    return pc.replace_with_mask(names, odd, as_text(cleaned))
+    return pc.replace_with_mask(names, odd, as_text(map(clean_path, names.filter(odd).to_pylist())))
+
+
+def clean_path(name: str) -> str:
+    return name if files.is_remote(name) else os.path.normpath(os.path.expanduser(name.replace("\\", "/")))
 
 
 def _base(path: Path, names: pa.Array) -> str:
