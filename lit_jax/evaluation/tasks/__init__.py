@@ -1,14 +1,13 @@
 """Evaluation tasks (retrieval, zero-shot classification, probes), opened and checked before any long work."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from input_pipeline.dataset import ImageSet, Pairs
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from lit_jax.config import Config, DataConfig, EvalConfig
+from lit_jax.config import DataConfig, EvalConfig
 from lit_jax.evaluation import intervals
 from lit_jax.evaluation.benchmarks.catalogue import SUITES
 from lit_jax.evaluation.images import Indices
@@ -81,9 +80,6 @@ def _suites(found: Evaluation) -> Evaluation:
 
 def open_tasks(data: DataConfig, settings: EvalConfig, held_out: Pairs | None = None) -> Tasks:
     """Opens the tasks that the two config sections name. `held_out` is the pairs of data.eval or data.eval_share."""
-    config: Any = data
-    if isinstance(config, Config):  # the call with a whole config, until its callers have moved
-        data, settings, held_out = config.data, config.eval, settings  # type: ignore[assignment]
     tasks: dict[str, Task] = {}
     if held_out is not None:
         tasks["data.eval"] = Retrieval(held_out, "all" if data.eval else f"{data.eval_share:g} of the groups, held out")
