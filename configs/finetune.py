@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
     config.loss.max_scale = None  # SigLIP's is 117
     config.epochs = 3
     config.microbatch_size = 32
-    config.checkpoint_every = 100
+    config.checkpoint_minutes = 5
     config.optimizer.learning_rate = 1e-5
     config.optimizer.image_rate = 3e-6
     config.optimizer.beta2 = 0.95  # as in SigLIP's own training

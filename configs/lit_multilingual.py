@@ -17,5 +17,4 @@ def get_config() -> ConfigDict:
     config.text.init = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
     config.text.max_tokens = 32
     config.steps = 200
-    config.checkpoint_every = 100
     return config

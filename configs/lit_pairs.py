@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.image.init = "google/vit-base-patch16-224"
     config.text.init = "google-bert/bert-base-uncased"
     config.epochs = 10
-    config.checkpoint_every = 100
+    config.checkpoint_minutes = 5
     config.optimizer.learning_rate = 1e-3
     config.optimizer.text_rate = 5e-5
     config.optimizer.image_rate = 1e-5  # for lockings that train it

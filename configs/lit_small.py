@@ -8,18 +8,23 @@ The towers and rates are ours. It makes 300 steps, whatever the data; for more, 
 
 from ml_collections import ConfigDict
 
-from lit_jax.config import defaults
+from lit_jax.config import Computed, defaults
+
+
+def image_size(model: str | None, tower: str | None) -> int | None:
+    """DINOv2 was also trained on small crops. Any other tower that takes its place keeps its own size."""
+    return 112 if "dinov2-small" in str(model or tower) else None
 
 
 def get_config() -> ConfigDict:
     config = defaults()
     config.image.init = "facebook/dinov2-small"
-    config.image.size = 112
+    config.image.size = Computed(image_size, config.get_ref("init"), config.image.get_ref("init"))
     config.image.resize = "squash"
     config.text.init = "sentence-transformers/all-MiniLM-L6-v2"
     config.text.max_tokens = 24
     config.steps = 300
-    config.checkpoint_every = 50
+    config.checkpoint_minutes = 2
     config.optimizer.learning_rate = 2e-3
     config.optimizer.text_rate = 2e-4
     config.optimizer.image_rate = 2e-5  # for lockings that train it

@@ -25,7 +25,7 @@ def get_config() -> ConfigDict:
     config.text.tokenizer = "wordpiece"
     config.text.vocab_size = 3_000
     config.batch_size = 512
-    config.steps = config.checkpoint_every = 1_500
+    config.steps = 1_500
     config.log_every = 100
     config.optimizer.text_rate = None
     losses = {

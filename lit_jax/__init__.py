@@ -1,33 +1,45 @@
 """Locked-image tuning and progressive self-distillation in JAX.
 
-model = lit_jax.load("runs/mine/model")
+model = lit_jax.train("pairs.tsv")  # or lit_jax.load("runs/mine/model")
 model.classify(["photo.jpg"], ["dog", "cat"])
 """
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from input_pipeline.errors import InputError
-    from lit_jax import losses
-    from lit_jax.evaluation.run import evaluate
-    from lit_jax.inference import Model, load
+    from input_pipeline.errors import InputError as InputError
+    from input_pipeline.sources.registry import register_source as register_source
+    from lit_jax import losses as losses
+    from lit_jax.api import train as train
+    from lit_jax.evaluation.run import evaluate as evaluate
+    from lit_jax.inference import Model as Model
+    from lit_jax.inference import load as load
+    from lit_jax.losses.registry import register_loss as register_loss
+    from lit_jax.models.registry import register_head as register_head
+    from lit_jax.models.registry import register_image_tower as register_image_tower
+    from lit_jax.models.registry import register_text_tower as register_text_tower
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Model", "evaluate", "load", "losses"]
 
-_HOMES = {
-    "InputError": "input_pipeline.errors",
-    "Model": "lit_jax.inference",
-    "load": "lit_jax.inference",
-    "evaluate": "lit_jax.evaluation.run",
+_PUBLIC = {
+    "train": "lit_jax.api:train",
+    "load": "lit_jax.inference:load",
+    "Model": "lit_jax.inference:Model",
+    "evaluate": "lit_jax.evaluation.run:evaluate",
+    "losses": "lit_jax.losses:",
+    "InputError": "input_pipeline.errors:InputError",
+    "register_loss": "lit_jax.losses.registry:register_loss",
+    "register_head": "lit_jax.models.registry:register_head",
+    "register_image_tower": "lit_jax.models.registry:register_image_tower",
+    "register_text_tower": "lit_jax.models.registry:register_text_tower",
+    "register_source": "input_pipeline.sources.registry:register_source",
 }
+__all__ = list(_PUBLIC)
 
 
 def __getattr__(name: str) -> Any:
     """Imports JAX only when it is needed, so that `--help` is quick."""
-    if name == "losses":
-        return importlib.import_module("lit_jax.losses")
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'lit_jax' has no attribute {name!r}")
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'lit_jax' has no attribute {name!r}")
+    return pkgutil.resolve_name(_PUBLIC[name])

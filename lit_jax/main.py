@@ -9,47 +9,34 @@ Any field of the config can be set with --config.NAME=VALUE. The same command ag
 """
 
 import argparse
-import importlib
+import contextlib
+import inspect
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from pathlib import Path
+from typing import NoReturn
 
 from tqdm import tqdm
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
-from lit_jax.config import checks
-from lit_jax.runtime.allocator import keep_freed_memory
+from lit_jax.config import checks, recipes
+from lit_jax.modes.table import MODES
+from lit_jax.runtime import startup
 
-
-class Mode(NamedTuple):
-    function: str
-    flags: str  # its arguments, in order. Those with a ? may be left out.
-    help: str
-
-
-MODES = {
-    "train": Mode("training.run:train", "config workdir accept_changes?", "embed, train, evaluate, write the model"),
-    "embed": Mode("training.run:embed", "config workdir", "only fill the embedding store"),
-    "sweep": Mode("modes.sweep:sweep", "config workdir accept_changes?", "tabulate variants over seeds"),
-    "plan": Mode("modes.plan:run", "config topology? pictures?", "memory and time of a step, without data or weights"),
-    "dedup": Mode("modes.dedup:run", "config workdir", "find evaluation pictures in the training data"),
-    "eval": Mode("modes.evaluate:run", "config? model workdir", "score any model"),
-    "encode": Mode("modes.encode:run", "config? model source side output", "write a source's embeddings"),
-    "export": Mode("modes.export:run", "model step? format output", "write a model in another format"),
-    "report": Mode("modes.report:run", "runs output", "compare runs on one page"),
-}
-# By the modes that are given a finished model, which brings its own sizes and preprocessing.
-SECTIONS_READ = {"eval": ("data", "eval", "precision", "seed"), "encode": ("data", "precision")}
+# The config's sections that these modes read. They are given a finished model, which brings all the rest.
+SECTIONS_READ = {"eval": ("data", "eval", "precision", "kernels", "seed"), "encode": ("data", "precision", "kernels")}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags, changes = _parse(sys.argv[1:] if argv is None else argv)
-    previous = signal.signal(signal.SIGTERM, _interrupt)  # so that it too lets the embedding store keep its work
+    # So that these too let the embedding store keep its work. nohup has SIGHUP ignored.
+    ending = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, _interrupt) for number in ending}
     try:
         _run(flags, changes)
     except (InputError, OSError) as error:
@@ -62,36 +49,43 @@ def main(argv: Sequence[str] | None = None) -> int:
         saved, status = getattr(stop, "saved", None), 128 + getattr(stop, "number", signal.SIGINT)
         return _fail(flags, f"\nStopped. The same command resumes{f' from step {saved}' if saved else ''}.", status)
     finally:
-        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
     return 0
 
 
 def _run(flags: argparse.Namespace, changes: dict[str, str]) -> None:
-    mode = MODES[flags.mode]
+    if flags.topology:  # only the TPU compiler is wanted, which must not look for a chip or for cloud metadata
+        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="true")
+    _show_messages(logging.WARNING)
+    for file in flags.imports:
+        with recipes.users_file(Path(file)):
+            pass
     config = configs.build(configs.recipe(flags.config) if flags.config else configs.Config(), changes)
-    if "config" in mode.flags.split():
+    if _arguments(flags.mode).get("config"):
         effective = checks.as_planned(config) if flags.mode == "plan" else config
         checks.check_towers(effective)
         unread = checks.without_effect(effective, flags.mode == "sweep")
     else:
         read = SECTIONS_READ.get(flags.mode, ())
         unread = {name: f"with --mode={flags.mode}" for name in changes if name.partition(".")[0] not in read}
-    for name in sorted(unread.keys() & changes.keys()):
-        print(f"Warning: {name} has no effect {unread[name]}.", file=sys.stderr)
-    given: dict[str, Any] = vars(flags) | {"config": config, "runs": [files.path(run) for run in flags.runs or ()]}
-    given |= {name: files.path(given[name]) for name in ("workdir", "output") if given[name]}
+    checks.warn_of_unread(unread, changes)
+    values = vars(flags) | {"config": config, "runs": [files.path(run) for run in flags.runs or ()]}
+    values |= {name: files.path(values[name]) for name in ("workdir", "output") if values[name]}
 
     _start_jax(flags)
-    module, _, function = mode.function.partition(":")
-    arguments = {name: given[name] for name in mode.flags.replace("?", "").split()}
-    keywords = {name: arguments.pop(name) for name in ["accept_changes"] if name in arguments}
-    getattr(importlib.import_module(f"lit_jax.{module}"), function)(*arguments.values(), **keywords)
+    MODES[flags.mode](**{name: values[name] for name in _arguments(flags.mode)})
+
+
+def _arguments(mode: str) -> dict[str, bool]:
+    """A mode's flags, each with whether it must be given."""
+    parameters = inspect.signature(MODES[mode]).parameters
+    required = {name: parameter.default is parameter.empty for name, parameter in parameters.items()}
+    return required | ({"config": False} if mode in SECTIONS_READ else {})
 
 
 def _start_jax(flags: argparse.Namespace) -> None:
-    if flags.topology:  # only the TPU compiler is wanted, which must not look for a chip or for cloud metadata
-        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="true")
-    keep_freed_memory()
+    startup.prepare_process()
     import jax
 
     from lit_jax.runtime import hosts
@@ -104,8 +98,6 @@ def _start_jax(flags: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, _interrupt)  # JAX has just taken it over
     elif jax.process_count() > 1:
         raise InputError("This machine is one of a pod's hosts. Run the command on all of them, with --cluster.")
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(files.cache_folder("xla")))
     _show_messages(logging.INFO if hosts.is_lead() else logging.WARNING)
 
 
@@ -116,7 +108,8 @@ def _interrupt(number: int, _: object) -> NoReturn:
 
 
 def _fail(flags: argparse.Namespace, message: str, status: int = 1) -> int:
-    print(message, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        print(message, file=sys.stderr, flush=True)
     if flags.coordinator or flags.cluster:  # an orderly exit would wait for hosts that are waiting for this one
         os._exit(status)
     return status
@@ -127,14 +120,22 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         "python -m lit_jax.main",
         description=__doc__,
         epilog="modes:\n"
-        + "".join(f"  {name:<8}{mode.help}\n" for name, mode in MODES.items())
+        + "".join(f"  {name:<8}{mode.__doc__}\n" for name, mode in MODES.items())
         + "\nrecipes:\n  "
         + "\n  ".join(configs.shipped_recipes()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--mode", default="train", choices=MODES, metavar="MODE", help="see below; default: train")
-    parser.add_argument("--config", help="a recipe's file, or a shipped recipe's name")
+    parser.add_argument("--config", help="a recipe's file, or a shipped recipe's name; FILE:ARG calls get_config(ARG)")
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="run this Python file first, for what it registers",
+    )
     parser.add_argument("--workdir", help="where the run keeps what it makes: a folder, or gs://")
     parser.add_argument("--accept_changes", action="store_true", help="resume although the config has changed")
     models = parser.add_argument_group("eval, encode, export and report")
@@ -167,11 +168,10 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
 
 
 def _check_flags(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
-    taken = MODES[flags.mode].flags.split()
-    if missing := [f"--{name}" for name in taken if not name.endswith("?") and not getattr(flags, name)]:
+    taken = _arguments(flags.mode)
+    if missing := [f"--{name}" for name, required in taken.items() if required and not getattr(flags, name)]:
         parser.exit(2, f"--mode={flags.mode} needs {' and '.join(missing)}. See --help.\n")
-    every = {name.rstrip("?") for mode in MODES.values() for name in mode.flags.split()}
-    for name in sorted(every - {"config", "workdir", *(name.rstrip("?") for name in taken)}):
+    for name in sorted({name for mode in MODES for name in _arguments(mode)} - {"config", "workdir", *taken}):
         if getattr(flags, name) != parser.get_default(name):
             parser.exit(2, f"--mode={flags.mode} takes no --{name}. See --help.\n")
     given = [value is not None for value in (flags.coordinator, flags.hosts, flags.host)]

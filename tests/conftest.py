@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -25,6 +26,15 @@ def pytest_configure(config):
         flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
         flags += " --xla_cpu_use_fusion_emitters=false" * jax.__version__.startswith("0.10.")  # unknown flags are fatal
         os.environ.setdefault("XLA_FLAGS", flags)
+
+
+@pytest.fixture(autouse=True)
+def ordinary_logging():
+    """Undoes what the command line does to the loggers."""
+    yield
+    for logger in map(logging.getLogger, ("lit_jax", "input_pipeline")):
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,3 @@
-import logging
 import subprocess
 import sys
 
@@ -9,13 +8,6 @@ from lit_jax import config
 from lit_jax.main import main
 from lit_jax.training import run
 from tests import toys
-
-
-@pytest.fixture(scope="module", autouse=True)
-def ordinary_logging():
-    yield
-    for package in ("lit_jax", "input_pipeline"):
-        logging.getLogger(package).handlers, logging.getLogger(package).propagate = [], True
 
 
 @pytest.fixture(scope="module")

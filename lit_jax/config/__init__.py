@@ -12,7 +12,7 @@ from lit_jax.config.fields import (
     flatten,
 )
 from lit_jax.config.overrides import build
-from lit_jax.config.recipes import defaults, recipe, shipped_recipes
+from lit_jax.config.recipes import Computed, defaults, recipe, shipped_recipes
 
-__all__ = ["Config", "build", "defaults", "flatten", "recipe", "shipped_recipes"]
+__all__ = ["Computed", "Config", "build", "defaults", "flatten", "recipe", "shipped_recipes"]
 __all__ += ["AugmentConfig", "DataConfig", "EvalConfig", "ImageConfig", "LossConfig", "OptimizerConfig", "TextConfig"]

@@ -1,9 +1,13 @@
 """Checks that take several fields together."""
 
 import dataclasses
+import logging
+from collections.abc import Iterable, Mapping
 
 from input_pipeline.errors import InputError
 from lit_jax.config.fields import Config, ImageConfig, TextConfig
+
+log = logging.getLogger(__name__)
 
 
 def check_together(config: Config) -> None:
@@ -15,41 +19,65 @@ def check_together(config: Config) -> None:
         raise InputError("Give data.eval or data.eval_share, not both.")
     if (image.unlock_step or image.trained_blocks) and config.locking[0] != "U":
         raise InputError("image.unlock_step and image.trained_blocks need a locking that starts with U.")
-    if (loss.name == "distill") != bool(loss.teacher):
-        raise InputError("Distillation needs both --config.loss.name=distill and --config.loss.teacher=MODEL.")
     if loss.max_scale and loss.initial_scale > loss.max_scale:
         raise InputError(f"loss.initial_scale={loss.initial_scale:g} is above loss.max_scale={loss.max_scale:g}.")
     if config.searches and not (config.data.eval or config.data.eval_share):
         raise InputError("searches look through the pictures of data.eval. Set it, or --config.searches=None.")
 
 
+def check_names(config: Config) -> None:
+    """Refuses a loss, head, tower or source that nobody has registered. Default names cost no import."""
+    if config.data.format:
+        from input_pipeline.sources.registry import SOURCES
+
+        SOURCES[config.data.format]
+    if config.loss.name != "softmax" or config.loss.teacher:
+        from lit_jax.losses.registry import LOSSES
+
+        if LOSSES[config.loss.name].teacher != bool(config.loss.teacher):
+            name = config.loss.name if LOSSES[config.loss.name].teacher else "distill"
+            raise InputError(f"Distillation needs both --config.loss.name={name} and --config.loss.teacher=MODEL.")
+    for side, _, tower in _towers(config):
+        if tower.is_custom or tower.head not in ("none", "linear"):
+            from lit_jax.models.two_tower import PARTS
+
+            PARTS[side][tower.family], PARTS[f"{side}_head"][tower.head]
+
+
 def check_towers(config: Config) -> None:
     """Refuses a tower that has nothing to start from. Only the modes that make a model need this."""
     external = (config.data.train or "").lower().endswith(".npy")  # embeddings in place of an image tower
     for side, letter, tower in _towers(config)[external:]:
-        if letter != "u" and not (tower.init or config.init):
+        if tower.is_custom or tower.init or config.init:
+            continue
+        if letter != "u":
             raise InputError(f"locking={config.locking} needs a pretrained {side} tower. Set --config.{side}.init.")
-        if letter == "u" and not (tower.variant or tower.init or config.init):
+        if not tower.variant:
             raise InputError(f"locking={config.locking} needs an architecture. Set --config.{side}.variant.")
 
 
 def as_planned(config: Config) -> Config:
     """The config with a random tower in place of each pretrained one that has only a `variant`, for plans."""
-    letters = ["u" if tower.variant and not tower.init else letter for _, letter, tower in _towers(config)]
+    letters = [
+        "u" if tower.variant and not (tower.init or tower.is_custom) else letter for _, letter, tower in _towers(config)
+    ]
     return dataclasses.replace(config, locking="".join(letters))
 
 
-def without_effect(config: Config, sweeping: bool) -> dict[str, str]:
+def without_effect(config: Config, sweeping: bool = False) -> dict[str, str]:
     """The fields that this config does not read, each with the reason."""
     if sweeping:  # any variant may read any other field
         return {"seed": "in a sweep, which takes sweep.seeds"}
     unread: dict[str, str] = {}
     psd = ["targets", "teacher_temperature", "split", "alpha_schedule", "alpha_start", "alpha_end"]
     for loss, names in {"psd": psd, "sigmoid": ["initial_bias"], "distill": ["teacher_weight"]}.items():
-        if config.loss.name != loss:
+        if config.loss.name != loss and config.loss.name in ("softmax", "psd", "sigmoid", "distill"):
             unread |= {f"loss.{name}": f"without loss.name={loss}" for name in names}
     for side, letter, tower in _towers(config):
-        if letter != "u":
+        if tower.is_custom:
+            ours = ("variant", "depth", "pooling", *["init"] * (side == "image"))
+            unread |= {f"{side}.{name}": f"with {side}.family={tower.family}" for name in ours}
+        elif letter != "u":
             random_only = ("family", "variant", "depth", "tokenizer", "vocab_size")
             unread |= {f"{side}.{name}": f"on a pretrained tower (locking={config.locking})" for name in random_only}
         elif not tower.variant:
@@ -57,10 +85,15 @@ def without_effect(config: Config, sweeping: bool) -> dict[str, str]:
         elif side == "image":
             unread["image.init"] = f"on a random tower (locking={config.locking})"
         if config.init:
-            unread |= {f"{side}.{name}": "beside init" for name in ("init", "head", "variant", "tokenizer")}
+            unread |= {f"{side}.{name}": "beside init" for name in ("init", "head", "family", "variant", "tokenizer")}
     if config.init:
         unread |= dict.fromkeys(["embed_dim", "head_bias", "loss.initial_scale"], "beside init")
     return unread
+
+
+def warn_of_unread(unread: Mapping[str, str], changed: Iterable[str]) -> None:
+    for name in sorted(unread.keys() & changed):
+        log.warning("%s has no effect %s.", name, unread[name])
 
 
 def _towers(config: Config) -> list[tuple[str, str, ImageConfig | TextConfig]]:

@@ -1,6 +1,7 @@
 """Every field of the config, with its type, its default and its range."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -15,10 +16,8 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
-Head = Literal["none", "linear", "mlp"]
-Format = Literal[
-    "csv", "tsv", "jsonl", "parquet", "webdataset", "tfrecord", "array_record", "tfds", "coco", "folder", "npy"
-]
+# Settings for the user's own code, as they will be when read back from config.json or model.json.
+Options = Annotated[dict[str, Any], pydantic.AfterValidator(lambda x: json.loads(json.dumps(x, default=str)))]
 Size = Literal["Ti", "S", "M", "B", "L", "So400m", "H", "g"]
 
 
@@ -28,14 +27,19 @@ class ImageConfig:
     size: Annotated[int, Field(gt=0, le=4096)] | None = None  # None: the pretrained tower's own, or 224
     resize: Literal["squash", "crop", "pad"] | None = None  # None: the pretrained tower's own, or squash
     pooling: Literal["first", "mean"] | None = None
-    head: Head = "none"
+    head: str = "none"  # none, linear, mlp, or a registered name
     # A random tower (u) has this architecture or, with no variant, that of `init`.
-    family: Literal["vit", "clip"] = "vit"
+    family: str = "vit"  # vit, clip, or a registered name, which stands in for `init` under any locking
     variant: Annotated[str, Field(pattern=r"^(Ti|S|M|B|L|So400m|H|g)/[1-9]\d*$")] | None = None
     depth: NonNegativeInt | None = None
     # A pretrained tower that trains (U) can be held back.
     unlock_step: NonNegativeInt = 0
     trained_blocks: PositiveInt | None = None  # only the last so many, and the final norm
+    options: Options = field(default_factory=dict, hash=False)
+
+    @property
+    def is_custom(self) -> bool:
+        return self.family not in ("vit", "clip")
 
 
 @dataclass(frozen=True)
@@ -44,21 +48,26 @@ class TextConfig:
     max_tokens: Annotated[int, Field(gt=0, le=2048)] | None = None  # None: a lit_jax model's own, or 64
     prefix: str | None = None  # put before each text, such as `query: `. None: what the model's files ask for.
     end_token: bool = True  # LiT's BERT has no [SEP]
-    pooling: Literal["first", "last", "mean"] | None = None
-    head: Head = "linear"
+    pooling: Literal["first", "last", "mean", "max", "sqrt_mean", "weighted_mean"] | None = None
+    head: str = "linear"
     dropout: BelowOne = 0.0
     random_windows: bool = False  # of captions past max_tokens, in training
     # A random tower (u) has this architecture and vocabulary or, where they are None, those of `init`.
-    family: Literal["plain", "clip", "bert"] = "plain"
+    family: str = "plain"  # plain, clip, bert, or a registered name
     variant: Size | None = None
     depth: NonNegativeInt | None = None
     tokenizer: str | None = None  # a file, folder or hub id; `wordpiece` or `sentencepiece` learns one
     vocab_size: PositiveInt = 32_000  # the most that a learned vocabulary has
+    options: Options = field(default_factory=dict, hash=False)
+
+    @property
+    def is_custom(self) -> bool:
+        return self.family not in ("plain", "clip", "bert")
 
 
 @dataclass(frozen=True)
 class LossConfig:
-    name: Literal["softmax", "sigmoid", "psd", "distill"] = "softmax"
+    name: str = "softmax"  # softmax, sigmoid, psd, distill, or a registered name
     initial_scale: Positive = 10.0
     max_scale: Positive | None = 100.0
     mask_groups: bool = True  # rows of one group are not each other's negatives
@@ -74,6 +83,7 @@ class LossConfig:
     # distill
     teacher: str | None = None
     teacher_weight: NotNegative = 1.0
+    options: Options = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -108,7 +118,7 @@ class DataConfig:
     eval_share: BelowOne = 0.0  # of the training groups, held out in place of data.eval
     zero_shot: str | None = None
     templates: Annotated[tuple[Annotated[str, Field(pattern=r"\{\}")], ...], Field(min_length=1)] | None = None
-    format: Format | None = None
+    format: str | None = None  # such as csv or webdataset, or a registered name. None: told from the path.
     split: str | None = None  # of data.train, where it has several. None: the training split.
     image_folder: str | None = None  # where a table's images are, if not beside it
     image_column: str | None = None
@@ -163,6 +173,7 @@ class Config:
     init: str | None = None  # a finished model, whose towers, heads and scale stand in for the fields that make them
     embed_dim: PositiveInt | None = None  # None: the width of a tower without a head, or else the image tower's
     head_bias: bool = False
+    head_options: Options = field(default_factory=dict, hash=False)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     kernels: str = "auto"  # auto: the fastest that proves correct on this device. Or `plain`, or a kernel's name.
     remat: bool = False
@@ -170,7 +181,7 @@ class Config:
     profile_step: PositiveInt | None = None  # traces five steps from this one, into WORKDIR/profile
     log_every: PositiveInt = 10
     eval_every: PositiveInt | None = None  # besides the start and the end
-    checkpoint_every: PositiveInt = 500
+    checkpoint_every: PositiveInt | None = 500  # in steps, besides those by the clock
     checkpoint_minutes: Positive | None = 15.0  # the longest between two checkpoints
     keep_checkpoints: PositiveInt = 2  # besides the best
     best_score: str | None = None  # None: the mean of both R@1, or else the first score
@@ -187,12 +198,17 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     dedup: DedupConfig = field(default_factory=DedupConfig)
     sweep: SweepConfig = field(default_factory=SweepConfig)
+    extra: Options = field(default_factory=dict, hash=False)  # the fields that a recipe added, by dotted name
+
+
+OPEN_FIELDS = ("image.options", "text.options", "loss.options", "head_options", "extra")
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
-    """Dotted name -> value."""
+    """A config in any form as {dotted name: value}. Each of the OPEN_FIELDS stays one value, a dict."""
     flat: dict[str, Any] = {}
     for name, value in (vars(config) if dataclasses.is_dataclass(config) else config).items():
-        section = dataclasses.is_dataclass(value) or isinstance(value, Mapping | ml_collections.ConfigDict)
+        value = value.to_dict() if isinstance(value, ml_collections.ConfigDict) else value
+        section = (dataclasses.is_dataclass(value) or isinstance(value, Mapping)) and prefix + name not in OPEN_FIELDS
         flat |= flatten(value, f"{prefix}{name}.") if section else {prefix + name: value}
     return flat

@@ -15,96 +15,50 @@ from jaxtyping import Array, Float
 
 from input_pipeline.errors import InputError
 from input_pipeline.text.packing import PackedText
-from lit_jax.models.layers import ACTIVATIONS, Compute, Dense, Dropout, unit_length
-from lit_jax.models.mixer import Mixer, MixerSpec
-from lit_jax.models.resnet import ResNet, ResNetSpec
-from lit_jax.models.text import TextSpec, TextTransformer
-from lit_jax.models.vit import ViT, ViTSpec
+from lit_jax.models.custom import CustomImageSpec, CustomTextSpec, ExternalSpec
+from lit_jax.models.heads import HeadSpec
+from lit_jax.models.layers import Compute, Dropout, unit_length
+from lit_jax.models.mixer import MixerSpec
+from lit_jax.models.registry import HEADS, IMAGE_TOWERS, TEXT_TOWERS
+from lit_jax.models.resnet import ResNetSpec
+from lit_jax.models.text import TextSpec
+from lit_jax.models.vit import ViTSpec
 
 Weights = dict[str, Any]  # NumPy or JAX arrays, or their shapes
 
 
-@dataclasses.dataclass(frozen=True)
-class ExternalSpec:
-    """In place of an image tower: the user computed the images' features elsewhere. It has no weights."""
-
-    width: int
-    kind: Literal["external"] = "external"
-
-
-ImageSpec = ViTSpec | ResNetSpec | MixerSpec | ExternalSpec
-
-
-@dataclasses.dataclass(frozen=True)
-class HeadSpec:
-    kind: Literal["none", "linear", "mlp"]
-    inputs: int
-    outputs: int
-    bias: bool = False
+ImageSpec = ViTSpec | ResNetSpec | MixerSpec | ExternalSpec | CustomImageSpec
+AnyTextSpec = TextSpec | CustomTextSpec
+Part = ImageSpec | AnyTextSpec | HeadSpec
+PARTS = {"image": IMAGE_TOWERS, "text": TEXT_TOWERS, "image_head": HEADS, "text_head": HEADS}
 
 
 @dataclasses.dataclass(frozen=True)
 class TwoTowerSpec:
     image: ImageSpec
-    text: TextSpec
+    text: AnyTextSpec
     image_head: HeadSpec
     text_head: HeadSpec
     logit_bias: bool = False  # the sigmoid loss learns one
 
 
-class External(nnx.Module):
-    def __init__(self, spec: ExternalSpec, rngs: nnx.Rngs) -> None:
-        self.spec = spec
-
-    def __call__(self, pixels: Array, compute: Compute) -> Array:
-        raise InputError(
-            "This model was trained on image embeddings computed elsewhere, and has no image tower. "
-            'Embed pictures in the same way, and pass the result to model.project("image", features).'
-        )
-
-
-class Head(nnx.Module):
-    """From a tower's features to the shared space, at unit length."""
-
-    def __init__(self, spec: HeadSpec, rngs: nnx.Rngs) -> None:
-        self.hidden = Dense(spec.inputs, spec.inputs, rngs, spec.bias) if spec.kind == "mlp" else None
-        self.out = None if spec.kind == "none" else Dense(spec.inputs, spec.outputs, rngs, spec.bias)
-
-    def __call__(self, features: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
-        x = features.astype(jnp.float32)
-        if self.hidden is not None:
-            x = ACTIVATIONS["gelu"](self.hidden(x))
-        return unit_length(x if self.out is None else self.out(x))
-
-
-Part = ImageSpec | TextSpec | HeadSpec
-MODULES: dict[type, Any] = {
-    ViTSpec: ViT,
-    ResNetSpec: ResNet,
-    MixerSpec: Mixer,
-    ExternalSpec: External,
-    TextSpec: TextTransformer,
-    HeadSpec: Head,
-}
-PARTS = ("image", "text", "image_head", "text_head")
-
-
 def image_features(spec: ImageSpec, weights: Weights, pixels: Array, compute: Compute) -> Float[Array, "n width"]:
     with compute.products():
-        return _bind("image", spec, weights)(pixels, compute)
+        return _bind("image", spec, weights)(pixels, compute).astype(jnp.float32)
 
 
 def text_features(
-    spec: TextSpec, weights: Weights, text: PackedText, compute: Compute, dropout: Dropout | None = None
+    spec: AnyTextSpec, weights: Weights, text: PackedText, compute: Compute, dropout: Dropout | None = None
 ) -> Float[Array, "n width"]:
     with compute.products():
-        return _bind("text", spec, weights)(text, compute, dropout or Dropout())
+        return _bind("text", spec, weights)(text, compute, dropout or Dropout()).astype(jnp.float32)
 
 
 def project(spec: TwoTowerSpec, weights: Weights, side: Literal["image", "text"], features: Array) -> Array:
-    """One side's features through its head, always in float32."""
+    """One side's features through its head, to unit length, always in float32."""
     with Compute().products():
-        return _bind(f"{side}_head", getattr(spec, f"{side}_head"), weights)(features)
+        head = _bind(f"{side}_head", getattr(spec, f"{side}_head"), weights)
+        return unit_length(head(features.astype(jnp.float32)))
 
 
 def part_of(weights: Weights, part: str) -> Weights:
@@ -112,12 +66,12 @@ def part_of(weights: Weights, part: str) -> Weights:
 
 
 def random_weights(part: str, spec: Part, seed: int) -> Weights:
-    key = jax.random.fold_in(jax.random.key(seed), PARTS.index(part))
-    return _flatten(part, nnx.state(MODULES[type(spec)](spec, nnx.Rngs(params=key))))
+    key = jax.random.fold_in(jax.random.key(seed), list(PARTS).index(part))
+    return _flatten(part, nnx.state(PARTS[part].of(spec)(spec, nnx.Rngs(params=key))))
 
 
 def part_shapes(part: str, spec: Part) -> Weights:
-    return _flatten(part, _skeleton(spec)[1])
+    return _flatten(part, _skeleton(PARTS[part].of(spec), spec)[1])
 
 
 def shapes(spec: TwoTowerSpec) -> Weights:
@@ -127,9 +81,25 @@ def shapes(spec: TwoTowerSpec) -> Weights:
     return parts | {name: jax.ShapeDtypeStruct((), jnp.float32) for name in scalars}
 
 
+def output_width(part: str, spec: Part, example: Any, *settings: Any) -> int:
+    """The width of a module's output, found by tracing it on the shapes of a batch of one."""
+    output = jax.eval_shape(
+        lambda weights, x: _bind(part, spec, weights)(x, *settings), part_shapes(part, spec), example
+    )
+    if len(shape := getattr(output, "shape", ())) != 2 or shape[0] != 1:
+        raise InputError(f"{PARTS[part].of(spec).__name__} must return [n, width], but gives {list(shape)} for n = 1.")
+    return shape[1]
+
+
 @functools.cache
-def _skeleton(spec: Part) -> tuple[Any, nnx.State]:
-    return nnx.split(nnx.eval_shape(lambda: MODULES[type(spec)](spec, nnx.Rngs(0))))
+def _skeleton(module: Any, spec: Part) -> tuple[Any, nnx.State]:
+    graph, weights, rest = nnx.split(nnx.eval_shape(lambda: module(spec, nnx.Rngs(0))), nnx.Param, ...)
+    if other := [".".join(map(str, path)) for path, _ in nnx.to_flat_state(rest)]:
+        raise InputError(
+            f"{module.__name__}.{other[0]} is not an nnx.Param. A tower or head can hold no other state, such as "
+            "BatchNorm's statistics or Dropout's keys, because a step must not depend on how its batch is split."
+        )
+    return graph, weights
 
 
 def _name(part: str, path: tuple[Any, ...]) -> str:
@@ -141,5 +111,5 @@ def _flatten(part: str, state: nnx.State) -> Weights:
 
 
 def _bind(part: str, spec: Part, weights: Weights) -> Any:
-    graph, state = _skeleton(spec)
+    graph, state = _skeleton(PARTS[part].of(spec), spec)
     return nnx.merge(graph, nnx.map_state(lambda path, _: nnx.Param(jnp.asarray(weights[_name(part, path)])), state))

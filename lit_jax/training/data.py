@@ -1,6 +1,9 @@
 """A config's sources, opened and checked before any long work."""
 
 import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,9 +15,8 @@ from input_pipeline.batches import Plan
 from input_pipeline.dataset import ImageSet, Pairs
 from input_pipeline.embeddings import external
 from input_pipeline.errors import InputError
-from input_pipeline.io import files
 from input_pipeline.sampler import MixtureSampler, Sampler
-from input_pipeline.sources import mixture
+from input_pipeline.sources import memory, mixture
 from input_pipeline.text import yfcc
 from lit_jax.config import Config, DataConfig
 from lit_jax.evaluation.tasks import Tasks, open_tasks
@@ -34,7 +36,8 @@ class Data:
         return {"data.train": self.train.digest()} | self.tasks.digests()
 
 
-def open_data(config: Config) -> Data:
+def open_data(config: Config, workdir: Path | None = None, in_memory: Mapping[str, Any] = {}) -> Data:
+    """Opens the training pairs and the evaluation tasks. `in_memory` may hold the `train` and `eval` pairs."""
     data = config.data
     if not data.train:
         raise InputError("Name the pairs to train on with --config.data.train=TABLE.")
@@ -46,17 +49,21 @@ def open_data(config: Config) -> Data:
         raise InputError("data.alternate needs each source's part of the batches, such as --config.data.weights=1,1.")
     _check_external(config)
     options = sources.Options.of(data)
-    for name in mixture.split(data.train):
-        if not name.startswith(("tfds:", "demo:")) and (files.path(name) / "test/nshards.txt").exists():
-            raise InputError(f"{name} would give its test split. Name the one to train on, as in {name}@train.")
     language = data.language_column if data.eval_share else None  # only held-out pairs are scored by it
     for_training = dataclasses.replace(options, yfcc=bool(data.yfcc), id_column=None, language_column=language)
-    train = mixture.read_all(data.train, for_training)
-    held_out, shuffled = mixture.read_all(data.eval, options) if data.eval else None, None
+    if "train" in in_memory:
+        train = memory.read(in_memory["train"], for_training, "the training pairs")
+    else:
+        train = mixture.read_all(data.train, for_training)
+    if "eval" in in_memory:
+        tested = memory.read(in_memory["eval"], dataclasses.replace(options, split=None, evaluation=True), "eval")
+    else:
+        tested = mixture.read_evaluation(data.eval, options) if data.eval else None
+    shuffled = None
     if data.yfcc:
         train = yfcc.prepare(train, config.seed)
     if data.eval_share:
-        train, held_out = train.hold_out(data.eval_share, config.seed)
+        train, tested = train.hold_out(data.eval_share, config.seed)
     if data.share < 1:
         train = train.share(data.share, config.seed)
     if data.exclude:  # after the draws, which would otherwise differ from those that --mode=dedup checked
@@ -64,7 +71,7 @@ def open_data(config: Config) -> Data:
     if data.shuffled_captions:
         train, shuffled = train.with_noise(data.shuffled_captions, config.seed)
     train.images.identities  # noqa: B018  (finds missing files now)
-    return Data(train, open_tasks(config.data, config.eval, held_out), shuffled)
+    return Data(train, open_tasks(config.data, config.eval, tested), shuffled)
 
 
 def _check_external(config: Config) -> None:

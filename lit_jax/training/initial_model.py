@@ -1,7 +1,6 @@
 """The model that a run starts from: pretrained or random towers, heads and the scale."""
 
 import dataclasses
-import functools
 import logging
 import math
 from collections.abc import Callable
@@ -16,15 +15,19 @@ from input_pipeline.errors import InputError
 from input_pipeline.images import Preprocessing
 from input_pipeline.sampler import Purpose, generator
 from input_pipeline.text import learn_vocabulary
+from input_pipeline.text.packing import PackedText
 from input_pipeline.text.tokenizer import Framing, Tokenizer
 from input_pipeline.text.vocabulary import Placeholder, Vocabulary
 from lit_jax import formats
-from lit_jax.config import Config, ImageConfig
+from lit_jax.config import Config, ImageConfig, TextConfig
 from lit_jax.formats import Bundle, ImageTower, TextTower
+from lit_jax.losses.registry import LOSSES
 from lit_jax.models import positions, sizes, two_tower
+from lit_jax.models.custom import CustomImageSpec, CustomTextSpec
+from lit_jax.models.layers import Compute, Dropout
 from lit_jax.models.mixer import MixerSpec
 from lit_jax.models.text import TextSpec
-from lit_jax.models.two_tower import ExternalSpec, HeadSpec, ImageSpec, TwoTowerSpec, Weights
+from lit_jax.models.two_tower import AnyTextSpec, ExternalSpec, HeadSpec, ImageSpec, TwoTowerSpec, Weights
 from lit_jax.models.vit import ViTSpec
 
 log = logging.getLogger(__name__)
@@ -42,8 +45,8 @@ class Outline(NamedTuple):
 def outline(config: Config) -> Outline:
     """What `assemble` would build, from settings alone. A learned vocabulary counts as text.vocab_size."""
     finished = formats.load_model(config.init, weights=False) if config.init else None
-    image = _choose_image(config, finished, functools.partial(formats.load_image_tower, weights=False))
-    text = _choose_text(config, finished, functools.partial(formats.load_text_tower, weights=False), None)
+    image = _choose_image(config.image, config.locking[0], config.data.train, finished, weights=False)
+    text = _choose_text(config.text, config.locking[1], None, finished, weights=False)
     return Outline(_spec(config, finished, image.spec, text.spec), image.preprocessing, text.tokenizer.framing)
 
 
@@ -51,7 +54,8 @@ def assemble(config: Config, pairs: Pairs, random: Random | None = None) -> Bund
     """The model at step 0. A new vocabulary is learned from the captions of `pairs`; `random` makes new weights."""
     random = random or _random
     finished = formats.load_model(config.init) if config.init else None
-    image, text = image_tower(config, finished, random), _text_tower(config, finished, pairs, random)
+    image = image_tower(config, finished, random)
+    text = _choose_text(config.text, config.locking[1], pairs, finished)
     spec = _spec(config, finished, image.spec, text.spec)
 
     weights = {"log_scale": np.float32(math.log(config.loss.initial_scale))}
@@ -63,54 +67,64 @@ def assemble(config: Config, pairs: Pairs, random: Random | None = None) -> Bund
         weights = {name: finished.weights.get(name, weight) for name, weight in weights.items()}
         if spec.logit_bias and not finished.spec.logit_bias:
             log.warning("%s was not trained with the sigmoid loss. --config.loss.name=softmax suits it.", config.init)
-    return Bundle(spec, image.weights | text.weights | weights, image.preprocessing, text.tokenizer)
+    weights = image.weights | _weights("text", text, config.locking[1], config.seed, random) | weights
+    return Bundle(spec, weights, image.preprocessing, text.tokenizer)
 
 
 def image_tower(config: Config, finished: Bundle | None, random: Random | None = None) -> ImageTower:
-    tower = _choose_image(config, finished, formats.load_image_tower)
-    if config.locking[0] == "u":
-        return _with(tower, weights=(random or _random)("image", tower.spec, config.seed))
-    weights = {name: tower.weights[name] for name in two_tower.part_shapes("image", tower.spec)}  # no idle pool
-    if isinstance(tower.spec, ViTSpec):
-        weights["image.positions"] = positions.resize_grid(weights["image.positions"], tower.spec)
-    return _with(tower, weights=weights)
+    """The image tower alone. `finished` is the model that `config.init` names."""
+    tower = _choose_image(config.image, config.locking[0], config.data.train, finished)
+    return _with(tower, weights=_weights("image", tower, config.locking[0], config.seed, random or _random))
 
 
-def _text_tower(config: Config, finished: Bundle | None, pairs: Pairs, random: Random) -> TextTower:
-    tower = _choose_text(config, finished, formats.load_text_tower, pairs)
-    if config.locking[1] == "u":
-        return _with(tower, weights=random("text", tower.spec, config.seed))
-    table = tower.weights.get("text.positions", ())
-    if len(table) < tower.spec.positions:
+def _weights(side: str, tower: ImageTower | TextTower, letter: str, seed: int, random: Random) -> Weights:
+    """Random weights for u. For L and U the pretrained ones, with their positions fitted to the run's sizes."""
+    spec = tower.spec
+    if letter == "u" or not tower.weights:  # a user's tower is pretrained if its constructor loads weights
+        return random(side, spec, seed if letter == "u" else 0)
+    weights = {name: tower.weights[name] for name in two_tower.part_shapes(side, spec)}  # without an unused pool
+    table = weights.get(f"{side}.positions")
+    if table is not None and isinstance(spec, ViTSpec):
+        weights["image.positions"] = positions.resize_grid(table, spec)
+    if table is not None and isinstance(spec, TextSpec) and len(table) < spec.positions:
         log.warning(
-            "Stretching the text tower's %d positions to %d, which it must relearn.", len(table), tower.spec.positions
+            "Stretching the text tower's %d positions to %d, which it must relearn.", len(table), spec.positions
         )
-        return _with(tower, weights=tower.weights | {"text.positions": positions.stretch(table, tower.spec.positions)})
-    return tower
+        weights["text.positions"] = positions.stretch(table, spec.positions)
+    return weights
 
 
-def _choose_image(config: Config, finished: Bundle | None, load: Callable[[str], ImageTower]) -> ImageTower:
-    """The run's spec and preprocessing, with the weights as they were loaded."""
-    image, random = config.image, config.locking[0] == "u"
-    if width := external.width_of(config.data.train):
+def _choose_image(
+    image: ImageConfig, letter: str, source: str | None, finished: Bundle | None, weights: bool = True
+) -> ImageTower:
+    """The run's spec and preprocessing, with any pretrained weights as they were loaded."""
+    if width := external.width_of(source):
         if finished and finished.spec.image.width != width:
             raise InputError(
-                f"The embeddings in {config.data.train} are {width} wide, "
-                f"but {config.init} takes {finished.spec.image.width}."
+                f"The embeddings in {source} are {width} wide, but init takes {finished.spec.image.width}."
             )
         return ImageTower(ExternalSpec(width), {}, Preprocessing(1))
     if finished:
         tower = finished.image
-    elif random and image.variant:
+    elif image.is_custom:
+        size = image.size or 224
+        pixels = jax.ShapeDtypeStruct((1, size, size, 3), np.uint8)
+        spec = _measured("image", CustomImageSpec(image.family, size, image.options), pixels, Compute())
+        tower = ImageTower(spec, {}, Preprocessing(size))
+    elif letter == "u" and image.variant:
         preprocessing = Preprocessing(224, interpolation="bicubic" if image.family == "clip" else "bilinear")
         tower = ImageTower(sizes.image_tower(image.family, image.variant, 224), {}, preprocessing)
     else:
-        tower = load(str(image.init))
+        tower = formats.load_image_tower(str(image.init), weights)
     preprocessing = _with(tower.preprocessing, size=image.size, resize=image.resize)
-    return ImageTower(_adapt_image(tower.spec, image, preprocessing.size, random), tower.weights, preprocessing)
+    return ImageTower(_adapt_image(tower.spec, image, preprocessing.size, letter == "u"), tower.weights, preprocessing)
 
 
 def _adapt_image(spec: ImageSpec, image: ImageConfig, size: int, random: bool) -> ImageSpec:
+    if isinstance(spec, CustomImageSpec):
+        if size != spec.size:
+            raise InputError(f"image.size={size}, but the image tower {spec.name!r} was made for {spec.size} pixels.")
+        return spec
     depth = image.depth if random else None
     if image.pooling == "first" and not getattr(spec, "class_token", False):
         raise InputError("image.pooling=first needs a class token, which this image tower does not have.")
@@ -128,59 +142,91 @@ def _adapt_image(spec: ImageSpec, image: ImageConfig, size: int, random: bool) -
 
 
 def _choose_text(
-    config: Config, finished: Bundle | None, load: Callable[[str], TextTower], pairs: Pairs | None
+    text: TextConfig, letter: str, pairs: Pairs | None, finished: Bundle | None, weights: bool = True
 ) -> TextTower:
-    """The run's spec and tokenizer, with the weights as they were loaded."""
-    text, random = config.text, config.locking[1] == "u"
+    """The run's spec and tokenizer, with any pretrained weights as they were loaded."""
+    random = letter == "u"
     if finished:
         tower = finished.text
-    elif random and text.variant:
-        pieces = _vocabulary(config, pairs)
-        length = text.max_tokens or 64
-        fill = _fill(pieces) if text.family == "plain" else None
-        spec = sizes.text_tower(text.family, text.variant, pieces.size, length)
-        tower = TextTower(spec, {}, Tokenizer(pieces, Framing(length, pieces.start, pieces.end, fill)))
+    elif text.is_custom or (random and text.variant):
+        vocabulary, length = _vocabulary(text, pairs), text.max_tokens or 64
+        framing = Framing(
+            length, vocabulary.start, vocabulary.end, _fill(vocabulary) if text.family == "plain" else None
+        )
+        if text.is_custom:
+            tokens, numbers = jax.ShapeDtypeStruct((1, length), np.int32), jax.ShapeDtypeStruct((1,), np.int32)
+            custom = CustomTextSpec(text.family, vocabulary.size, length, text.options)
+            spec = _measured("text", custom, PackedText(*[tokens] * 2, *[numbers] * 2), Compute(), Dropout())  # type: ignore[arg-type]
+        else:
+            spec = sizes.text_tower(text.family, str(text.variant), vocabulary.size, length)
+        tower = TextTower(spec, {}, Tokenizer(vocabulary, framing))
     else:
-        tower = load(str(text.init))
+        tower = formats.load_text_tower(str(text.init), weights)
         if random and text.tokenizer:
-            pieces, old = _vocabulary(config, pairs), tower.tokenizer.framing
-            framing = Framing(old.max_tokens, pieces.start, pieces.end, None if old.fill is None else _fill(pieces))
-            tower = TextTower(_with(tower.spec, vocab_size=pieces.size), {}, Tokenizer(pieces, framing))
+            vocabulary, old = _vocabulary(text, pairs), tower.tokenizer.framing
+            fill = None if old.fill is None else _fill(vocabulary)
+            tokenizer = Tokenizer(vocabulary, Framing(old.max_tokens, vocabulary.start, vocabulary.end, fill))
+            tower = TextTower(_with(tower.spec, vocab_size=vocabulary.size), {}, tokenizer)
 
-    framing = _with(tower.tokenizer.framing, max_tokens=text.max_tokens, end=None if text.end_token else ())
-    tokenizer, spec = Tokenizer(tower.tokenizer.vocabulary, framing), _with(tower.spec, pooling=text.pooling)
-    if random:
-        spec = _with(spec, encoder=_with(spec.encoder, depth=text.depth))
-    if spec.positions and (random or framing.max_tokens > spec.positions):
-        spec = _with(spec, positions=framing.max_tokens)
-    if (spec.causal and spec.pooling == "first") or (not spec.encoder.depth and spec.pooling != "mean"):
+    own = tower.tokenizer.framing
+    framing = _with(own, max_tokens=text.max_tokens, end=None if text.end_token else ())
+    if own.fill is not None and own.max_tokens != framing.max_tokens and not random:
+        log.warning(
+            "This text tower has no padding mask and was trained on %d tokens, so text.max_tokens=%d changes all its "
+            "embeddings. --config.text.max_tokens=None keeps them.",
+            own.max_tokens,
+            framing.max_tokens,
+        )
+    tokenizer = Tokenizer(tower.tokenizer.vocabulary, framing)
+    if tokenizer.vocabulary.size > tower.spec.vocab_size:
+        raise InputError(
+            f"The tokenizer has {tokenizer.vocabulary.size} ids, but its tower only {tower.spec.vocab_size}."
+        )
+    tower = TextTower(_adapt_text(tower.spec, text, framing.max_tokens, random), tower.weights, tokenizer)
+    return tower if text.prefix is None else tower.with_prefix(text.prefix)
+
+
+def _adapt_text(spec: AnyTextSpec, text: TextConfig, max_tokens: int, random: bool) -> AnyTextSpec:
+    if isinstance(spec, CustomTextSpec):
+        if max_tokens > spec.max_tokens:
+            raise InputError(f"text.max_tokens={max_tokens}, but the text tower {spec.name!r} takes {spec.max_tokens}.")
+        return spec
+    spec = _with(spec, pooling=text.pooling, encoder=_with(spec.encoder, depth=text.depth if random else None))
+    if spec.positions and (random or max_tokens > spec.positions):
+        spec = _with(spec, positions=max_tokens)
+    if (spec.causal and spec.pooling == "first") or (not spec.encoder.depth and spec.pooling in ("first", "last")):
         raise InputError(f"This text tower's {spec.pooling} token sees no other. Set --config.text.pooling=mean.")
-    if tokenizer.vocabulary.size > spec.vocab_size:
-        raise InputError(f"The tokenizer has {tokenizer.vocabulary.size} ids, but its tower only {spec.vocab_size}.")
-    return TextTower(spec, tower.weights, tokenizer)
+    return spec
 
 
-def _fill(pieces: Vocabulary) -> int:
+def _measured(side: str, spec: CustomImageSpec | CustomTextSpec, *inputs: Any) -> Any:
+    """The spec of a user's tower, with the width of its features."""
+    if two_tower.PARTS[side][spec.name].__module__.startswith("lit_jax."):
+        raise InputError(f"{side}.family={spec.name} has no sizes of its own. Name such a model in {side}.init.")
+    return dataclasses.replace(spec, width=two_tower.output_width(side, spec, *inputs))
+
+
+def _fill(vocabulary: Vocabulary) -> int:
     """LiT's plain transformer has no padding mask. It reads the end token in every remaining slot."""
-    return (0, *pieces.end)[-1]
+    return (0, *vocabulary.end)[-1]
 
 
-def _vocabulary(config: Config, pairs: Pairs | None) -> Vocabulary:
-    """Without `pairs`, one that would be learned is only outlined."""
-    name = config.text.tokenizer or config.text.init or "wordpiece"
+def _vocabulary(text: TextConfig, pairs: Pairs | None) -> Vocabulary:
+    """The named vocabulary, or one learned from `pairs`. Without pairs, a placeholder of the right size."""
+    name = text.tokenizer or text.init or "wordpiece"
     if name not in learn_vocabulary.LEARNERS:
         return formats.load_vocabulary(name)
     if pairs is None:
         smallest = learn_vocabulary.LEARNERS[name](["a"], 16)
-        return Placeholder(config.text.vocab_size, smallest.start, smallest.end)
+        return Placeholder(text.vocab_size, smallest.start, smallest.end)
     count = min(len(pairs), learn_vocabulary.MAX_CAPTIONS)
     sample = np.sort(generator(0, Purpose.SAMPLE).choice(len(pairs), count, replace=False))
-    return learn_vocabulary.LEARNERS[name](pairs.captions.take(sample).to_pylist(), config.text.vocab_size)
+    return learn_vocabulary.LEARNERS[name](pairs.captions.take(sample).to_pylist(), text.vocab_size)
 
 
-def _spec(config: Config, finished: Bundle | None, image: ImageSpec, text: TextSpec) -> TwoTowerSpec:
+def _spec(config: Config, finished: Bundle | None, image: ImageSpec, text: AnyTextSpec) -> TwoTowerSpec:
     heads = (finished.spec.image_head, finished.spec.text_head) if finished else _heads(config, image.width, text.width)
-    return TwoTowerSpec(image, text, *heads, logit_bias=config.loss.name == "sigmoid")
+    return TwoTowerSpec(image, text, *heads, logit_bias=LOSSES[config.loss.name].bias)
 
 
 def _heads(config: Config, image_width: int, text_width: int) -> tuple[HeadSpec, HeadSpec]:
@@ -193,7 +239,12 @@ def _heads(config: Config, image_width: int, text_width: int) -> tuple[HeadSpec,
                 f"The {side} tower is {width} wide, but the shared space is {shared}. "
                 f"Give it a head with --config.{side}.head=linear."
             )
-    image, text = (HeadSpec(kind, width, shared, config.head_bias) for kind, width in sides.values())
+    image, text = (
+        HeadSpec(kind, width, shared, config.head_bias, config.head_options) for kind, width in sides.values()
+    )
+    for part, head in {"image_head": image, "text_head": text}.items():
+        if (width := two_tower.output_width(part, head, jax.ShapeDtypeStruct((1, head.inputs), np.float32))) != shared:
+            raise InputError(f"The head {head.kind!r} returns {width} features, where spec.outputs asks for {shared}.")
     return image, text
 
 

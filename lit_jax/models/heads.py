@@ -1,0 +1,31 @@
+"""Heads, which map a tower's features into the space that images and texts share."""
+
+import dataclasses
+from typing import Any
+
+from flax import nnx
+from jaxtyping import Array, Float
+
+from lit_jax.models.layers import ACTIVATIONS, Dense
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSpec:
+    kind: str  # none, linear, mlp, or a name given to `register_head`
+    inputs: int
+    outputs: int
+    bias: bool = False
+    options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # for a head of the user's own
+
+
+class Head(nnx.Module):
+    """No head, a linear one, or an MLP with one hidden layer."""
+
+    def __init__(self, spec: HeadSpec, rngs: nnx.Rngs) -> None:
+        self.hidden = Dense(spec.inputs, spec.inputs, rngs, spec.bias) if spec.kind == "mlp" else None
+        self.out = None if spec.kind == "none" else Dense(spec.inputs, spec.outputs, rngs, spec.bias)
+
+    def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
+        if self.hidden is not None:
+            x = ACTIVATIONS["gelu"](self.hidden(x))
+        return x if self.out is None else self.out(x)

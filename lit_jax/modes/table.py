@@ -1,0 +1,78 @@
+"""The command line's modes. A function's arguments are its mode's flags, and its docstring is the help.
+
+Each imports its module late, so that --help and a mistyped flag do not wait for JAX.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from lit_jax.config import Config
+
+
+def train(config: Config, workdir: Path, accept_changes: bool = False) -> None:
+    """embed, train, evaluate, write the model"""
+    from lit_jax.training import run
+
+    run.train(config, workdir, accept_changes=accept_changes)
+
+
+def embed(config: Config, workdir: Path) -> None:
+    """only fill the embedding store"""
+    from lit_jax.training import run
+
+    run.embed(config, workdir)
+
+
+def sweep(config: Config, workdir: Path, accept_changes: bool = False) -> None:
+    """tabulate variants over seeds"""
+    from lit_jax.modes import sweep
+
+    sweep.sweep(config, workdir, accept_changes=accept_changes)
+
+
+def plan(config: Config, topology: str | None = None, pictures: int | None = None) -> None:
+    """memory and time of a step, without data or weights"""
+    from lit_jax.modes import plan
+
+    plan.run(config, topology, pictures)
+
+
+def dedup(config: Config, workdir: Path) -> None:
+    """find evaluation pictures in the training data"""
+    from lit_jax.modes import dedup
+
+    dedup.run(config, workdir)
+
+
+def evaluate(config: Config, model: str, workdir: Path) -> None:
+    """score any model"""
+    from lit_jax.modes import evaluate
+
+    evaluate.run(config, model, workdir)
+
+
+def encode(config: Config, model: str, source: str, output: Path, side: str = "images") -> None:
+    """write a source's embeddings"""
+    from lit_jax.modes import encode
+
+    encode.run(config, model, source, side, output)
+
+
+def export(model: str, format: str, output: Path, step: str | None = None) -> None:
+    """write a model in another format"""
+    from lit_jax.modes import export
+
+    export.run(model, step, format, output)
+
+
+def report(runs: list[Path], output: Path) -> None:
+    """compare runs on one page"""
+    from lit_jax.modes import report
+
+    report.run(runs, output)
+
+
+MODES: dict[str, Callable[..., None]] = {
+    "eval" if mode is evaluate else mode.__name__: mode
+    for mode in (train, embed, sweep, plan, dedup, evaluate, encode, export, report)
+}
