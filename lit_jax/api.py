@@ -53,8 +53,8 @@ def train(
     built = build(recipe(os.fspath(config)) if isinstance(config, str | os.PathLike) else config, changes)
     checks.check_towers(built)
     checks.warn_of_unread(checks.without_effect(built), changes)
-    with contextlib.nullcontext(workdir) if workdir else tempfile.TemporaryDirectory(prefix="lit_jax_") as name:
-        folder = files.path(str(name))
+    with contextlib.nullcontext(workdir) if workdir else tempfile.TemporaryDirectory(prefix="lit_jax_") as place:
+        folder = files.path(str(place))
         data = open_data(built, folder, in_memory)
         run.train(built, folder, data=data, callbacks=callbacks, show=bool(workdir))
         return load(str(folder))

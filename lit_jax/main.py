@@ -17,7 +17,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tqdm import tqdm
 
@@ -70,7 +70,7 @@ def _run(flags: argparse.Namespace, changes: dict[str, str]) -> None:
         read = SECTIONS_READ.get(flags.mode, ())
         unread = {name: f"with --mode={flags.mode}" for name in changes if name.partition(".")[0] not in read}
     checks.warn_of_unread(unread, changes)
-    values = vars(flags) | {"config": config, "runs": [files.path(run) for run in flags.runs or ()]}
+    values: dict[str, Any] = vars(flags) | {"config": config, "runs": [files.path(run) for run in flags.runs or ()]}
     values |= {name: files.path(values[name]) for name in ("workdir", "output") if values[name]}
 
     _start_jax(flags)

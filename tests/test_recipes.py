@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import lit_jax
 from lit_jax import config as configs
 from lit_jax import formats
 from lit_jax.models import sizes, two_tower
@@ -63,6 +64,17 @@ def test_the_clip_recipe_has_as_many_weights_as_open_clips_vit_b_32():
     towers = sizes.image_tower("clip", "B/32", 224), sizes.text_tower("clip", "M", 49_408, 77)
     spec = two_tower.TwoTowerSpec(*towers, *(two_tower.HeadSpec("linear", tower.width, 512) for tower in towers))
     assert sum(weight.size for weight in two_tower.shapes(spec).values()) == theirs
+
+
+@pytest.mark.heavy
+def test_lit_smalls_first_steps_on_real_pairs_give_the_released_losses(real_data):
+    """Recorded at commit 12b69b9, on the first 300 photos."""
+    rows = (real_data / "flickr8k/train.tsv").read_text().splitlines()[1:1501]
+    pairs = [(real_data / "flickr8k" / name, caption) for name, caption in (row.split("\t") for row in rows)]
+    seen, overrides = {}, {"steps": 6, "log_every": 1, "batch_size": 64, "least_aligned": 0}
+    lit_jax.train(pairs, overrides=overrides, callbacks=[seen.__setitem__])
+    recorded = [4.234117, 4.257596, 4.008872, 3.873120, 3.636860, 3.241249]
+    assert [metrics["loss"] for metrics in seen.values()] == pytest.approx(recorded, abs=1e-4)
 
 
 @pytest.mark.slow

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from lit_jax.losses.tiled import Embeddings, Scalar
+from lit_jax.losses.tiled import Embeddings
 
+Scalar = Float[Array, ""]
 Matrix = Float[Array, "n n"]
 
 

@@ -86,15 +86,15 @@ def output_width(part: str, spec: Part, example: Any, *settings: Any) -> int:
     output = jax.eval_shape(
         lambda weights, x: _bind(part, spec, weights)(x, *settings), part_shapes(part, spec), example
     )
-    if len(shape := getattr(output, "shape", ())) != 2 or shape[0] != 1:
-        raise InputError(f"{PARTS[part].of(spec).__name__} must return [n, width], but gives {list(shape)} for n = 1.")
+    if len(shape := list(getattr(output, "shape", ()))) != 2 or shape[0] != 1:
+        raise InputError(f"{PARTS[part].of(spec).__name__} must return [n, width], but gives {shape} for n = 1.")
     return shape[1]
 
 
 @functools.cache
 def _skeleton(module: Any, spec: Part) -> tuple[Any, nnx.State]:
-    graph, weights, rest = nnx.split(nnx.eval_shape(lambda: module(spec, nnx.Rngs(0))), nnx.Param, ...)
-    if other := [".".join(map(str, path)) for path, _ in nnx.to_flat_state(rest)]:
+    graph, weights = nnx.split(nnx.eval_shape(lambda: module(spec, nnx.Rngs(0))))
+    if other := [".".join(map(str, path)) for path, x in nnx.to_flat_state(weights) if not isinstance(x, nnx.Param)]:
         raise InputError(
             f"{module.__name__}.{other[0]} is not an nnx.Param. A tower or head can hold no other state, such as "
             "BatchNorm's statistics or Dropout's keys, because a step must not depend on how its batch is split."

@@ -5,6 +5,7 @@ Each imports its module late, so that --help and a mistyped flag do not wait for
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from lit_jax.config import Config
 
@@ -51,11 +52,13 @@ def evaluate(config: Config, model: str, workdir: Path) -> None:
     evaluate.run(config, model, workdir)
 
 
-def encode(config: Config, model: str, source: str, output: Path, side: str = "images") -> None:
+def encode(
+    config: Config, model: str, source: str, output: Path, side: Literal["images", "captions"] = "images"
+) -> None:
     """write a source's embeddings"""
     from lit_jax.modes import encode
 
-    encode.run(config, model, source, side, output)
+    encode.run(config, model, source, side, str(output))
 
 
 def export(model: str, format: str, output: Path, step: str | None = None) -> None:

@@ -43,7 +43,7 @@ class Run:
         self, config: Config, mesh: Mesh | None = None, workdir: Path | None = None, data: Data | None = None
     ) -> None:
         """Without a `workdir` there is no embedding store. `data` stands in for the sources that the config names."""
-        self.workdir, self.data = workdir, data or open_data(config)
+        self.workdir, self.data = workdir, data or open_data(config, workdir)
         self.mesh = mesh = mesh or sharding.make_mesh(fsdp=config.fsdp)
         self.config, pairs = config, self.data.train
         compute = make_compute(config, mesh, workdir)
@@ -64,10 +64,10 @@ class Run:
     @functools.cached_property
     def store(self) -> Store | None:
         """The locked image tower's precomputed embeddings, where they can serve."""
+        if not self.workdir:
+            return None
         config = self.config
-        return self.workdir and precompute.open_store(
-            config.data, config.augment, config.locking, self.workdir, self.start.image
-        )
+        return precompute.open_store(config.data, config.augment, config.locking, self.workdir, self.start.image)
 
     @functools.cached_property
     def teacher_store(self) -> Store | None:

@@ -55,11 +55,11 @@ def open_data(config: Config, workdir: Path | None = None, in_memory: Mapping[st
         train = memory.read(in_memory["train"], for_training, "the training pairs")
     else:
         train = mixture.read_all(data.train, for_training)
+    tested = shuffled = None
     if "eval" in in_memory:
         tested = memory.read(in_memory["eval"], dataclasses.replace(options, split=None, evaluation=True), "eval")
-    else:
-        tested = mixture.read_evaluation(data.eval, options) if data.eval else None
-    shuffled = None
+    elif data.eval:
+        tested = mixture.read_evaluation(data.eval, options)
     if data.yfcc:
         train = yfcc.prepare(train, config.seed)
     if data.eval_share:
