@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from lit_jax.models.layers import Compute
-from lit_jax.runtime.fused_attention import Heads, Mask
-from lit_jax.runtime.kernels import Case, Kernels
+from lit_jax.runtime.fused_attention import Attention, Heads, Mask, is_split_by_xla
+from lit_jax.runtime.kernels import Case
 
 ByHead = Float[Array, "rows heads length head_width"]
 Logits = Float[Array, "rows heads length length"]
@@ -24,9 +24,9 @@ def attend(
     """softmax(scale * query @ key.T + bias) @ value, over the keys that `mask` allows."""
     if compute.kernels.setting == "plain" or bias is not None:
         return plain(query, key, value, mask, scale, bias)
-    chosen = functools.partial(_by_the_chosen_kernel, compute.kernels, scale)
-    mesh = jax.typeof(query).sharding.mesh
-    if mesh.size > 1 and not mesh.manual_axes:  # XLA cannot split a fused kernel between devices by itself
+    chosen = functools.partial(_by_the_chosen_kernel, compute, scale)
+    if is_split_by_xla(query):  # which it cannot do to a fused kernel
+        mesh = jax.typeof(query).sharding.mesh
         rows = PartitionSpec(mesh.axis_names)
         chosen = jax.shard_map(chosen, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
     return chosen(query, key, value, mask)
@@ -40,7 +40,8 @@ def plain(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: floa
         logits += bias
     if mask is not None:
         logits = jnp.where(mask[:, None], logits, -1e30)
-    return jnp.einsum("rhqk,rhkd->rhqd", jax.nn.softmax(logits).astype(value.dtype), value).swapaxes(1, 2)
+    probabilities = _rounded_softmax(logits) if value.dtype == jnp.bfloat16 else jax.nn.softmax(logits)
+    return jnp.einsum("rhqk,rhkd->rhqd", probabilities, value).swapaxes(1, 2)
 
 
 @jax.custom_jvp
@@ -56,20 +57,41 @@ def _in_the_inputs_dtype(inputs: tuple[ByHead, ByHead], tangents: tuple[ByHead, 
         return _logits(*inputs), tangent.astype(jnp.float32)
 
 
+@jax.custom_jvp
+def _rounded_softmax(logits: Logits) -> Logits:
+    return jax.nn.softmax(logits).astype(jnp.bfloat16)
+
+
+@_rounded_softmax.defjvp
+def _from_the_result(inputs: tuple[Logits], tangents: tuple[Logits]) -> tuple[Logits, Logits]:
+    """Keeps only the rounded result, which the product with the values keeps anyway, and no float32 array."""
+    rounded = jax.lax.optimization_barrier(_rounded_softmax(*inputs))  # or XLA goes back to the logits
+    # Rows sum to 1 again. XLA also knows this pattern, and makes one kernel of the whole gradient.
+    probabilities = rounded.astype(jnp.float32)
+    probabilities /= probabilities.sum(axis=-1, keepdims=True)
+    weighted = probabilities * tangents[0]
+    return rounded, (weighted - probabilities * weighted.sum(axis=-1, keepdims=True)).astype(jnp.bfloat16)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _by_the_chosen_kernel(
-    kernels: Kernels, scale: float, query: Heads, key: Heads, value: Heads, mask: Mask | None
+    compute: Compute, scale: float, query: Heads, key: Heads, value: Heads, mask: Mask | None
 ) -> Heads:
     """The fastest forward pass need not have the fastest gradient, so each use has a choice of its own."""
-    case = Case(*query.shape, query.dtype.name, mask is not None, gradient=False)
-    return kernels.choose(case, plain)(query, key, value, mask, scale)
+    return _choose(compute, query, mask, gradient=False)(query, key, value, mask, scale)
 
 
 def _forward(
-    kernels: Kernels, scale: float, query: Heads, key: Heads, value: Heads, mask: Mask | None
+    compute: Compute, scale: float, query: Heads, key: Heads, value: Heads, mask: Mask | None
 ) -> tuple[Heads, Callable[..., Any]]:
-    kernel = kernels.choose(Case(*query.shape, query.dtype.name, mask is not None, gradient=True), plain)
+    kernel = _choose(compute, query, mask, gradient=True)
     return jax.vjp(lambda *heads: kernel(*heads, mask, scale), query, key, value)
 
 
-_by_the_chosen_kernel.defvjp(_forward, lambda kernels, scale, backward, gradient: (*backward(gradient), None))
+def _choose(compute: Compute, query: Heads, mask: Mask | None, gradient: bool) -> Attention:
+    rows, length, heads, width = query.shape
+    case = Case(rows, length, heads, width, query.dtype.name, mask is not None, gradient, compute.position_major)
+    return compute.kernels.choose(case, plain)
+
+
+_by_the_chosen_kernel.defvjp(_forward, lambda compute, scale, backward, gradient: (*backward(gradient), None))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,6 +26,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
 }
 
+_round_dense_inputs = jax.make_user_context(False)  # unlike a variable of ours, JAX's caches of traces know of it
+
 
 def activate(name: Activation, x: Array) -> Array:
     """In float32: in bfloat16, 1 + erf would cancel to 0 from -3 down."""
@@ -45,6 +47,8 @@ class Compute:
     remat: bool = False
     scan: bool = False  # over the blocks
     kernels: Kernels = dataclasses.field(default_factory=Kernels)
+    float32_activations: bool = False  # round only the dense layers' inputs, as suits a CPU
+    position_major: bool = False  # the order of tokens that suits cuBLAS: see token_layout.py
 
     @classmethod
     def choose(
@@ -76,11 +80,20 @@ class Compute:
         if precision == "auto":
             precision = "bfloat16" if has_bfloat16(device) else "float32"
         dtype = jnp.dtype(precision)
-        return cls(dtype, remat, scan, Kernels.on(device, dtype, kernels, workdir))
+        rounded_on = device.platform if precision == "bfloat16" else None
+        rule = Kernels.on(device, dtype, kernels, workdir)
+        return cls(dtype, remat, scan, rule, rounded_on == "cpu", rounded_on == "gpu")
+
+    @property
+    def activations(self) -> Any:
+        """The dtype of what flows between layers."""
+        return jnp.float32 if self.float32_activations else self.dtype
 
     def products(self) -> AbstractContextManager[Any]:
         """Within this, float32 means float32. Accelerators would otherwise round the inputs of matrix products."""
-        return jax.default_matmul_precision("highest") if self.dtype == jnp.float32 else nullcontext()
+        if self.dtype == jnp.float32:
+            return jax.default_matmul_precision("highest")
+        return _round_dense_inputs(self.float32_activations)
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float) -> nnx.Param:
@@ -92,20 +105,71 @@ class Dense(nnx.Module):
         self.kernel = normal(rngs, (inputs, outputs), gain * inputs**-0.5)
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
-    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        y = x @ self.kernel[...].astype(x.dtype)
-        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+    def __call__(self, x: Float[Array, "... inputs"], with_bias: bool = True) -> Float[Array, "... outputs"]:
+        kernel = self.kernel[...].astype(x.dtype)
+        if _round_dense_inputs.value:
+            y = _rounded_product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+        else:
+            y = x @ kernel
+        return y + self.bias[...].astype(x.dtype) if with_bias and self.bias is not None else y
+
+
+@jax.custom_vjp
+def _rounded_product(x: Float[Array, "n inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "n outputs"]:
+    """bfloat16 times bfloat16 into float32, the one such product for which XLA has a fast path on CPUs."""
+    return jnp.matmul(x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+def _rounded_product_forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _rounded_product(x, kernel), (x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16))
+
+
+def _rounded_product_backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    """JAX's own rule leaves the gradient in float32, and both products with it on the slow path."""
+    x, kernel = kept
+    gradient = gradient.astype(jnp.bfloat16)
+    by_x = jax.lax.dot_general(gradient, kernel, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+    # The fast path takes no transposed left operand. A flat array behind a barrier is one that XLA really transposes.
+    transposed = jax.lax.optimization_barrier(x.T.ravel()).reshape(x.shape[::-1])
+    return by_x, _rounded_product(transposed, gradient)
+
+
+_rounded_product.defvjp(_rounded_product_forward, _rounded_product_backward)
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int, epsilon: float) -> None:
-        self.epsilon = epsilon
-        self.scale, self.bias = nnx.Param(jnp.ones(width)), nnx.Param(jnp.zeros(width))
+    def __init__(self, width: int, epsilon: float, bias: bool = True) -> None:
+        self.epsilon, self.scale = epsilon, nnx.Param(jnp.ones(width))
+        self.bias = nnx.Param(jnp.zeros(width)) if bias else None
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        centred = x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)
-        standard = centred * jax.lax.rsqrt(jnp.square(centred).mean(axis=-1, keepdims=True) + self.epsilon)
-        return (standard * self.scale[...] + self.bias[...]).astype(x.dtype)
+        standardise = _standardise if x.dtype == jnp.float32 else _standardise_rounded
+        y = standardise(x, self.epsilon) * self.scale[...]
+        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+
+
+def _standardise(x: Float[Array, "... width"], epsilon: float) -> Float[Array, "... width"]:
+    centred = x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(axis=-1, keepdims=True) + epsilon)
+
+
+def _standardise_forward(x: Array, epsilon: float) -> tuple[Array, tuple[Array, ...]]:
+    """Both moments from one pass over x. What that cancels in float32 is far below x's own rounding."""
+    mean, power = (each.mean(axis=-1, keepdims=True) for each in (x.astype(jnp.float32), x.astype(jnp.float32) ** 2))
+    factor = jax.lax.rsqrt(jnp.maximum(power - mean**2, 0) + epsilon)
+    return (x - mean) * factor, (x, mean, factor)
+
+
+def _standardise_backward(epsilon: float, kept: tuple[Array, ...], gradient: Array) -> tuple[Array]:
+    x, mean, factor = kept
+    standard = (x - mean) * factor
+    along = (gradient * standard).mean(axis=-1, keepdims=True)
+    return ((factor * (gradient - gradient.mean(axis=-1, keepdims=True) - standard * along)).astype(x.dtype),)
+
+
+# For bfloat16. With JAX's own gradient, XLA writes out a float32 array of x's size and reads it again.
+_standardise_rounded = jax.custom_vjp(_standardise, nondiff_argnums=(1,))
+_standardise_rounded.defvjp(_standardise_forward, _standardise_backward)
 
 
 class RMSNorm(nnx.Module):

@@ -12,7 +12,7 @@ Pixels = UInt8[Array, "n size size 3"]
 def normalise(
     pixels: UInt8[Array, "*shape 3"], mean: Colour, std: Colour, compute: Compute
 ) -> Float[Array, "*shape 3"]:
-    return ((pixels / 255 - jnp.array(mean)) / jnp.array(std)).astype(compute.dtype)
+    return ((pixels / 255 - jnp.array(mean)) / jnp.array(std)).astype(compute.activations)
 
 
 def cut_patches(pixels: Pixels, patch: int) -> UInt8[Array, "n grid grid patch patch 3"]:

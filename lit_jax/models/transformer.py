@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from lit_jax.models.attention import Bias, Heads, Mask, attend
 from lit_jax.models.layers import Activation, Compute, Dense, Dropout, LayerNorm, RMSNorm, activate, normal
+from lit_jax.models.token_layout import TokenLayout
 
 Tokens = Float[Array, "tokens width"]
 Coordinates = Float[Array, "#rows length axes"]  # of each token: its position in a text, or a patch's y and x
@@ -58,13 +59,9 @@ class TransformerSpec:
         return usual and layer not in self.without_bias
 
     def norm(self) -> Norm:
-        layer_norm = LayerNormWithoutBias if "norm" in self.without_bias else LayerNorm
-        return (RMSNorm if self.rms_norm else layer_norm)(self.width, self.norm_epsilon)
-
-
-class LayerNormWithoutBias(RMSNorm):
-    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        return super().__call__(x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)).astype(x.dtype)
+        if self.rms_norm:
+            return RMSNorm(self.width, self.norm_epsilon)
+        return LayerNorm(self.width, self.norm_epsilon, bias="norm" not in self.without_bias)
 
 
 def rotary_angles(coordinates: Coordinates, base: float | Array, head_width: int) -> Angles:
@@ -100,7 +97,7 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: Tokens,
-        rows: int,
+        layout: TokenLayout,
         mask: Mask | None,
         bias: Bias | None,
         angles: Angles | None,
@@ -108,21 +105,32 @@ class Block(nnx.Module):
         only: Int[Array, " kept"] | None,
         compute: Compute,
     ) -> Tokens:
-        attended = self.attend(self.enter(x, self.attention_norm), rows, mask, bias, angles, compute)
+        attended = self.attend(self.enter(x, self.attention_norm), layout, mask, bias, angles, compute)
         if only is not None:  # from here on no token looks at another, so those that nobody pools can go
             x, attended, dropout = jax.tree.map(lambda tokens: tokens[only], (x, attended, dropout))
         x = self.leave(x, dropout.fold(0)(self.out(attended)), self.attention_norm, self.attention_gain)
         return self.leave(x, dropout.fold(1)(self.mlp(self.enter(x, self.mlp_norm))), self.mlp_norm, self.mlp_gain)
 
     def attend(
-        self, x: Tokens, rows: int, mask: Mask | None, bias: Bias | None, angles: Angles | None, compute: Compute
+        self,
+        x: Tokens,
+        layout: TokenLayout,
+        mask: Mask | None,
+        bias: Bias | None,
+        angles: Angles | None,
+        compute: Compute,
     ) -> Tokens:
-        by_head = (rows, -1, self.spec.heads, self.spec.head_width)
-        query, key, value = (project(x).reshape(by_head) for project in (self.query, self.key, self.value))
+        x = layout.pad(x)
+        # Through an alias, two of x's three gradients add up first. In that order XLA folds both sums into products.
+        alias = x * 1 if layout.position_major else x
+        # Unless keys are rotated, softmax cancels their bias. In bfloat16, its gradient would be only rounding errors.
+        key = self.key(alias, with_bias=angles is not None or compute.dtype == jnp.float32)
+        value, query = self.value(alias), self.query(x)
+        query, key, value = (layout.split_heads(each, self.spec.heads) for each in (query, key, value))
         if angles is not None:
             query, key = rotate(query, angles), rotate(key, angles)
         scale = self.spec.head_width**-0.5 if self.spec.scaled_logits else 1.0
-        return attend(query, key, value, mask, bias, scale, compute).reshape(x.shape[0], -1)
+        return layout.merge_heads(attend(query, key, value, mask, bias, scale, compute))
 
     def mlp(self, x: Tokens) -> Tokens:
         if self.gate is None:
@@ -173,12 +181,18 @@ class Transformer(nnx.Module):
         coordinates: Coordinates | None = None,
     ) -> Tokens:
         """Runs `rows` sequences of equal length. Returns all tokens, or `only` these."""
-        length = x.shape[0] // rows
+        layout = TokenLayout.of(x, rows, compute.position_major)
+        compute = dataclasses.replace(compute, position_major=layout.position_major)
+        x, dropout = jax.tree.map(layout.arrange, (x.astype(compute.activations), dropout))
+        only = None if only is None else layout.locate(only)
+        length, mask = layout.padded_length, layout.pad_mask(mask)
+        if coordinates is not None and length > layout.length:
+            coordinates = jnp.pad(coordinates, [(0, 0), (0, length - layout.length), (0, 0)])
         bias = None if self.relative_bias is None else self.relative_bias(length)
 
         def run(x: Tokens, block: Block, number: int | Array, only: Int[Array, " kept"] | None = None) -> Tokens:
             visible, angles = self._mask_and_angles(number - 1, length, mask, coordinates)
-            return block(x, rows, visible, bias, angles, dropout.fold(number), only, compute)
+            return block(x, layout, visible, bias, angles, dropout.fold(number), only, compute)
 
         run = jax.checkpoint(run) if compute.remat else run
         x = dropout.fold(0)(x if self.input_norm is None else self.input_norm(x))
@@ -193,7 +207,8 @@ class Transformer(nnx.Module):
             x = run(x, block, number, only if number == len(self.blocks) else None)
         if only is not None and not self.blocks:
             x = x[only]
-        return x if self.output_norm is None else self.output_norm(x)
+        x = x if self.output_norm is None else self.output_norm(x)
+        return layout.restore(x) if only is None else x
 
     def _mask_and_angles(
         self, block: int | Array, length: int, mask: Mask | None, coordinates: Coordinates | None

@@ -28,6 +28,12 @@ def has_bfloat16(device: Any) -> bool:
     return device.platform != "cpu" and not (capability[:1].isdigit() and float(capability) < 8)
 
 
+def is_split_by_xla(x: Array) -> bool:
+    """True if `x` is on several devices and outside a `shard_map`, as in inference."""
+    mesh = jax.typeof(x).sharding.mesh
+    return mesh.size > 1 and not mesh.manual_axes
+
+
 def cudnn(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: float, **lengths: Any) -> Heads:
     """cuDNN's flash attention."""
     by_head = None if mask is None else mask[:, None]

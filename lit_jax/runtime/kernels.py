@@ -41,10 +41,12 @@ class Case(NamedTuple):
     dtype: str = "bfloat16"
     masked: bool = False
     gradient: bool = False
+    position_major: bool = False  # the arrays lie in memory as [length, rows, ...], which a kernel may have to undo
 
     def __str__(self) -> str:
         shape = f"{self.rows} x {self.length} tokens, {self.heads} heads of {self.head_width}, {self.dtype}"
-        return shape + ", masked" * self.masked + ", with gradients" * self.gradient
+        flags = {"masked": self.masked, "with gradients": self.gradient, "position-major": self.position_major}
+        return ", ".join([shape, *(name for name, is_set in flags.items() if is_set)])
 
 
 class Trial(NamedTuple):
@@ -195,7 +197,13 @@ def _inputs(case: Case) -> tuple[Any, ...]:
     mask = caption[:, :, None] == caption[:, None, :]
     mask[::2] = np.tril(mask[::2])
     rows = np.arange(case.rows) % 7
-    return *(x.astype(case.dtype)[rows] for x in (query, key, value, gradient)), mask[rows] if case.masked else None
+    heads = (_in_memory(x.astype(case.dtype)[rows], case) for x in (query, key, value, gradient))
+    return *heads, mask[rows] if case.masked else None
+
+
+def _in_memory(x: Any, case: Case) -> Any:
+    """Its own inverse."""
+    return x.swapaxes(0, 1) if case.position_major else x
 
 
 def _run(attention: Attention, case: Case, inputs: tuple[Any, ...]) -> tuple[list[jax.Array], float]:
@@ -203,8 +211,9 @@ def _run(attention: Attention, case: Case, inputs: tuple[Any, ...]) -> tuple[lis
 
     @jax.jit
     def program(query: Any, key: Any, value: Any, gradient: Any, mask: Any) -> list[jax.Array]:
-        def forward(query: Any, key: Any, value: Any) -> jax.Array:
-            return attention(query, key, value, mask, case.head_width**-0.5)
+        def forward(*heads: Any) -> jax.Array:
+            query, key, value = (_in_memory(x, case) for x in heads)
+            return _in_memory(attention(query, key, value, mask, case.head_width**-0.5), case)
 
         if not case.gradient:
             return [forward(query, key, value)]

@@ -1,5 +1,6 @@
 """The choice of kernels, with stand-ins: no fused kernel runs on a CPU."""
 
+import dataclasses
 import functools
 import json
 import logging
@@ -22,6 +23,7 @@ from lit_jax.runtime import fused_attention, kernels
 from lit_jax.runtime.fused_attention import KERNELS, Kernel
 from lit_jax.runtime.kernels import Case
 from tests import toys
+from tests.training.steps import Setup, assert_close
 
 CASE = Case(2, 5, 2, 8, "float32", masked=True, gradient=True)
 
@@ -133,6 +135,19 @@ def test_a_sharded_program_runs_each_devices_rows_by_the_kernel_and_has_plains_g
     assert json.loads((tmp_path / "kernels.json").read_text())[str(CASE)] == "named"
 
 
+@pytest.mark.heavy
+def test_a_runs_step_takes_a_kernel_through_microbatches_remat_and_position_major_order(offer, toy, tmp_path):
+    offer({"right": right})
+    setup = Setup(toy.config(kernels="right", locking="UU", microbatch_size=2, remat=True), 2, tmp_path)
+    trainer = setup.trainer
+    setup.trainer = dataclasses.replace(trainer, compute=dataclasses.replace(trainer.compute, position_major=True))
+    got = setup.gradients()
+    recorded = json.loads((tmp_path / "kernels.json").read_text())
+    assert set(recorded.values()) == {"right"} and sum("gradients, position-major" in case for case in recorded) == 2
+    setup.trainer = dataclasses.replace(trainer, compute=Compute())
+    assert_close(got, setup.gradients())
+
+
 def gpu(capability):
     return SimpleNamespace(platform="gpu", device_kind="A card", compute_capability=capability)
 
@@ -142,7 +157,8 @@ def gpu(capability):
 )
 def test_auto_takes_bfloat16_only_where_it_has_units_and_an_absent_device_tries_nothing(offer, capability, dtype):
     offer({"raises": raises})
-    assert Compute.choose(device=gpu(capability)) == Compute(jnp.dtype(dtype))
+    compute = Compute.choose(device=gpu(capability))
+    assert (compute.dtype, compute.activations, compute.kernels.setting) == (dtype, dtype, "plain")
 
 
 def test_unknown_settings_are_refused_and_a_kernel_for_another_device_means_plain(caplog):
