@@ -1,7 +1,9 @@
-"""Vocabularies, which cut text into pieces: WordPiece, CLIP's byte-level BPE and SentencePiece."""
+"""Vocabularies, which split text into tokens: WordPiece, CLIP's byte-level BPE and SentencePiece."""
 
+import contextlib
 import dataclasses
 import gzip
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn, Protocol
 
@@ -10,6 +12,9 @@ import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
 
 from input_pipeline.errors import InputError
+
+MAX_BYTES = 1 << 27  # of a file: four times Gemma's
+MAX_SIZE = 1 << 24  # ids
 
 
 class Vocabulary(Protocol):
@@ -20,10 +25,10 @@ class Vocabulary(Protocol):
     unknown: int | None  # the id of what it cannot spell
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """The pieces of each text, with no special tokens."""
+        """The ids of each text, with no special tokens."""
 
     def pieces(self) -> list[str]:
-        """In order of id."""
+        """Each token's text, in order of id."""
 
     def to_bytes(self) -> bytes:
         """The content of `file_name`."""
@@ -38,7 +43,11 @@ class HuggingFaceVocabulary:
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = True  # a caption that says "[SEP]" is text
         self.size = max(tokenizer.get_vocab().values()) + 1
-        probe = tokenizer.encode("a")
+        if self.size > MAX_SIZE:
+            raise ValueError(f"its ids pass the limit of {MAX_SIZE:,}")
+        if getattr(tokenizer.model, "dropout", None):  # BPE dropout would give other tokens each time
+            tokenizer.model.dropout = None
+        probe = tokenizer.encode("a \U0001d11e")  # the rare sign fails here if the unknown token is missing
         text = [place for place, special in enumerate(probe.special_tokens_mask) if not special]
         self.start, self.end = tuple(probe.ids[: text[0]]), tuple(probe.ids[text[-1] + 1 :])
         self.unknown = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "<unk>")
@@ -89,21 +98,30 @@ class Placeholder:
     encode = pieces = to_bytes = _absent
 
 
-def read(path: Path, normalizer: normalizers.Normalizer | None = None) -> Vocabulary:
-    """Reads tokenizer.json, a SentencePiece .model, CLIP's .txt.gz, or vocab.txt (by default as uncased BERT)."""
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever goes wrong with a tokenizer's file into an `InputError`."""
     try:
-        if not path.stat().st_size:  # gzip and SentencePiece would accept it
-            raise ValueError("it is empty")
+        if not 0 < path.stat().st_size <= MAX_BYTES:  # gzip and SentencePiece would accept an empty one
+            raise ValueError(f"it is empty, or over the limit of {MAX_BYTES:,} bytes")
+        yield
+    except (InputError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # tokenizers raises a bare Exception, and its panics are not even that
+        raise InputError(f"{path} is not a tokenizer file that can be read: {str(error)[:200]}") from None
+
+
+def read(path: Path) -> Vocabulary:
+    """Reads tokenizer.json, a SentencePiece .model, CLIP's .txt.gz, or vocab.txt (as uncased BERT's)."""
+    with reading(path):
         if path.suffix == ".json":
             return HuggingFaceVocabulary(tokenizers.Tokenizer.from_file(str(path)))
         if path.suffix == ".gz":
             return HuggingFaceVocabulary(_clip_bpe(gzip.decompress(path.read_bytes()).decode()))
         if path.suffix == ".txt":
             ids = models.WordPiece.read_file(str(path))
-            return HuggingFaceVocabulary(wordpiece(ids, normalizer or normalizers.BertNormalizer()))
+            return HuggingFaceVocabulary(wordpiece(ids, normalizers.BertNormalizer()))
         return SentencePieceVocabulary(path.read_bytes())
-    except Exception as error:  # tokenizers raises a bare Exception
-        raise InputError(f"{path} is not a tokenizer file that can be read: {error}") from None
 
 
 def wordpiece(ids: dict[str, int], normalizer: normalizers.Normalizer) -> tokenizers.Tokenizer:
@@ -122,6 +140,13 @@ def _clip_bpe(merges_file: str) -> tokenizers.Tokenizer:
     pieces = [*alphabet, *(byte + "</w>" for byte in alphabet), *map("".join, merges), start, end]
     ids = {piece: index for index, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges, end_of_word_suffix="</w>"))
+    tokenizer.post_processor = processors.BertProcessing((end, ids[end]), (start, ids[start]))
+    split_as_clip(tokenizer)
+    return tokenizer
+
+
+def split_as_clip(tokenizer: tokenizers.Tokenizer) -> None:
+    """Makes `tokenizer` lower-case a text, and split it into words, digits and punctuation."""
     tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
     words = Regex(r"'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -130,5 +155,3 @@ def _clip_bpe(merges_file: str) -> tokenizers.Tokenizer:
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
-    tokenizer.post_processor = processors.BertProcessing((end, ids[end]), (start, ids[start]))
-    return tokenizer

@@ -52,7 +52,7 @@ def load_vocabulary(name: str) -> vocabulary.Vocabulary:
         return load_model(name).tokenizer.vocabulary
     if (path := files.path(name)).is_file():
         return vocabulary.read(files.local(path))
-    return huggingface.read_vocabulary(hub.locate(name, weights=False))
+    return huggingface.tokenizer.read_vocabulary(hub.locate(name, weights=False))
 
 
 def _ours(folder: Path, weights: bool) -> Bundle | None:

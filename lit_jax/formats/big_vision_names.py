@@ -1,6 +1,6 @@
 """Our names of weights beside those in the .npz files of big_vision, vit_jax and big_transfer."""
 
-from lit_jax.formats.huggingface_names import BLOCK, UNIT, VIT_FORMS
+from lit_jax.formats.huggingface.names import BLOCK, UNIT, VIT_FORMS
 from lit_jax.formats.layout import FLAX, PATCHES, Form, Layout, Places, Style, leading_ones, scalar, within
 from lit_jax.models.text import TextSpec
 from lit_jax.models.two_tower import ImageSpec, TwoTowerSpec

@@ -14,13 +14,16 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax.models.two_tower import Weights
 
-_SETTINGS = ["*config.json", "model.json", "tokenizer.json", "vocab.txt", "*piece.model"]
+_TOKENIZER = ["tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "*piece*.model"]
+_TOKENIZER += ["added_tokens.json", "special_tokens_map.json"]
+_SETTINGS = ["*config.json", "model.json", "modules.json", "config_sentence_transformers.json", *_TOKENIZER]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.npz"]
 
 
 def locate(name: str, weights: bool = True) -> Path:
     """A run's workdir stands for its model."""
     path, wanted = files.path(name), _SETTINGS + _WEIGHTS * weights
+    wanted += [f"[0-9]*_*/{pattern}" for pattern in wanted]  # Sentence Transformers' modules, such as 2_Dense
     if path.name in ("model.safetensors", "model.npz", "model.json", "config.json") and path.is_file():
         path = path.parent
     if path.is_dir():
@@ -64,5 +67,5 @@ def read_weights(folder: Path) -> Weights:
             for file in shards
             for name, array in safetensors.numpy.load_file(file).items()
         }
-    except (safetensors.SafetensorError, OSError) as error:
+    except (safetensors.SafetensorError, OSError, TypeError, AttributeError) as error:
         raise InputError(f"The weights in {folder} are damaged: {error}.") from None

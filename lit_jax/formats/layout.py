@@ -84,7 +84,7 @@ class Layout:
             theirs = under(self.root, theirs)
         for old, new in self.respellings:
             theirs = {re.sub(old, new, name): weight for name, weight in theirs.items()}
-        return {name: weight for name, weight in theirs.items() if not re.match(self.unused, name)}
+        return {name: weight for name, weight in theirs.items() if weight.size and not re.match(self.unused, name)}
 
     def read(self, source: object, theirs: Weights, part: str, spec: two_tower.Part) -> Weights:
         return read(source, self.select(theirs), self.places(part, spec))

@@ -3,15 +3,19 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from input_pipeline.errors import InputError
+import numpy as np
+from pydantic import Field
+
 from input_pipeline.images import Preprocessing
 from lit_jax.formats import hub
 from lit_jax.formats.bundle import ImageTower
-from lit_jax.formats.huggingface_names import BIT_UNIT, BLOCK, UNIT, VIT_FORMS
+from lit_jax.formats.huggingface import harmless
+from lit_jax.formats.huggingface.names import BIT_UNIT, BLOCK, UNIT, VIT_FORMS
+from lit_jax.formats.huggingface.processor import INTERPOLATIONS
 from lit_jax.formats.layout import PATCHES, Layout, within
-from lit_jax.formats.settings import Settings
+from lit_jax.formats.settings import Depth, Deviation, Flag, Mean, Settings, Share, Side, Square, Stages, Width, whole
 from lit_jax.models import sizes
 from lit_jax.models.mixer import MixerSpec
 from lit_jax.models.resnet import ResNetSpec
@@ -35,6 +39,7 @@ VIT = Layout(
         "patches": "patch_embed.proj",
         "class_token": "cls_token",
         "positions": "pos_embed",
+        "registers": "reg_token",
         "encoder.input_norm": "norm_pre",
         "encoder.output_norm": "norm",
         **within(BLOCK, "blocks.{i}.", _VIT_BLOCK),
@@ -67,68 +72,98 @@ BIT = Layout(
 )
 
 _VIT_SIZES = {"tiny": "Ti", "small": "S", "base": "B", "large": "L", "huge": "H"}
-# These leave the features alone, or are checked elsewhere.
-_WITHOUT_EFFECT = r"num_classes|in_chans|global_pool|img_size|dynamic_img_size|zero_init_last|\w*drop\w*_rate"
+_VIT_NAME = (
+    r"vit_(tiny|small|base|large|huge)_patch(\d\d?)_(?:(clip_)(quickgelu_)?)?(\d+|(reg4_)?dinov2)(?:_in21k|_dino)?"
+)
+_ACTIVATIONS: list[Any] = ["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
+_HARMLESS = "num_classes num_features label* do_pooling"
+_HARMLESS_DATA = """
+    tag url file hf_hub_* source architecture custom_load test_* min_input_size fixed_input_size num_classes label*
+    pool_size first_conv classifier license description origin_url paper_* notes
+"""
+_HARMLESS_ARGS = "num_classes dynamic_img_size zero_init_last *drop*_rate weight_init fix_init"
 
 
 def is_one(folder: Path) -> bool:
-    return "pretrained_cfg" in Settings.read(folder / "config.json")
+    return "architecture" in Settings.read(folder / "config.json")
 
 
 def read_image_tower(folder: Path, weights: bool = True) -> ImageTower:
-    config = Settings.read(folder / "config.json")
-    data = Settings(config.path, config["pretrained_cfg"])
-    size, interpolation = data["input_size"][-1], data.one_of("interpolation", ["bilinear", "bicubic"])
-    spec, names = _architecture(config, size)
-    spec = dataclasses.replace(spec, mean=tuple(data["mean"]), std=tuple(data["std"]))
-    if data.one_of("crop_mode", ["center", "squash"], "center") == "squash":
-        preprocessing = Preprocessing(size, "squash", interpolation)
-    else:
-        preprocessing = Preprocessing(size, "crop", interpolation, min(1, size / int(size / data["crop_pct"])))
-    return ImageTower(
-        spec, names.read(folder, hub.read_weights(folder), "image", spec) if weights else {}, preprocessing
-    )
+    """Reads a folder that timm saved, or Transformers' wrapper of timm."""
+    with Settings.read(folder / "config.json") as config:
+        config.ignore(f"{harmless.MODEL} {_HARMLESS}")
+        data = config.section("pretrained_cfg") if "pretrained_cfg" in config else config  # older files are flat
+        data.ignore(_HARMLESS_DATA)
+        preprocessing, args = _preprocessing(data), config.section("model_args")
+        args.ignore(_HARMLESS_ARGS)
+        args.require(in_chans=3)
+        spec, names = _architecture(config, args, args.get("img_size", Square, preprocessing.size))
+        for each in config, args:  # a ViT's other poolings move its last norm
+            each.require(global_pool="token" if spec.kind == "vit" else "avg")
+        mean, std = data.get("mean", Mean, sizes.IMAGENET_MEAN), data.get("std", Deviation, sizes.IMAGENET_STD)
+        spec = dataclasses.replace(spec, mean=tuple(mean), std=tuple(std))
+    if not weights:
+        return ImageTower(spec, {}, preprocessing)
+    theirs = dataclasses.replace(names, root="timm_model.").select(hub.read_weights(folder))
+    if isinstance(spec, ViTSpec) and np.shape(theirs.get("pos_embed", ())) == (1, spec.grid**2, spec.width):
+        theirs["pos_embed"] = np.pad(theirs["pos_embed"], [(0, 0), (1, 0), (0, 0)])  # no_embed_class
+    return ImageTower(spec, names.read(folder, theirs, "image", spec), preprocessing)
 
 
-def _architecture(config: Settings, size: int) -> tuple[ViTSpec | MixerSpec | ResNetSpec, Layout]:
-    name = config["architecture"]
-    vit = r"vit_(tiny|small|base|large|huge)_patch(\d+)_(?:(clip_)(quickgelu_)?)?(\d+|dinov2)(?:_in21k|_dino)?"
-    if match := re.fullmatch(vit, name):
-        config.require(global_pool="token")  # the others move the last norm to after the pooling
-        base, clip = sizes.SIZES[_VIT_SIZES[match[1]]], bool(match[3])
-        args = _args(
-            config, embed_dim=base.width, depth=base.depth, num_heads=base.heads, mlp_ratio=4, patch_size=int(match[2])
-        )
-        encoder = TransformerSpec(
-            width=args["embed_dim"],
-            depth=args["depth"],
-            heads=args["num_heads"],
-            mlp_width=int(args["embed_dim"] * args["mlp_ratio"]),
-            activation="quick_gelu" if match[4] else "gelu",
-            norm_epsilon=1e-5 if clip else 1e-6,
-            input_norm=clip,
-            layer_scale=match[5] == "dinov2",
-        )
-        return ViTSpec(encoder, size, args["patch_size"], patch_bias=not clip, resize_as="timm"), VIT
-    if match := re.fullmatch(r"mixer_([sbl])(\d+)_224", name):
-        _args(config)
+def _preprocessing(data: Settings) -> Preprocessing:
+    shape = data.get("input_size", list[Side], [3, 224, 224])
+    if len(shape) != 3 or shape[0] != 3 or shape[1] != shape[2]:
+        data.refuse("input_size", "lit_jax's towers take squares in three colours")
+    size, interpolation = shape[1], data.one_of("interpolation", INTERPOLATIONS.values(), "bicubic")
+    share = size / max(1, int(size / data.get("crop_pct", Share, 0.875)))
+    if data.one_of("crop_mode", ["center", "squash"], "center") == "center":
+        return Preprocessing(size, "crop", interpolation, share, crop_rounding="even")
+    if share == 1:
+        return Preprocessing(size, "squash", interpolation)
+    return Preprocessing(size, "squash_crop", interpolation, share, crop_rounding="even")
+
+
+def _architecture(config: Settings, args: Settings, size: int) -> tuple[ViTSpec | MixerSpec | ResNetSpec, Layout]:
+    name = config.get("architecture", str).partition(".")[0]  # a tag may follow
+    if match := re.fullmatch(_VIT_NAME, name):
+        return _vit(match, args, size), VIT
+    if (match := re.fullmatch(r"mixer_([sbl])(16|32)_224", name)) and size >= int(match[2]):
         return dataclasses.replace(sizes.mixer(match[1].upper(), int(match[2]), size), activation="gelu"), MIXER
     if match := re.fullmatch(r"resnet(18|34|26|50|101|152|200)", name):
         spec = sizes.resnet(int(match[1]))
-        return dataclasses.replace(spec, depths=tuple(_args(config, layers=spec.depths)["layers"])), RESNET
-    if match := re.fullmatch(r"resnetv2_(50|101|152)x(\d)_bit", name):
-        _args(config)
+        depths = args.get("layers", Annotated[Stages, Field(min_length=4, max_length=4)], spec.depths)
+        return dataclasses.replace(spec, depths=tuple(depths)), RESNET
+    if match := re.fullmatch(r"resnetv2_(50|101|152)x([1-4])_bit", name):
         return sizes.bit(int(match[1]), int(match[2])), BIT
-    raise InputError(
-        f"{config.path} has architecture {name}, but of timm's lit_jax reads those named like vit_base_patch16_224, "
-        "vit_base_patch16_clip_224, vit_small_patch14_dinov2, mixer_b16_224, resnet50 and resnetv2_50x1_bit."
+    return config.refuse(
+        "architecture",
+        "of timm's lit_jax reads those named like vit_base_patch16_224, vit_base_patch16_clip_224, "
+        "vit_small_patch14_dinov2, vit_small_patch14_reg4_dinov2, mixer_b16_224, resnet50 and resnetv2_50x1_bit",
     )
 
 
-def _args(config: Settings, **known: Any) -> dict[str, Any]:
-    """`known` as the folder changes it. Any other change could alter the outputs and leave the weights' shapes."""
-    changes = config.get("model_args", {})
-    for name, value in changes.items():
-        if name not in known and not re.fullmatch(_WITHOUT_EFFECT, name):
-            raise InputError(f"{config.path} changes its architecture in a way that lit_jax lacks: {name}={value}.")
-    return known | changes
+def _vit(name: re.Match[str], args: Settings, size: int) -> ViTSpec:
+    base, clip = sizes.SIZES[_VIT_SIZES[name[1]]], bool(name[3])
+    width, input_norm = args.get("embed_dim", Width, base.width), args.get("pre_norm", Flag, clip)
+    encoder = TransformerSpec(
+        width=width,
+        depth=args.get("depth", Depth, base.depth),
+        heads=args.get("num_heads", Width, base.heads),
+        mlp_width=max(1, int(width * args.get("mlp_ratio", Annotated[float, Field(gt=0, le=64)], 4))),
+        activation=args.one_of("act_layer", _ACTIVATIONS, "quick_gelu" if name[4] else "gelu"),
+        norm_epsilon=1e-5 if clip else 1e-6,
+        input_norm=input_norm,
+        layer_scale=bool(args.get("init_values", float, name[5].endswith("dinov2"))),
+        qkv_bias=args.get("qkv_bias", Flag, True),
+    )
+    patch, registers = (
+        args.get("patch_size", Square, int(name[2])),
+        args.get("reg_tokens", whole(0, 256), 4 * bool(name[6])),
+    )
+    if not args.get("no_embed_class", Flag, bool(name[6])) and registers:
+        args.refuse("reg_tokens", "lit_jax's registers have no positions, as with no_embed_class")
+    if width % encoder.heads:
+        args.refuse("num_heads", f"that does not divide the width, {width}")
+    if not 0 < patch <= size:
+        args.refuse("patch_size", f"its images have {size} pixels a side")
+    return ViTSpec(encoder, size, patch, patch_bias=not input_norm, resize_as="timm", registers=registers)

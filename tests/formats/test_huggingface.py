@@ -13,7 +13,8 @@ from input_pipeline.errors import InputError
 from input_pipeline.text import packing
 from input_pipeline.text.learn_vocabulary import learn_sentencepiece
 from lit_jax import formats
-from lit_jax.formats import huggingface_names, layout, model_folder
+from lit_jax.formats import layout, model_folder
+from lit_jax.formats.huggingface import names
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.training import initial_model
@@ -167,7 +168,7 @@ def test_random_whole_models_equal_transformers_and_go_back_unchanged(toy, tmp_p
     check_image_tower(toy, str(folder), 48)
     assert formats.load_text_tower(str(folder)).spec == bundle.spec.text
     np.testing.assert_equal(formats.load_text_tower(str(folder)).weights, bundle.text.weights)
-    written = layout.write(bundle.weights, huggingface_names.model_places(bundle.spec))
+    written = layout.write(bundle.weights, names.model_places(bundle.spec))
     np.testing.assert_equal(written, safetensors.numpy.load_file(folder / "model.safetensors"))
 
 
@@ -220,7 +221,7 @@ def test_missing_unused_misshapen_and_pickled_weights_are_refused(tmp_path):
     safetensors.numpy.save_file(weights | {"layernorm.weight": np.ones(1)}, tmp_path / "model.safetensors")
     with pytest.raises(InputError, match=r"layernorm.bias is missing; extra.bias is not used; layernorm.weight has"):
         formats.load_image_tower(name)
-    with pytest.raises(InputError, match="model_type dinov2"):
+    with pytest.raises(InputError, match="model_type=dinov2"):
         formats.load_text_tower(name)
     with pytest.raises(InputError, match="not a lit_jax model"):
         formats.load_model(name)
@@ -234,5 +235,5 @@ def test_a_variant_whose_weights_would_fit_is_refused(tmp_path):
     name = save(
         transformers.ResNetModel(transformers.ResNetConfig(**TINY_RESNET, downsample_in_bottleneck=True)), tmp_path
     )
-    with pytest.raises(InputError, match="downsample_in_bottleneck True"):
+    with pytest.raises(InputError, match="downsample_in_bottleneck=True"):
         formats.load_image_tower(name)

@@ -129,8 +129,8 @@ def test_timm_reads_a_bit_file_as_we_do(timm, tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architecture": "resnet50d"}, "architecture resnet50d"),
-        ({"architecture": "vit_base_patch16_224", "global_pool": "avg"}, "global_pool avg"),
+        ({"architecture": "resnet50d"}, "architecture=resnet50d"),
+        ({"architecture": "vit_base_patch16_224", "global_pool": "avg"}, "global_pool=avg"),
         ({"architecture": "resnet50", "model_args": {"output_stride": 8}}, "output_stride=8"),
     ],
 )
