@@ -89,12 +89,13 @@ def read_vocabulary(folder: Path) -> Vocabulary:
 
 def _class(config: Settings, model: Settings) -> str:
     kind = re.split("[-_]", model.get("model_type", str, ""))[0]
-    name = config.get("tokenizer_class", str, model.get("tokenizer_class", str, _USUAL.get(kind, "PreTrained")))
+    usual, folder = _USUAL.get(kind, "PreTrained"), config.path.parent
+    if usual != "MPNet" and (folder / "vocab.txt").exists() and not (folder / "tokenizer.json").exists():
+        usual = "Bert"
+    name = config.get("tokenizer_class", str, model.get("tokenizer_class", str, usual))
     if kind == "modernbert":  # Transformers overrules the file here too
         return "PreTrained"
-    name = re.sub("Tokenizer(Fast)?$", "", name)
-    bare = name == "PreTrained" and not (config.path.parent / "tokenizer.json").exists()
-    return "Bert" if bare and (config.path.parent / "vocab.txt").exists() else name
+    return re.sub("Tokenizer(Fast)?$", "", name)
 
 
 def _side_files(folder: Path, config: Settings, roles: dict[str, str]) -> tuple[dict[str, str], dict[int, Any]]:
