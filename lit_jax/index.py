@@ -4,11 +4,15 @@
     NAME.npy, NAME.ids.parquet      float32 [rows, d], and the same table without the embeddings
 
 The table's metadata holds the format version, the side, and a digest of the weights that embedded that side.
+Another key holds checksums, which a search verifies as it reads: one of all embeddings, and one of each row group's
+other columns. Files of the first release, and tables that a user has saved anew, have none.
 """
 
 import contextlib
 import json
+import numbers
 import os
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -19,16 +23,20 @@ import pyarrow.parquet as pq
 from jaxtyping import Float, Int
 
 from input_pipeline.errors import InputError
-from input_pipeline.io import files
+from input_pipeline.io import checksums, columns, files
 
 FORMAT_VERSION = 1
 CHUNK = 8192  # rows
 QUERIES_AT_ONCE = 512
+COLUMNS = ("id", "filepath", "caption")
+_CHECKSUMS = b"lit_jax.checksums"
 
 Embeddings = Float[np.ndarray, "n d"]
 
 
 class Hit(NamedTuple):
+    """A row that a search found."""
+
     id: str | int  # the row's number, where the index has no ids
     cosine: float
     row: int
@@ -37,7 +45,7 @@ class Hit(NamedTuple):
 
 
 def files_of(path: Path) -> list[Path]:
-    """What an index takes on disk. The last is its table."""
+    """The files of the index at `path`. The last is its table."""
     if path.suffix.lower() not in (".npy", ".parquet"):
         raise InputError(f"{path} must end in .parquet or .npy.")
     return [path, path.with_suffix(".ids.parquet")] if path.suffix.lower() == ".npy" else [path]
@@ -47,11 +55,14 @@ def write(path: Path, chunks: Iterable[tuple[pa.Table, Embeddings]], about: dict
     """Writes each chunk as it comes, and returns the number of rows. Nothing appears at `path` before the end."""
     *matrix, table_path = files_of(path)
     metadata = {"lit_jax": json.dumps({"format_version": FORMAT_VERSION, **about})}
-    count, writer = 0, None
+    count, writer, of_embeddings, of_groups = 0, None, 0, []
     with contextlib.ExitStack() as stack:
         array = stack.enter_context(files.atomic_write(path, "the embeddings")) if matrix else None
         file = stack.enter_context(files.atomic_write(table_path, "the embeddings"))
         for table, embeddings in chunks:
+            embeddings = np.asarray(embeddings, "<f4")
+            of_embeddings = zlib.crc32(checksums.of_rows(embeddings).data, of_embeddings)
+            of_groups.append(_group_checksum(table, count))
             count += len(embeddings)
             if array:
                 _append(array, embeddings, count)
@@ -59,18 +70,36 @@ def write(path: Path, chunks: Iterable[tuple[pa.Table, Embeddings]], about: dict
                 lists = pa.FixedSizeListArray.from_arrays(embeddings.ravel(), embeddings.shape[1])
                 table = table.append_column("embedding", lists)
             schema = table.schema.with_metadata(metadata)
-            writer = writer or stack.enter_context(pq.ParquetWriter(file, schema, use_dictionary=False))
-            writer.write_table(table)
+            writer = writer or stack.enter_context(
+                pq.ParquetWriter(file, schema, use_dictionary=False, write_page_checksum=True)
+            )
+            writer.write_table(table, row_group_size=len(table) or 1)
+        if writer:  # outside the schema, so that it does not follow the rows into a filtered copy
+            writer.add_key_value_metadata({_CHECKSUMS: " ".join(map(str, [of_embeddings, *of_groups]))})
     return count
 
 
+def _group_checksum(table: pa.Table, first: int) -> int:
+    """A checksum of a row group's ids, paths and captions, and of the number of its first row."""
+    crc = zlib.crc32(str(first).encode())
+    for name in (name for name in COLUMNS if name in table.column_names):
+        for part in (name.encode(), *columns.buffers(table[name])):
+            crc = zlib.crc32(part, crc)  # type: ignore[arg-type]
+    return crc
+
+
 def _append(file: IO[bytes], embeddings: Embeddings, total: int) -> None:
-    """NumPy pads a header so that its length does not change with the number of rows."""
+    """Adds rows to an .npy file. NumPy pads a header so that its length does not change with the number of rows."""
     file.seek(0)
     header = {"descr": "<f4", "fortran_order": False, "shape": (total, embeddings.shape[1])}
     np.lib.format.write_array_header_1_0(file, header)
     file.seek(0, os.SEEK_END)
-    file.write(embeddings.astype("<f4").tobytes())
+    file.write(embeddings.tobytes())
+
+
+def check_k(k: object) -> None:
+    if isinstance(k, bool) or not isinstance(k, numbers.Integral) or int(k) < 1:
+        raise InputError(f"k must be a whole number of at least 1, not {k!r:.40}.")
 
 
 class Index:
@@ -81,10 +110,12 @@ class Index:
         self.about: dict[str, Any] = {}
         self._matrix: np.ndarray | None = None
         self._table: pq.ParquetFile | None = None
-        if isinstance(source, str | os.PathLike):
-            self._open(files.path(os.fspath(source)))
-        else:
-            self._matrix = np.asarray(source)
+        self._checksums: list[int] = []
+        with self._reading():
+            if isinstance(source, str | os.PathLike):
+                self._open(files.path(os.fspath(source)))
+            else:
+                self._matrix = np.asarray(source)
         if self._matrix is not None:
             if self._matrix.ndim != 2 or self._matrix.dtype.kind != "f":
                 found = f"{self._matrix.dtype} {list(self._matrix.shape)}"
@@ -96,26 +127,41 @@ class Index:
         *matrix, table = files_of(path)
         if not path.exists():
             raise InputError(f"{path} does not exist.")
-        try:
-            if matrix:
-                self._matrix = np.lib.format.open_memmap(files.local(path), "r")
-            if table.exists():
-                self._table = pq.ParquetFile(files.local(table), pre_buffer=False)
-                self.about = json.loads((self._table.metadata.metadata or {}).get(b"lit_jax", "{}"))
-        except (OSError, ValueError) as error:
-            raise InputError(f"{path} cannot be read: {error}") from None
+        if matrix:
+            self._matrix = np.lib.format.open_memmap(files.local(path), "r")
+        if table.exists():
+            self._table = pq.ParquetFile(files.local(table), pre_buffer=False)
+            metadata = self._table.metadata.metadata or {}
+            self.about = json.loads(metadata.get(b"lit_jax", "{}"))
+            if _CHECKSUMS not in (self._table.schema_arrow.metadata or {}):  # where only a user's copy has them
+                self._checksums = [int(checksum) for checksum in metadata.get(_CHECKSUMS, b"").split()]
         if self.about.get("format_version", 0) > FORMAT_VERSION:
             raise InputError(f"{path} is in format {self.about['format_version']}, and needs a newer lit_jax.")
         lists = [field.name for field in self._table.schema_arrow if field.type.num_fields] if self._table else []
         if not matrix and "embedding" not in lists:
             raise InputError(f"{path} has no column `embedding` of lists. Make an index with --mode=encode.")
 
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # damaged headers raise nearly anything from inside NumPy and Arrow
+            raise InputError(f"{self.name} cannot be read: {' '.join(str(error).split())}") from None
+
+    def _verify(self, place: int, found: int) -> None:
+        if self._checksums and self._checksums[place : place + 1] != [found]:
+            raise InputError(f"{self.name} is damaged: it does not match its checksums. Copy or encode it again.")
+
     def search(self, queries: Embeddings, k: int) -> list[list[Hit]]:
         """The `k` rows of highest cosine with each unit-length query, best first."""
-        if k < 1:
-            raise InputError(f"k must be at least 1, not {k}.")
-        cosines, rows = self._nearest(queries, k)
-        known = self._describe(np.unique(rows))
+        check_k(k)
+        if not np.isfinite(queries).all():
+            raise InputError("The queries' embeddings are not finite.")
+        cosines, rows = self._nearest(queries, int(k))
+        with self._reading():
+            known = self._describe(np.unique(rows))
         return [
             [Hit(cosine=cosine, row=row, **{"id": row} | known.get(row, {})) for cosine, row in zip(*hits, strict=True)]
             for hits in zip(cosines.tolist(), rows.tolist(), strict=True)
@@ -127,7 +173,7 @@ class Index:
         for chunk in self._chunks():
             if chunk.shape[1] != queries.shape[1]:
                 raise InputError(f"{self.name} is {chunk.shape[1]} wide, but this model's space {queries.shape[1]}.")
-            lengths = np.sqrt(np.einsum("nd,nd->n", chunk, chunk)).clip(1e-12)
+            lengths = _lengths(chunk)
             if not np.isfinite(lengths).all():
                 raise InputError(f"{self.name} is not finite in row {seen + np.isfinite(lengths).argmin()}.")
             found, places = map(np.concatenate, zip(*(_top(q @ chunk.T / lengths, k) for q in blocks), strict=True))
@@ -138,30 +184,54 @@ class Index:
         return np.take_along_axis(cosines, order, axis=1), np.take_along_axis(rows, order, axis=1)
 
     def _chunks(self) -> Iterator[Embeddings]:
+        crc = 0
+        with self._reading():
+            for chunk in self._stored_chunks():
+                with np.errstate(over="ignore"):
+                    chunk = np.asarray(chunk, np.float32)
+                if self._checksums:
+                    crc = zlib.crc32(checksums.of_rows(chunk).data, crc)
+                yield chunk
+        self._verify(0, crc)
+
+    def _stored_chunks(self) -> Iterator[np.ndarray]:
         if self._matrix is not None:
             for first in range(0, len(self._matrix), CHUNK):
-                yield np.asarray(self._matrix[first : first + CHUNK], np.float32)
+                yield self._matrix[first : first + CHUNK]
         elif self._table:
             for batch in self._table.iter_batches(CHUNK, columns=["embedding"]):
                 lists = batch["embedding"]
                 if lists.null_count or len(lists.value_lengths().unique()) > 1:
                     raise InputError(f"{self.name} needs an embedding of one length in every row.")
-                yield np.asarray(lists.flatten(), np.float32).reshape(len(batch), -1)
+                yield np.asarray(lists.flatten()).reshape(len(batch), -1)
 
     def _describe(self, rows: Int[np.ndarray, " n"]) -> dict[int, dict[str, Any]]:
         """What the table says of some rows, given in ascending order. Reads only their row groups."""
         if self._table is None:
             return {}
-        columns = [name for name in ("id", "filepath", "caption") if name in self._table.schema_arrow.names]
+        names = [name for name in COLUMNS if name in self._table.schema_arrow.names]
         known: dict[int, dict[str, Any]] = {}
         first = 0
-        for group in range(self._table.num_row_groups if columns else 0):
+        for group in range(self._table.num_row_groups):
             end = first + self._table.metadata.row_group(group).num_rows
             if len(here := rows[rows.searchsorted(first) : rows.searchsorted(end)]):
-                records = self._table.read_row_group(group, columns).take(here - first).to_pylist()
-                known |= zip(here.tolist(), records, strict=True)
+                table = self._table.read_row_group(group, names)
+                if self._checksums:
+                    self._verify(1 + group, _group_checksum(table, first))
+                known |= zip(here.tolist(), table.take(here - first).to_pylist() if names else (), strict=bool(names))
             first = end
+        if names and len(known) < len(rows):
+            raise ValueError("its row groups have too few rows")
         return known
+
+
+def _lengths(rows: Embeddings) -> Float[np.ndarray, " n"]:
+    """Euclidean lengths, never zero. Rows whose squares overflow or vanish in float32 are measured in float64."""
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt(np.einsum("nd,nd->n", rows, rows))
+        extreme = (lengths < 1e-12) | np.isinf(lengths)
+        lengths[extreme] = np.linalg.norm(rows[extreme].astype(np.float64), axis=1)
+    return lengths.clip(np.finfo(np.float32).tiny)
 
 
 def _top(scores: Float[np.ndarray, "n m"], k: int) -> tuple[Float[np.ndarray, "n k"], Int[np.ndarray, "n k"]]:

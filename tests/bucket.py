@@ -4,6 +4,7 @@ Use it with `from tests.bucket import bucket  # noqa: F401`, or as a context man
 """
 
 import asyncio
+import contextlib
 import datetime
 import http.server
 import json
@@ -200,7 +201,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         for name, value in ({"Content-Length": len(body), "Connection": "close"} | headers).items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        with contextlib.suppress(ConnectionError):  # the client may not wait for the body
+            self.wfile.write(body)
 
     do_GET = do_POST = do_PUT = do_DELETE = _serve
 

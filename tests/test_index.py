@@ -7,6 +7,7 @@ import pytest
 
 from input_pipeline.errors import InputError
 from lit_jax import index
+from tests import damage
 
 
 def unit(rows, width=8, seed=0):
@@ -80,3 +81,45 @@ def test_what_is_no_index_is_refused_by_name(tmp_path):
     ]:
         with pytest.raises(InputError, match=words):
             index.Index(source).search(unit(1), 1)
+
+
+@pytest.mark.parametrize(("name", "file"), [("a.parquet",) * 2, ("a.npy",) * 2, ("a.npy", "a.ids.parquet")])
+def test_damage_anywhere_is_refused_or_harmless(tmp_path, name, file):
+    index.write(tmp_path / name, chunks(unit(40), 16), {})
+    messages = damage.refusals(tmp_path / file, lambda: repr(index.Index(tmp_path / name).search(unit(1), 40)), 300)
+    assert len(messages) > 60 and all(name in message for message in messages)
+
+
+@pytest.mark.parametrize("read", [pq.read_table, lambda path: pq.ParquetFile(path).read()])
+def test_a_table_that_the_user_filtered_is_not_called_damaged(tmp_path, read):
+    index.write(tmp_path / "a.parquet", chunks(unit(9), 4), {})
+    pq.write_table(read(tmp_path / "a.parquet")[3:], tmp_path / "b.parquet")
+    pq.write_table(read(tmp_path / "a.parquet").select(["embedding"]), tmp_path / "c.parquet")
+    assert [index.Index(tmp_path / f"{name}.parquet").search(unit(9), 1)[5][0].id for name in "bc"] == ["item 5", 5]
+
+
+def test_a_chunk_without_rows_shifts_nothing(tmp_path):
+    empty = pa.table({"id": pa.array([], pa.string())}), unit(0)
+    for name in ("a.npy", "a.parquet"):
+        index.write(tmp_path / name, [empty, *chunks(unit(5), 2), empty], {})
+        assert [hits[0].id for hits in index.Index(tmp_path / name).search(unit(5), 1)] == [
+            f"item {i}" for i in range(5)
+        ]
+
+
+def test_rows_too_long_or_short_to_square_keep_their_cosines():
+    hits = index.Index(unit(4) * np.array([[1e30], [1e-30], [1], [0]], np.float32)).search(unit(4)[:3], 1)
+    assert [(hit.row, round(hit.cosine, 5)) for (hit,) in hits] == [(0, 1), (1, 1), (2, 1)]
+
+
+@pytest.mark.parametrize("k", [0, -1, 2.5, "3", None, True])
+def test_a_bad_k_is_refused(k):
+    with pytest.raises(InputError, match="k must be a whole number"):
+        index.Index(unit(4)).search(unit(1), k)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.parquet"])
+def test_a_full_disk_gives_one_line_and_leaves_no_file(tmp_path, name):
+    with pytest.raises(InputError, match=r"^Cannot write the embeddings .*too large.*$"), damage.file_size_limit(999):
+        index.write(tmp_path / name, chunks(unit(2000), 100), {})
+    assert not list(tmp_path.iterdir())

@@ -72,7 +72,7 @@ def test_settings_travel_with_the_weights(tmp_path):
     ("file", "spoil", "words"),
     [
         ("model.json", lambda text: json.dumps(json.loads(text) | {"format_version": 99}), "newer lit_jax"),
-        ("model.json", lambda text: text.replace('"framing"', '"frame"'), "framing"),
+        ("model.json", lambda text: text.replace('"framing"', '"frame"').replace("checksum", "x"), "framing"),
         ("tokenizer.json", lambda text: text.replace('"cat"', '"cow"'), "not the vocabulary"),
         ("model.safetensors", lambda text: text[:100], "damaged"),
     ],

@@ -76,7 +76,15 @@ def open_teacher_store(
 def store_at(path: Path, tower: ImageTower, dtype: str) -> Store:
     """Opens the store of `tower`'s embeddings at `path`. One that another tower made is an `InputError`."""
     settings = (dataclasses.asdict(tower.spec), dataclasses.asdict(tower.preprocessing))
-    return Store(path, Provenance(bundle.digest(tower.weights), *settings, tower.spec.width, dtype))
+    defaults = {"tower": _defaults(tower.spec), "preprocessing": _defaults(tower.preprocessing)}
+    return Store(path, Provenance(bundle.digest(tower.weights), *settings, tower.spec.width, dtype), defaults)
+
+
+def _defaults(settings: Any) -> dict[str, Any]:
+    """The defaults of a dataclass's fields, and of those of the dataclasses in it."""
+    plain = {field.name: field.default for field in dataclasses.fields(settings)}
+    nested = {name: _defaults(value) for name, value in vars(settings).items() if dataclasses.is_dataclass(value)}
+    return {name: default for name, default in plain.items() if default is not dataclasses.MISSING} | nested
 
 
 @_or_config(lambda store, tower, sources, c, mesh: (store, tower, sources, c.precision, mesh))

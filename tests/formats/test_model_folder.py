@@ -1,15 +1,19 @@
 import dataclasses
 import itertools
+import json
 import os
 
 import markdown_it
+import numpy as np
 import pytest
 
+from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import formats
-from lit_jax.formats import model_card, model_folder
+from lit_jax.formats import export, model_card, model_folder
 from lit_jax.formats.bundle import digest
-from tests import markup, toys
+from lit_jax.models import two_tower
+from tests import damage, markup, toys
 from tests.bucket import bucket  # noqa: F401
 
 
@@ -98,3 +102,51 @@ def test_the_card_gives_the_runs_facts_and_no_private_path(models, tmp_path):
 def test_users_text_stays_text_in_the_card(text, models, tmp_path):
     card = model_card.render(dataclasses.replace(models[0], weights={}), {"scores": {text: 0.5}})
     assert rows(card, tmp_path)[" ".join(text.replace("\udcff", "?").split())] == ["0.500"]
+
+
+@pytest.mark.parametrize(
+    ("file", "count"), [("model.safetensors", 80), ("model.json", 80), ("tokenizer.json", 10), ("model.npz", 60)]
+)
+def test_damage_anywhere_is_refused_or_harmless(models, tmp_path, file, count):
+    if file == "model.npz":
+        export.export(plain_model(), "npz", tmp_path / "model")
+    else:
+        model_folder.write(models[0], tmp_path / "model")
+
+    def read():
+        model = formats.load_model(str(tmp_path / "model"))
+        return model.spec, model.preprocessing, model.tokenizer.framing, digest(model.weights)
+
+    assert len(damage.refusals(tmp_path / "model" / file, read, count)) > count / 2
+
+
+def plain_model():
+    """One that big_vision's layout can hold."""
+    model = toys.model()
+    text = dataclasses.replace(model.spec.text, encoder=model.spec.image.encoder)
+    spec, framing = dataclasses.replace(model.spec, text=text), dataclasses.replace(model.tokenizer.framing, fill=0)
+    weights = {name: np.ones(like.shape, np.float32) for name, like in two_tower.shapes(spec).items()}
+    return formats.Bundle(spec, weights, model.preprocessing, dataclasses.replace(model.tokenizer, framing=framing))
+
+
+def test_settings_may_be_reformatted_and_without_their_checksum_edited(models, tmp_path):
+    model_folder.write(models[0], folder := tmp_path / "model")
+    record = json.loads((folder / "model.json").read_text())
+    (folder / "model.json").write_text(json.dumps(record, sort_keys=True))
+    assert model_folder.read(folder).spec == models[0].spec
+    record["framing"]["max_tokens"] = 8
+    (folder / "model.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match='remove its "checksum"'):
+        model_folder.read(folder)
+    del record["checksum"]
+    (folder / "model.json").write_text(json.dumps(record))
+    assert model_folder.read(folder).tokenizer.framing.max_tokens == 8
+
+
+@pytest.mark.parametrize("limit", [100, 20_000])  # within the settings, and within the weights
+def test_a_full_disk_gives_one_line_and_keeps_the_old_model(models, tmp_path, limit):
+    model_folder.write(models[0], folder := tmp_path / "model")
+    with pytest.raises(InputError) as caught, damage.file_size_limit(limit):
+        model_folder.write(models[1], folder)
+    assert str(caught.value).startswith(f"Cannot write the model {folder}: File too large. Make room.")
+    assert os.listdir(tmp_path) == ["model"] and held(folder) == digest(models[0].weights)

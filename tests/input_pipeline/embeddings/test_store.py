@@ -7,6 +7,7 @@ import pytest
 from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
+from tests import damage
 from tests.bucket import bucket  # noqa: F401
 
 MADE = Provenance("abc", {"depth": 2, "mean": (0.5, 0.5)}, {"size": 32}, 4, "float16")
@@ -89,3 +90,39 @@ def test_a_store_in_a_bucket_is_fetched_once(bucket, tmp_path, monkeypatch):  # 
     assert not any(name.endswith(".npy") for _, name in bucket.requests)
     with pytest.raises(InputError, match="made with other weights"):
         Store(path, dataclasses.replace(MADE, weights="x"))
+
+
+@pytest.mark.parametrize("pattern", ["*.embeddings.npy", "*.ids.npy", "store.json"])
+def test_damage_anywhere_is_refused_or_harmless(path, pattern):
+    def read():
+        store = Store(path, MADE)
+        return store.read(store.find(IDS))
+
+    file = max(path.glob(pattern))
+    messages = damage.refusals(file, read, 200)
+    assert len(messages) > 100
+    assert pattern == "store.json" or all(f"Delete {path / file.name.split('.')[0]}.*" in each for each in messages)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4])
+def test_every_bit_of_a_row_counts_and_only_rows_that_are_read_are_verified(tmp_path, width):
+    made = dataclasses.replace(MADE, width=width)
+    Store(tmp_path, made).append(IDS, EMBEDDINGS[:, :width])
+    store, raw = Store(tmp_path, made), np.memmap(next(tmp_path.glob("*.embeddings.npy")), np.uint8, "r+")
+    for bit in range(16 * width):
+        raw[-1 - bit // 8] ^= 1 << bit % 8
+        np.testing.assert_array_equal(store.read(np.arange(29)), EMBEDDINGS[:29, :width].astype(np.float16))
+        with pytest.raises(InputError, match="checksum"):
+            store.read(np.array([3, -1, 29]))
+        raw[-1 - bit // 8] ^= 1 << bit % 8
+
+
+def test_a_full_disk_is_not_called_damage(path, bucket, tmp_path, monkeypatch):  # noqa: F811
+    before, remote = sorted(path.iterdir()), files.path(f"{bucket.url}/store")
+    monkeypatch.setenv("LIT_JAX_CACHE", str(tmp_path / "cache"))
+    Store(remote, MADE).append(IDS, EMBEDDINGS)
+    with pytest.raises(InputError, match=r"^Cannot write the embedding store's.*resumes"), damage.file_size_limit(200):
+        Store(path, MADE).append(IDS, EMBEDDINGS)
+    assert sorted(path.iterdir()) == before
+    with pytest.raises(InputError, match=r"^Cannot write .*too large.*LIT_JAX_CACHE"), damage.file_size_limit(200):
+        Store(remote, MADE)

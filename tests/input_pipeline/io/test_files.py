@@ -24,7 +24,11 @@ def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
     assert files.read_json(path) == {"a": 1} and list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize(("text", "message"), [("{", "cannot be read"), ("[]", "no format version")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("{", "cannot be read"), ("[]", "no format version"), ("[" * 10**5, "too deeply")],
+    ids=range(3),
+)
 def test_foreign_json_is_refused(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(InputError, match=message):
