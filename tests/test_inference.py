@@ -3,14 +3,17 @@ import json
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from PIL import Image
 
 import lit_jax
 from input_pipeline.images import Preprocessing
 from lit_jax import inference
 from lit_jax.formats import model_folder
+from lit_jax.inference import encoders
 from tests import toys
 
 
@@ -24,16 +27,21 @@ def test_paths_images_and_arrays_embed_alike_alone_and_in_a_batch(toy, model):
     together = model.encode_images([path, str(path), image, np.asarray(image), toys.picture(1)])
     assert together.dtype == np.float32 and not np.allclose(together[0], together[4])
     np.testing.assert_allclose(np.linalg.norm(together, axis=1), 1, rtol=1e-5)
-    for alone in (path, image, np.asarray(image), np.asarray(image)[None]):
+    content, array = path.read_bytes(), jnp.asarray(np.asarray(image))
+    np.testing.assert_allclose(
+        together[:4], model.encode_images([content, bytearray(content), array, array]), atol=1e-5
+    )
+    np.testing.assert_allclose(together[:4], model.encode_images(jnp.stack([array] * 4)), atol=1e-5)
+    for alone in (path, image, np.asarray(image), np.asarray(image)[None], content, memoryview(content), array):
         np.testing.assert_allclose(together[:4], model.encode_images(alone).repeat(4, axis=0), atol=1e-5)
 
 
 def test_texts_ignore_their_batch_mates_and_lists_of_any_length_share_a_few_programs(model):
     texts = [" ".join(toys.THINGS[: count % 9] * (count % 3)) for count in range(30)]
-    together, compiled = model.encode_texts(texts), inference._text_features._cache_size()
+    together, compiled = model.encode_texts(texts), encoders.text_features._cache_size()
     for count in range(30):
         np.testing.assert_allclose(model.encode_texts(texts[:count]), together[:count], atol=1e-5)
-    assert inference._text_features._cache_size() <= compiled + 1
+    assert encoders.text_features._cache_size() <= compiled + 1
 
 
 def test_large_pictures_go_through_the_tower_in_smaller_batches():
@@ -50,13 +58,55 @@ def test_classify_is_the_softmax_over_mean_prompts(model):
     )
 
 
-def test_bad_arguments_are_named(model):
-    with pytest.raises(lit_jax.InputError, match=r"nowhere\.png"):
-        model.encode_images(["nowhere.png"])
-    with pytest.raises(lit_jax.InputError, match="uint8"):
-        model.encode_images([np.zeros((8, 8, 3))])
-    with pytest.raises(lit_jax.InputError, match="list of names"):
-        model.classify(toys.picture(0), "dog")
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda model: model.encode_images(["nowhere.png"]), r"nowhere\.png"),
+        (lambda model: model.encode_images([np.zeros((8, 8, 3))]), "uint8"),
+        (lambda model: model.encode_images(np.zeros((0, 0, 3), np.uint8)), "0"),
+        (lambda model: model.encode_images(Image.new("RGB", (0, 0))), "0"),
+        (lambda model: model.encode_images(b"secret" * 1000), "bytes"),
+        (lambda model: model.encode_images(None), "None"),
+        (lambda model: model.encode_texts(["a", b"secret"]), "item 1 is of type bytes"),
+        (lambda model: model.encode_texts(None), "NoneType"),
+        (lambda model: model.encode_texts(["a", "secret" * 20_000]), "100,000 characters. Item 1 has 120,000"),
+        (lambda model: model.tokenize("secret" * 20_000), "limit"),
+        (lambda model: model.search("secret" * 20_000, np.eye(16)), "limit"),
+        (lambda model: model.encode_classes(["secret" * 20_000]), "Class names have a limit"),
+        (lambda model: model.classify(toys.picture(0), "dog"), "list of names"),
+        (lambda model: model.classify(toys.picture(0), [0, 1]), "Class names must be strings"),
+        (lambda model: model.classify(toys.picture(0), np.arange(2)), "Class names must be strings"),
+        (lambda model: model.classify(toys.picture(0), ["dog"], [3]), "Templates must be strings"),
+        (lambda model: model.search("dog", np.eye(16), k=2.5), "whole number"),
+        (lambda model: model.project("images", np.eye(16)), "side"),
+        (lambda model: model.project("image", np.eye(3)), r"\[n, 16\]"),
+        (lambda model: model.project("image", np.full((1, 16), np.nan)), "not finite"),
+        (lambda model: model.image_features(model.weights, np.zeros((1, 8, 8, 3), np.uint8)), "preprocess"),
+        (lambda model: model.with_weights({"text.tokens": np.zeros(3)}), "shape"),
+        (lambda model: lit_jax.load("anything", precision="fp16"), "fp16"),
+    ],
+)
+def test_bad_arguments_are_named_but_not_printed(model, call, words):
+    with pytest.raises(lit_jax.InputError, match=words) as caught:
+        call(model)
+    assert "secret" not in str(caught.value) and len(str(caught.value)) < 300
+
+
+def test_texts_come_in_any_container_and_a_lone_surrogate_is_a_replacement_character(model):
+    texts = ["red \ufffd cat", "dog"]
+    for given in (np.array(texts), iter(texts), tuple(texts), ["red \ud83d cat", "dog"]):
+        np.testing.assert_array_equal(model.encode_texts(given), model.encode_texts(texts))
+
+
+@pytest.mark.parametrize("factor", [np.nan, np.inf, 1e30])  # the last overflows to zeros, not to NaN
+@pytest.mark.parametrize("part", ["image.", "text.", "text_head.", "log_scale"])
+def test_a_broken_model_passes_nothing_on(model, part, factor):
+    broken = model.with_weights({name: x * factor for name, x in model.bundle.weights.items() if name.startswith(part)})
+    with pytest.raises(inference.NotFinite, match="not finite"):
+        broken.classify(toys.picture(0), ["cat"], "{}")
+    if part != "log_scale":
+        with pytest.raises(inference.NotFinite):
+            broken.search(["cat", toys.picture(0)], np.eye(16))
 
 
 def test_settings_travel_with_the_weights(tmp_path):
@@ -85,7 +135,7 @@ def test_a_spoiled_model_folder_is_refused(toy, tmp_path, file, spoil, words):
 
 
 def test_lists_of_pictures_of_any_length_share_a_few_programs(model):
-    pictures, programs = [toys.picture(seed) for seed in range(30)], (inference._image_features, inference._project)
+    pictures, programs = [toys.picture(seed) for seed in range(30)], (encoders.image_features, encoders.head)
     together, compiled = model.encode_images(pictures), sum(program._cache_size() for program in programs)
     for count in range(30):
         np.testing.assert_allclose(model.encode_images(pictures[:count]), together[:count], atol=1e-5)

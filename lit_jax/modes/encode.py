@@ -19,7 +19,7 @@ from input_pipeline.sources import mixture
 from lit_jax import index, inference
 from lit_jax.config import Config
 from lit_jax.evaluation.images import embed_images
-from lit_jax.inference import Embeddings, Model
+from lit_jax.inference import Embeddings, Model, encoders
 from lit_jax.models.two_tower import ExternalSpec
 from lit_jax.runtime import progress
 from lit_jax.training import precompute
@@ -66,16 +66,19 @@ def _store(config: Config, model: Model, pairs: Pairs) -> Store | None:
 
 def _images(model: Model, pairs: Pairs, store: Store | None) -> Chunks:
     """A row for each image, under the id of its first pair."""
+    is_external = isinstance(model.bundle.spec.image, ExternalSpec)
     images, first_pair = np.unique(pairs.image, return_index=True)
     for chunk in _chunks(len(images), "pictures", 16 * model.image_encoder.batch_size):
         embeddings, readable = embed_images(model, store, pairs.images, images[chunk])
-        yield _names(pairs, first_pair[chunk][readable]), _finite(embeddings[readable])
+        # Zeros from a tower are an overflow. Among the user's own embeddings they are the user's choice.
+        found = embeddings[readable] if is_external else encoders.unit(embeddings[readable])
+        yield _names(pairs, first_pair[chunk][readable]), found
 
 
 def _captions(model: Model, pairs: Pairs) -> Chunks:
     for chunk in _chunks(len(pairs), "captions", index.CHUNK):
         captions = pairs.captions.take(chunk)
-        yield _names(pairs, chunk).append_column("caption", captions), _finite(model.encode_texts(strings(captions)))
+        yield _names(pairs, chunk).append_column("caption", captions), model.encode_texts(strings(captions))
 
 
 def _chunks(count: int, unit: str, size: int) -> Iterator[np.ndarray]:
@@ -88,9 +91,3 @@ def _chunks(count: int, unit: str, size: int) -> Iterator[np.ndarray]:
 def _names(pairs: Pairs, chosen: np.ndarray) -> pa.Table:
     names = pa.array([pairs.images.name(image) for image in pairs.image[chosen]], pa.string())
     return pa.table({"id": names if pairs.ids is None else pairs.ids.take(chosen), "filepath": names})
-
-
-def _finite(embeddings: Embeddings) -> Embeddings:
-    if not np.isfinite(embeddings).all():
-        raise InputError("The model's embeddings are not finite: its weights are damaged.")
-    return embeddings

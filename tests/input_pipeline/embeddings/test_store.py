@@ -46,6 +46,13 @@ def test_other_provenance_is_refused(path, change):
         Store(path, dataclasses.replace(MADE, **change))
 
 
+def test_a_store_older_than_a_setting_was_made_with_its_default(path):
+    defaults = {"preprocessing": {"aspect": 1.0}}
+    assert len(Store(path, dataclasses.replace(MADE, preprocessing={"size": 32, "aspect": 1.0}), defaults)) == 25
+    with pytest.raises(InputError, match=r"aspect 1\.0 there, 2\.0 here"):
+        Store(path, dataclasses.replace(MADE, preprocessing={"size": 32, "aspect": 2.0}), defaults)
+
+
 def test_foreign_folders_and_newer_versions_are_refused(path):
     for foreign in path.parent, path / "store.json":
         with pytest.raises(InputError, match="not an embedding store"):

@@ -1,0 +1,130 @@
+"""Towers and heads on this host's devices, for any number of inputs. Batches are padded to a few compiled sizes."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float
+
+from input_pipeline import loader
+from input_pipeline.errors import InputError
+from input_pipeline.text import packing
+from lit_jax import formats, sharding
+from lit_jax.models import two_tower
+from lit_jax.models.layers import Compute
+
+Features = Float[np.ndarray, "n width"]
+Embeddings = Float[np.ndarray, "n d"]
+
+image_features = jax.jit(two_tower.image_features, static_argnums=(0, 3))
+text_features = jax.jit(two_tower.text_features, static_argnums=(0, 3))
+head = jax.jit(two_tower.project, static_argnums=(0, 2))
+
+
+class NotFinite(InputError):
+    """A model gave NaN or infinity, or the zeros that an overflow leaves after a normalisation."""
+
+    def __init__(self, message: str = "The model's embeddings are not finite, or overflow") -> None:
+        super().__init__(f"{message}: its weights are damaged, or its training diverged.")
+
+
+class ImageEncoder:
+    """An image tower on this host's devices."""
+
+    def __init__(self, tower: formats.ImageTower, compute: Compute, mesh: Mesh | None = None) -> None:
+        self.tower, self.compute, self.mesh = tower, compute, sharding.local_mesh(mesh)
+        tokens = (tower.preprocessing.size // getattr(tower.spec, "patch", 16)) ** 2  # a ResNet costs about as much
+        self.batch_size = self.mesh.size * _rows_at_once(32, tokens)
+
+    @functools.cached_property
+    def _weights(self) -> two_tower.Weights:
+        return sharding.replicate(self.tower.weights, self.mesh)
+
+    def __call__(self, batches: Iterable[loader.Loaded], pad_to: int = 0) -> Iterator[tuple[Features, list[str]]]:
+        """Yields each batch's features and faults. A batch is fetched from the devices while the next one runs."""
+        running: list[tuple[Array, list[str]]] = []
+        for pixels, faults in batches:
+            size = pad_to or _bucket(len(pixels), self.mesh, self.batch_size)
+            pixels = sharding.distribute(_pad(pixels, size), self.mesh)
+            running.append((image_features(self.tower.spec, self._weights, pixels, self.compute), faults))
+            if len(running) > 1:
+                yield _fetch(*running.pop(0))
+        yield from (_fetch(*batch) for batch in running)
+
+
+def _fetch(features: Array, faults: list[str]) -> tuple[Features, list[str]]:
+    return _finite(np.asarray(features)[: len(faults)]), faults
+
+
+def encode_texts(tower: formats.TextTower, texts: Sequence[str], compute: Compute, mesh: Mesh) -> Features:
+    """Runs a text tower whose weights are on `mesh`. Texts of like length share a batch, which saves padding."""
+    tokenizer, longest = tower.tokenizer, tower.tokenizer.framing.max_tokens
+    ragged, features = tokenizer.tokenize(texts), np.zeros((len(texts), tower.spec.width), np.float32)
+    by_length = np.argsort(np.diff(ragged.offsets), kind="stable")
+    most = mesh.size * _rows_at_once(64, longest)
+    for first in range(0, len(texts), most):
+        chosen = by_length[first : first + most]
+        tokens = tokenizer.frame(ragged, np.resize(chosen, _bucket(len(chosen), mesh, most)))
+        width = min(max(16, 1 << (int(tokens.lengths.max()) - 1).bit_length()), longest)
+        text = sharding.distribute(packing.one_to_a_row(tokens, width), mesh)
+        features[chosen] = _finite(np.asarray(text_features(tower.spec, tower.weights, text, compute))[: len(chosen)])
+    return features
+
+
+def project(
+    spec: two_tower.TwoTowerSpec,
+    weights: two_tower.Weights,
+    side: Literal["image", "text"],
+    features: Features,
+    mesh: Mesh,
+) -> Embeddings:
+    """Runs one side's head, whose weights are on `mesh`. Only a row of zeros may give less than unit length."""
+    most, embeddings = 1024 * mesh.size, [np.zeros((0, spec.text_head.outputs), np.float32)]
+    for first in range(0, len(features), most):
+        with np.errstate(over="ignore"):
+            chunk = features[first : first + most].astype(np.float32)
+        padded = sharding.distribute(_pad(chunk, _bucket(len(chunk), mesh, most)), mesh)
+        embeddings.append(_finite(np.asarray(head(spec, weights, side, padded))[: len(chunk)]))
+        if not (is_unit(embeddings[-1]) | ~chunk.any(axis=1)).all():
+            raise NotFinite
+    return np.concatenate(embeddings)
+
+
+def is_unit(embeddings: Embeddings) -> Bool[np.ndarray, " n"]:
+    return np.abs(np.einsum("nd,nd->n", embeddings, embeddings) - 1) < 0.01
+
+
+def unit(embeddings: Embeddings) -> Embeddings:
+    """Returns `embeddings` if all have unit length, and else raises `NotFinite`."""
+    if not is_unit(embeddings).all():
+        raise NotFinite
+    return embeddings
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise NotFinite
+    return values
+
+
+def _rows_at_once(on_a_cpu: int, tokens: int) -> int:
+    """The batch size on one device. Long rows come in fewer, so that attention's logits take at most 64 MiB a head."""
+    most = on_a_cpu if jax.default_backend() == "cpu" else 8 * on_a_cpu
+    while most > 1 and most * tokens**2 > 2**24:
+        most //= 2
+    return most
+
+
+def _bucket(count: int, mesh: Mesh, most: int) -> int:
+    """Rounds a batch size up to one of a few, so that lists of changing length do not keep recompiling."""
+    size = mesh.size
+    while size < count:
+        size *= 4
+    return min(size, most)
+
+
+def _pad(array: np.ndarray, size: int) -> np.ndarray:
+    return array if len(array) == size else np.pad(array, [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1))
