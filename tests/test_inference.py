@@ -172,6 +172,14 @@ def test_a_loop_of_the_users_own_trains_through_the_pure_functions(model, tmp_pa
         model.save(tmp_path)
 
 
+def test_a_model_that_needs_the_users_code_says_so(tmp_path):
+    model = toys.model()
+    spec = dataclasses.replace(model.spec, text_head=dataclasses.replace(model.spec.text_head, kind="never_imported"))
+    model_folder.write(dataclasses.replace(model, spec=spec), tmp_path / "model")
+    with pytest.raises(lit_jax.InputError, match=r"^This model's head, 'never_imported', needs code"):
+        lit_jax.load(tmp_path)
+
+
 def test_a_model_has_the_results_of_its_own_finished_run(toy, tmp_path):
     for name in ("model", "other"):
         shutil.copytree(toy.model, tmp_path / name)

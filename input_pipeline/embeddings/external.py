@@ -1,6 +1,7 @@
 """Embeddings that the user computed elsewhere, in place of images. They are read where they lie, as a store."""
 
 import hashlib
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from jaxtyping import Float, Int
 from input_pipeline.dataset import ImageSet, sources_in
 from input_pipeline.embeddings.identities import Identities
 from input_pipeline.embeddings.store import Provenance, Store
-from input_pipeline.errors import InputError, Unreadable
+from input_pipeline.errors import BucketError, InputError, Unreadable
 from input_pipeline.images import ImageLike
 from input_pipeline.io import files
 
@@ -20,20 +21,29 @@ Matrix = Float[np.ndarray, "rows width"]
 
 
 def is_external(source: str | None) -> bool:
-    return (source or "").strip().lower().endswith(".npy")
+    """True if a source names embeddings, and not images."""
+    return _last_array(source) is not None
 
 
 def width_of(source: str | None) -> int | None:
-    """Of the embeddings that a source names, or None if it has images."""
-    return open_matrix(files.path(str(source).split("::")[-1].strip())).shape[1] if is_external(source) else None
+    """The width of the embeddings that a source names, or None if it has images."""
+    return open_matrix(files.path(name)).shape[1] if (name := _last_array(source)) else None
+
+
+def _last_array(source: str | None) -> str | None:
+    match = re.fullmatch(r"(.*\.npy)(@[^/]+)?", (source or "").split("::")[-1].strip(), re.IGNORECASE)  # @ a split
+    return match[1] if match else None
 
 
 def open_matrix(path: Path) -> Matrix:
+    """Maps an .npy file of floats [rows, width]. Anything else is an `InputError`."""
     try:
         matrix = np.lib.format.open_memmap(files.local(path), "r")  # which never unpickles
+    except BucketError:
+        raise
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
-    except (ValueError, EOFError) as error:
+    except Exception as error:  # NumPy parses a header as Python, which can fail in many ways
         raise InputError(f"{path} is not a whole array of numbers, as numpy.save writes one: {error}") from None
     if matrix.ndim != 2 or matrix.dtype.kind != "f" or not matrix.size:
         raise InputError(
@@ -43,7 +53,7 @@ def open_matrix(path: Path) -> Matrix:
 
 
 def checksum(path: Path, matrix: Matrix) -> bytes:
-    """Also refuses values that training cannot use."""
+    """The CRC-32 of the embeddings. A value that is not finite is an `InputError`."""
     crc, step = 0, max(1, (1 << 22) // matrix.shape[1])
     for first in range(0, len(matrix), step):
         rows = np.ascontiguousarray(matrix[first : first + step])
@@ -59,7 +69,10 @@ def checksum(path: Path, matrix: Matrix) -> bytes:
 
 
 class ExternalEmbeddings:
-    """An identity is the array's number and the row, so that it leads to the embedding through any view."""
+    """An image set that holds embeddings and no pixels.
+
+    An identity is a digest of the array and a row's number, so it leads to the embedding through any subset or mixture.
+    """
 
     def __init__(self, path: Path, matrix: Matrix, names: pa.Array, rows: Int[np.ndarray, " images"]) -> None:
         self.matrix, self.names, self.checksum = matrix, names, checksum(path, matrix)
@@ -79,7 +92,7 @@ class ExternalEmbeddings:
 
 
 def store_of(images: ImageSet) -> Store | None:
-    """What reads these images' embeddings, if the user gave them."""
+    """A read-only store of these images' external embeddings, or None if they have none."""
     arrays = [source for source in sources_in(images) if isinstance(source, ExternalEmbeddings)]
     return _ExternalStore(arrays) if arrays else None
 

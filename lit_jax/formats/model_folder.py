@@ -146,7 +146,7 @@ def read(folder: Path, weights: bool = True) -> Bundle:
         raise InputError(f"{path} is damaged, or is not the vocabulary that this model was trained with.")
     tokenizer, found = Tokenizer(vocabulary.read(path), settings.framing), {}
     if weights:
-        expected = two_tower.shapes(settings.architecture)
+        expected = two_tower.shapes(settings.architecture)  # first, as it may need code that the user must import
         check_weights(folder, found := _read_weights(folder), expected)
     return Bundle(settings.architecture, found, settings.preprocessing, tokenizer)
 
@@ -161,12 +161,8 @@ def _read_settings(path: Path) -> Settings:
     try:
         return pydantic.TypeAdapter(Settings).validate_python(record)
     except pydantic.ValidationError as error:
-        faults = error.errors()
-        # A spec may raise its own, as one does that needs the user's code.
-        for cause in (fault.get("ctx", {}).get("error") for fault in faults):
-            if isinstance(cause, InputError):
-                raise cause from None
-        raise InputError(f"{path}: {'.'.join(map(str, faults[0]['loc']))}: {faults[0]['msg']}.") from None
+        fault = error.errors()[0]
+        raise InputError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
 
 
 def _read_weights(folder: Path) -> two_tower.Weights:

@@ -38,17 +38,23 @@ Images = ImageLike | Iterable[ImageLike]
 _image_features = encoders.image_features
 
 
-def load(name: str | os.PathLike[str], *, precision: Literal["auto", "float32", "bfloat16"] = "float32") -> "Model":
+def load(
+    name: str | os.PathLike[str],
+    *,
+    precision: Literal["auto", "float32", "bfloat16"] = "float32",
+    kernels: str = "auto",
+) -> "Model":
     """Opens a trained model.
 
     Args:
         name: a model folder, a run's workdir, a hub id or a released LiT model.
         precision: of the towers' arithmetic. `auto` is bfloat16 on accelerators.
+        kernels: for attention: auto, plain, or a kernel's name.
 
     Raises:
-        InputError: if `name` is no model, or its files are damaged.
+        InputError: if `name` is no model, its files are damaged, or it needs a class that has not been registered.
     """
-    compute = Compute.choose(precision)
+    compute = Compute.choose(precision, kernels=kernels)
     model = Model(formats.load_model(os.fspath(name)), compute)
     model.results = _results_of(files.path(os.fspath(name)))
     return model

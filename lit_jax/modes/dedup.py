@@ -35,7 +35,7 @@ ROUNDING = 1e-5  # of a cosine, so that a threshold of 1 finds exact copies
 
 def run(config: Config, workdir: Path) -> None:
     config = _for_comparing(config)
-    (train, used), *evaluated = open_data(config).images()
+    (train, used), *evaluated = open_data(config, workdir).images()
     if not evaluated:
         raise InputError("--mode=dedup needs evaluation pictures. Set data.eval, data.zero_shot or eval.tasks.")
     files.make_folder(workdir)
@@ -43,7 +43,9 @@ def run(config: Config, workdir: Path) -> None:
     if store is None:
         tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
         store = precompute.store_at(files.path(config.data.store or workdir / "store"), tower, config.data.store_dtype)
-        precompute.fill(store, tower, [(train, used), *evaluated], config.precision, sharding.make_mesh())
+        precompute.fill(
+            store, tower, [(train, used), *evaluated], config.precision, sharding.make_mesh(), config.kernels
+        )
     if hosts.is_lead():
         _write(workdir, find_nearest(store, train, used, evaluated), config.dedup.threshold)
 

@@ -38,7 +38,7 @@ def run(config: Config, model: str, source: str, side: Literal["images", "captio
             raise InputError(f"{file} exists already. Delete it, or choose another --output.")
     options = dataclasses.replace(sources.Options.of(config.data), only="image" if side == "images" else "caption")
     pairs = mixture.read_all(source, options, config.data.exclude)
-    loaded = inference.load(model, precision=config.precision)
+    loaded = inference.load(model, precision=config.precision, kernels=config.kernels)
     files.make_folder(path.parent)
 
     if side == "images":
@@ -60,7 +60,8 @@ def _store(config: Config, model: Model, pairs: Pairs) -> Store | None:
     if own is not None or config.data.store in (None, "off"):
         return own
     store = precompute.store_at(files.path(str(config.data.store)), model.bundle.image, config.data.store_dtype)
-    precompute.fill(store, model.bundle.image, [(pairs.images, np.unique(pairs.image))], config.precision, model.mesh)
+    wanted = [(pairs.images, np.unique(pairs.image))]
+    precompute.fill(store, model.bundle.image, wanted, config.precision, model.mesh, config.kernels)
     return store
 
 

@@ -89,10 +89,15 @@ def _defaults(settings: Any) -> dict[str, Any]:
 
 @_or_config(lambda store, tower, sources, c, mesh: (store, tower, sources, c.precision, mesh))
 def fill(
-    store: Store, tower: ImageTower, sources: Sequence[tuple[ImageSet, Indices]], precision: str, mesh: Mesh
+    store: Store,
+    tower: ImageTower,
+    sources: Sequence[tuple[ImageSet, Indices]],
+    precision: str,
+    mesh: Mesh,
+    kernels: str = "auto",
 ) -> None:
     """Embeds those of the given images that the store lacks. Each host takes a share, on its own devices."""
-    encoder = ImageEncoder(tower, Compute.choose(precision), mesh)
+    encoder = ImageEncoder(tower, Compute.choose(precision, kernels=kernels), mesh)
     store.check_space(sum(len(_missing(store, *source)) for source in sources))
     if jax.process_count() > 1:
         check_shared(store.path)
