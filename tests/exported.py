@@ -21,6 +21,7 @@ from lit_jax.formats.export import fast_tokenizer
 from lit_jax.models import sizes, two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.models.mixer import MixerSpec
+from lit_jax.models.pooling import ProjectionSpec
 from lit_jax.models.resnet import ResNetSpec
 from lit_jax.models.text import TextSpec
 from lit_jax.models.transformer import TransformerSpec
@@ -69,7 +70,15 @@ def text_tower(name):
         pieces, name = vocabulary.HuggingFaceVocabulary(fast_tokenizer._unigram(proto)), "minilm"
     bert = {"post_norm": True, "input_norm": True, "norm_epsilon": 1e-12}
     t5 = {"qkv_bias": False, "other_biases": False, "rms_norm": True, "scaled_logits": False, "gated_mlp": True}
+    local = {"rotary_base": 1e3, "local_blocks": (1,), "window": 2, "local_rotary_base": 10.0}
+    modern = encoder(gated_mlp=True, input_norm=True, first_attention_norm=False, without_bias=("norm", "mlp"), **local)
+    after = ProjectionSpec("dense", 64, 20, activation="tanh", residual=True), ProjectionSpec("normalize", 20, 20)
+    after += ProjectionSpec("layer_norm", 20, 20), ProjectionSpec("truncate", 20, 18)
+    pooled = {"more_poolings": ("first", "sqrt_mean", "weighted_mean"), "unpooled_prefix": 2, "projections": after}
     spec = {
+        "modernbert": TextSpec(modern, pieces.size, 0, "max", **pooled),
+        "mpnet": TextSpec(encoder(activation="gelu", relative_buckets=8, **bert), pieces.size, 16, "mean"),
+        "prompted": TextSpec(encoder(activation="gelu", **bert), pieces.size, 16, "first"),
         "bert": TextSpec(encoder(activation="gelu", **bert), pieces.size, 16, "first", segments=2),
         "minilm": TextSpec(encoder(activation="gelu", **bert), pieces.size, 16, "mean"),
         "lit": TextSpec(encoder(64, 1, **bert), pieces.size, 16, "first", segments=2),
@@ -78,6 +87,7 @@ def text_tower(name):
         "t5": TextSpec(encoder(attention_width=12, relative_buckets=8, relative_reach=9, **t5), pieces.size, 0, "mean"),
     }[name]
     changes = {"lit": {"end": ()}, "plain": {"fill": 1, "cleaning": "canonical"}}.get(name, {})
+    changes |= {"prefix": "a dog, "} if name in ("modernbert", "prompted") else {}
     return spec, Tokenizer(pieces, dataclasses.replace(framing, **changes))
 
 
@@ -119,6 +129,23 @@ MODELS = {
     "resnet": lambda: model(ResNetSpec((1, 1, 1, 1), (16, 16, 32, 32), **IMAGENET), "t5"),
     "bit": lambda: model(ResNetSpec((1, 1), (16, 32), 8, groups=2, kind="bit"), "t5", resize="crop", crop_share=0.875),
     "mixer": lambda: model(MixerSpec(16, 1, 8, 32, 16, 8), "minilm", "mlp", "mlp", bias=True, interpolation="lanczos"),
+    "dinov3 and modernbert": lambda: model(
+        ViTSpec(encoder(layer_scale=True, rotary_base=100.0, without_bias=("key",)), 16, 8, "mean", registers=2),
+        "modernbert",
+        resize="crop",
+        crop_share=0.7,
+        crop_rounding="even",
+    ),
+    "registers and mpnet": lambda: model(ViTSpec(encoder(depth=1), 16, 8, registers=3), "mpnet"),
+    "prompted": lambda: model(ViTSpec(encoder(depth=1), 16, 8), "prompted", interpolation="bicubic"),
+    "squashed and cropped": lambda: model(
+        ViTSpec(encoder(depth=1), 16, 8),
+        "prompted",
+        resize="squash_crop",
+        crop_share=1.2,
+        aspect=2,
+        interpolation="box",
+    ),
     "timm's bit": lambda: model(sizes.bit(50, 1), "bert"),
     "timm's mixer": lambda: model(dataclasses.replace(sizes.mixer("S", 32, 64), activation="gelu"), "bert"),
 }
@@ -151,7 +178,8 @@ def run_example(folder):
         try:
             return runpy.run_path(folder / "example.py")
         finally:
-            sys.modules.pop("prepare", None)
+            for name in ("prepare", "preprocessing"):
+                sys.modules.pop(name, None)
 
 
 def consumer(format, folder):

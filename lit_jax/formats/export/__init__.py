@@ -15,9 +15,10 @@ from lit_jax import __version__
 from lit_jax.formats import model_card, model_folder
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export import dual_encoder, npz, onnx, open_clip, savedmodel, stablehlo
+from lit_jax.formats.export.graphs import check_finite
 from lit_jax.formats.export.target import Target, Unrepresentable
 
-__all__ = ["FORMATS", "check_output", "export"]
+__all__ = ["FORMATS", "check_finite", "check_output", "export"]
 
 log = logging.getLogger(__name__)
 
@@ -36,16 +37,16 @@ FORMATS: dict[str, Target] = {
 def export(model: Bundle, format: str, output: Path, facts: model_card.Facts | None = None) -> None:
     """Writes `model` in one of `FORMATS` to the new or empty folder `output`, which appears whole or not at all.
 
-    `facts` about its training go into the model card. Raises `InputError` if the format cannot hold the model.
+    `facts` about its training go into the model card. Raises `InputError` if the format cannot hold the model, or
+    if its embeddings are not finite.
     """
     check_output(format, output)
     target, remote = FORMATS[format], files.is_remote(output)
     output = output if remote else output.resolve()
-    if not all(np.isfinite(weight).all() for weight in model.weights.values()):
-        raise InputError("The model's weights are not finite. Export an earlier checkpoint.")
     try:
         target.check(model)
-        with model_folder.staging(output) as staged:
+        check_finite(model)
+        with model_folder.staging(output, "the export") as staged:
             target.write(model, staged, output)
             files.write_json(staged / SETTINGS, _settings(model, format))
             card = model_card.render(model, facts, target.USAGE, library=format)
@@ -58,8 +59,10 @@ def export(model: Bundle, format: str, output: Path, facts: model_card.Facts | N
             else:
                 staged.rename(output)
     except Unrepresentable as reason:
-        able = [name for name in FORMATS if name != format and _can(name, model)]
-        raise InputError(f"{format} cannot hold this model: {reason}. These formats can: {', '.join(able)}.") from None
+        able = ", ".join(name for name in FORMATS if name != format and _can(name, model)) or "only lit_jax"
+        raise InputError(f"{format} cannot hold this model: {reason}. These formats can: {able}.") from None
+    except InputError:  # a full disk has its own message
+        raise
     except OSError as error:
         raise InputError(f"{output} cannot be written: {error.strerror or error}.") from None
     log.info("Exported to %s. Its %s shows how to use it.", output, model_card.FILE)

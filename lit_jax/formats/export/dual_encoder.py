@@ -1,5 +1,6 @@
 """A model that Transformers loads without remote code: a VisionTextDualEncoderModel, or else a SiglipModel."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ from input_pipeline.io import files
 from lit_jax.formats import layout, model_folder
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
+from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import Unrepresentable, require
 from lit_jax.formats.export.transformers_towers import Config
 from lit_jax.formats.layout import Layout
 from lit_jax.models.two_tower import Weights
 from lit_jax.models.vit import ViTSpec
+
+log = logging.getLogger(__name__)
 
 USAGE = """```python
 import torch
@@ -49,11 +53,16 @@ def write(model: Bundle, folder: Path, home: Path) -> None:
     processor = {"processor_class": "SiglipProcessor" if siglip else "VisionTextDualEncoderProcessor"}
     files.write_json(folder / "preprocessor_config.json", _image_processor(model) | processor)
     fast_tokenizer.write(model.tokenizer, folder, **processor)
+    if model.preprocessing.resize != "squash" and model.preprocessing.crop_rounding != "floor":
+        log.warning("Transformers has no crop_rounding=even: for some pictures its crop lies one pixel further back.")
+    if model.spec.logit_bias and not siglip:
+        log.warning("The dual encoder has no logit bias. Add the one in export.json to its logits.")
 
 
 def _towers(model: Bundle) -> tuple[tuple[Config, Layout], tuple[Config, Layout]]:
     spec = model.spec
-    heads.check(model)
+    require_known(spec)
+    require_known(model.preprocessing, "preprocessing")
     fast_tokenizer.check(model.tokenizer)
     require(model.preprocessing.resize != "pad", "it pads pictures, which Transformers' image processor does not")
     if not isinstance(spec.image, ViTSpec):
@@ -108,11 +117,12 @@ def _pooler(tower: str, width: int, gain: float) -> Weights:
 def _image_processor(model: Bundle) -> Config:
     images = model.preprocessing
     tower: Any = model.spec.image
-    square, crop = {"height": images.size, "width": images.size}, images.resize == "crop"
+    square, side = {"height": images.size, "width": images.size}, round(images.size / images.crop_share)
+    resized = {"crop": {"shortest_edge": side}, "squash_crop": {"height": side, "width": round(side * images.aspect)}}
     return {
         "image_processor_type": "CLIPImageProcessor",  # it can both squash and crop
-        "size": {"shortest_edge": round(images.size / images.crop_share)} if crop else square,
-        "do_center_crop": crop,
+        "size": resized.get(images.resize, square),
+        "do_center_crop": images.resize in resized,
         "crop_size": square,
         "resample": int(images.filter),
         "image_mean": tower.mean,

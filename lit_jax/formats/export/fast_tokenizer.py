@@ -10,12 +10,19 @@ from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
 
 from input_pipeline.io import files
 from input_pipeline.text.tokenizer import Tokenizer
+from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import require
 
 _MARK = "\u2581"  # SentencePiece's space
+_PROBES = ["a dog.", "Dogs", " 2  dogs", "(dog)", "\u72d7"]
 
 
 def check(tokenizer: Tokenizer) -> None:
+    require_known(tokenizer.framing, "framing")
+    if prefix := tokenizer.framing.prefix:  # it goes into the template, so its tokens must not depend on the text
+        bare, tokens = tokenizer.with_prefix(""), _prefix_ids(tokenizer)
+        apart = all(tokenizer.tokenize([x]).ids.tolist() == tokens + bare.tokenize([x]).ids.tolist() for x in _PROBES)
+        require(apart, f"its prefix {prefix!r} merges with the first word of a text")
     if tokenizer.vocabulary.file_name != "tokenizer.json":
         proto = _proto(tokenizer)
         require(proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM, "its SentencePiece model is not Unigram")
@@ -37,8 +44,11 @@ def write(tokenizer: Tokenizer, folder: Path, **settings: Any) -> None:
     if framing.cleaning != "none":
         fast.normalizer = normalizers.Sequence([*_cleaning(framing.cleaning), *filter(None, [fast.normalizer])])
     start, end = ([fast.id_to_token(index) for index in ids] for ids in (framing.start, framing.end))
-    special = dict(zip([*start, *end], [*framing.start, *framing.end], strict=True))
-    fast.post_processor = processors.TemplateProcessing([*start, "$A", *end], special_tokens=list(special.items()))
+    special: list[Any] = list(dict(zip([*start, *end], [*framing.start, *framing.end], strict=True)).items())
+    if prefix := _prefix_ids(tokenizer):
+        special.append({"id": "prefix", "ids": prefix, "tokens": list(map(fast.id_to_token, prefix))})
+        start.append("prefix")
+    fast.post_processor = processors.TemplateProcessing([*start, "$A", *end], special_tokens=special)
     fast.save(str(folder / "tokenizer.json"), pretty=False)
 
     config = {
@@ -50,6 +60,10 @@ def write(tokenizer: Tokenizer, folder: Path, **settings: Any) -> None:
         **({"eos_token": end[-1]} if end else {}),
     }
     files.write_json(folder / "tokenizer_config.json", config | settings)
+
+
+def _prefix_ids(tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.tokenize([""]).ids[: tokenizer.prefix_length].tolist()
 
 
 def _cleaning(name: str) -> list[normalizers.Normalizer]:

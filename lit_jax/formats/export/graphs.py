@@ -1,6 +1,8 @@
 """Each tower with its head as one pure function of weights and a batch of any size, for the formats that trace it."""
 
 import importlib.resources
+import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from input_pipeline import images
+from input_pipeline.errors import InputError
 from input_pipeline.text.packing import PackedText
 from lit_jax.formats.bundle import Bundle
+from lit_jax.formats.export.settings import require_known
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.models.two_tower import Weights
@@ -23,7 +28,7 @@ INTERFACE = """| Tower | Takes | Gives |
 | image | `pixels`: uint8 [batch, size, size, 3], RGB | float32 [batch, width], of unit length |
 | text | `ids`: int32 [batch, max_tokens]; `lengths`: int32 [batch] | the same |
 
-`export.json` holds the settings, and `prepare.py` makes these inputs by them."""
+`export.json` holds the settings, and `prepare.py` makes these inputs by them, with `preprocessing.py`."""
 
 
 class Graph(NamedTuple):
@@ -35,6 +40,28 @@ class Graph(NamedTuple):
     def arguments(self) -> tuple[object, ...]:
         shapes = {name: jax.ShapeDtypeStruct(weight.shape, weight.dtype) for name, weight in self.weights.items()}
         return shapes, *self.inputs.values()
+
+
+def check(model: Bundle) -> None:
+    """A traced graph holds any tower, and its preprocessing is our own code. Only the framing is written out again."""
+    require_known(model.tokenizer.framing, "framing")
+
+
+def check_finite(model: Bundle) -> None:
+    """Raises `InputError` unless the weights, the logit scale and the embeddings of random inputs are all finite."""
+    rng, largest = np.random.default_rng(0), np.finfo(np.float32).max
+
+    def embeds(graph: Graph) -> bool:
+        most = {"ids": model.tokenizer.vocabulary.size, "lengths": model.tokenizer.framing.max_tokens + 1}
+        inputs = [rng.integers(1, most.get(name, 256), (2, *x.shape[1:]), np.int32) for name, x in graph.inputs.items()]
+        inputs = [x.astype(like.dtype) for x, like in zip(inputs, graph.inputs.values(), strict=True)]
+        # An overflow before the last normalisation gives zeros.
+        return np.allclose(np.linalg.norm(jax.jit(graph.function)(graph.weights, *inputs), axis=1), 1, atol=0.01)
+
+    # A weight whose square overflows may lie in a token's row that no random input reads.
+    small = all(np.abs(weight).max(initial=0) < np.sqrt(largest) for weight in model.weights.values())
+    if not (small and model.weights["log_scale"] < np.log(largest) and all(map(embeds, towers(model).values()))):
+        raise InputError("The model's weights or embeddings are not finite, or overflow. Export an earlier checkpoint.")
 
 
 def towers(model: Bundle) -> dict[str, Graph]:
@@ -69,6 +96,10 @@ def write_companions(model: Bundle, folder: Path, example: str) -> None:
     examples = importlib.resources.files("lit_jax.formats.export.examples")
     for source, name in (("prepare.py", "prepare.py"), (example, "example.py")):
         (folder / name).write_bytes((examples / source).read_bytes())
+    # The one definition of preprocessing, freed of the two imports that an export lacks.
+    code = inspect.getsource(images).replace("from input_pipeline.errors import InputError", "InputError = ValueError")
+    code = re.sub(r"from jaxtyping import .*\n", "", re.sub(r'\w+\[np\.ndarray, ".*?"\]', "np.ndarray", code))
+    (folder / "preprocessing.py").write_bytes(code.encode())
 
 
 def _one_to_a_row(ids: Int[Array, "batch width"], lengths: Int[Array, " batch"]) -> PackedText:

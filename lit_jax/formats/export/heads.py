@@ -4,15 +4,9 @@ import numpy as np
 from jaxtyping import Float
 
 from lit_jax.formats.bundle import Bundle
-from lit_jax.formats.export.target import require
 from lit_jax.models.two_tower import Weights
 
 Kernel = Float[np.ndarray, "inputs outputs"]
-
-
-def check(model: Bundle) -> None:
-    require(model.spec.image.kind != "external", "it has no image tower")
-    require("mlp" not in (model.spec.image_head.kind, model.spec.text_head.kind), "it has an MLP head")
 
 
 def linear(model: Bundle, side: str) -> tuple[Kernel, Float[np.ndarray, " outputs"]]:

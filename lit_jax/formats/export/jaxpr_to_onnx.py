@@ -95,8 +95,10 @@ class Builder:
 
         for equation in jaxpr.eqns:
             primitive, inputs, params = equation.primitive.name, list(map(value, equation.invars)), equation.params
-            if primitive in ("jit", "custom_jvp_call"):
+            if primitive in ("jit", "custom_jvp_call", "custom_vjp_call"):
                 results = self.run(params.get("jaxpr") or params["call_jaxpr"], [x.name for x in inputs])
+            elif primitive == "split":
+                results = _split(self, *inputs, **params)
             else:
                 require(primitive in RULES, f"lit_jax has no translation of the operation {primitive}")
                 results = [RULES[primitive](self, equation.outvars[0].aval, *inputs, **params)]
@@ -150,7 +152,8 @@ def _iota(op: Builder, out: Any, *, dimension: int, **_: Any) -> str:
     return _broadcast(op, out, Value(line, [size], out.dtype), broadcast_dimensions=[dimension])
 
 
-def _select(op: Builder, out: Any, which: Value, no: Value, yes: Value) -> str:
+def _select(op: Builder, out: Any, which: Value, no: Value, yes: Value, *_: Value) -> str:
+    require(which.dtype == bool, "lit_jax translates only selections by a boolean")
     if out.dtype == bool:  # ONNX Runtime has no Where of booleans
         return op("Or", op("And", which.name, yes.name), op("And", op("Not", which.name), no.name))
     return op("Where", which.name, yes.name, no.name)
@@ -172,11 +175,13 @@ def _dot(op: Builder, out: Any, x: Value, y: Value, *, dimension_numbers: Any, *
 
 def _gather(op: Builder, out: Any, x: Value, at: Value, *, dimension_numbers: Any, slice_sizes: Shape, **_: Any) -> str:
     axes, collapsed = dimension_numbers.start_index_map, dimension_numbers.collapsed_slice_dims
+    require(not dimension_numbers.operand_batching_dims, "lit_jax does not translate batched gathers")
     if not collapsed and len(at.shape) == 1:  # how JAX slices an array of symbolic shape
         starts = op("Cast", at.name, to=onnx.TensorProto.INT64)
         ends = op("Add", starts, op.sizes([slice_sizes[axis] for axis in axes]))
         return op("Slice", x.name, starts, ends, op.sizes(axes))
     whole_rows = axes == collapsed == (0,) and tuple(slice_sizes[1:]) == tuple(x.shape[1:])
+    whole_rows &= tuple(dimension_numbers.offset_dims) == tuple(range(len(at.shape) - 1, out.ndim))
     require(whole_rows, "lit_jax translates only gathers of whole rows")
     return op("Gather", x.name, op("Squeeze", at.name, op.sizes([-1])))
 
@@ -184,6 +189,11 @@ def _gather(op: Builder, out: Any, x: Value, at: Value, *, dimension_numbers: An
 def _slice(op: Builder, out: Any, x: Value, *, start_indices: Shape, limit_indices: Shape, strides: Shape) -> str:
     steps = op.sizes(strides or [1] * out.ndim)
     return op("Slice", x.name, op.sizes(start_indices), op.sizes(limit_indices), op.sizes(range(out.ndim)), steps)
+
+
+def _split(op: Builder, x: Value, *, sizes: Shape, axis: int) -> list[str]:
+    ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [op("Slice", x.name, op.sizes([start]), op.sizes([end]), op.sizes([axis])) for start, end in ends]
 
 
 def _dynamic_slice(op: Builder, out: Any, x: Value, *at: Value, slice_sizes: Shape) -> str:
@@ -197,19 +207,31 @@ def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
 
 
 def _pad(op: Builder, out: Any, x: Value, fill: Value, *, padding_config: Any) -> str:
+    require(not any(between for _, _, between in padding_config), "lit_jax does not translate interior padding")
     return op("Pad", x.name, op.sizes(_pads([edges[:2] for edges in padding_config])), fill.name)
 
 
 def _convolve(op: Builder, out: Any, x: Value, kernel: Value, *, dimension_numbers: Any, **params: Any) -> str:
     inputs = op.transpose(x.name, dimension_numbers.lhs_spec), op.transpose(kernel.name, dimension_numbers.rhs_spec)
-    maps = op("Conv", *inputs, strides=params["window_strides"], pads=_pads(params["padding"]))
+    require(
+        {*params["lhs_dilation"], params["batch_group_count"]} == {1}, "lit_jax translates no transposed convolution"
+    )
+    window = {"strides": params["window_strides"], "dilations": params["rhs_dilation"]}
+    maps = op("Conv", *inputs, pads=_pads(params["padding"]), group=params["feature_group_count"], **window)
     return op.transpose(maps, np.argsort(dimension_numbers.out_spec).tolist())
 
 
 def _max_pool(op: Builder, out: Any, x: Value, *, window_dimensions: Shape, padding: Any, **params: Any) -> str:
+    ones = window_dimensions[::3], params["window_strides"][::3], params["base_dilation"], params["window_dilation"]
+    require(out.ndim == 4 and set().union(*ones) == {1}, "lit_jax translates only max pooling of [n, y, x, c]")
     window = {"kernel_shape": window_dimensions[1:3], "strides": params["window_strides"][1:3]}
     maps = op("MaxPool", op.transpose(x.name, (0, 3, 1, 2)), pads=_pads(padding[1:3]), **window)
     return op.transpose(maps, (0, 2, 3, 1))
+
+
+def _any(op: Builder, out: Any, x: Value, *, axes: Shape, **_: Any) -> str:
+    most = op("ReduceMax", op("Cast", x.name, to=onnx.TensorProto.INT32), op.sizes(axes), keepdims=0)
+    return op("Cast", most, to=onnx.TensorProto.BOOL)
 
 
 def _same(operator: str) -> Callable[..., str]:
@@ -217,7 +239,7 @@ def _same(operator: str) -> Callable[..., str]:
 
 
 def _reduce(operator: str) -> Callable[..., str]:
-    return lambda op, out, x, *, axes, **_: op(operator, x.name, op.sizes(axes), keepdims=0)
+    return lambda op, out, x, *, axes, **_: op(operator, x.name, op.sizes(axes), keepdims=0) if axes else x.name
 
 
 _SAME = {
@@ -226,32 +248,49 @@ _SAME = {
     "mul": "Mul",
     "div": "Div",
     "max": "Max",
+    "min": "Min",
+    "pow": "Pow",
     "neg": "Neg",
+    "abs": "Abs",
+    "sign": "Sign",
+    "sqrt": "Sqrt",
+    "log": "Log",
+    "sin": "Sin",
+    "cos": "Cos",
     "exp": "Exp",
     "erf": "Erf",
     "tanh": "Tanh",
     "logistic": "Sigmoid",
     "eq": "Equal",
     "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
     "ge": "GreaterOrEqual",
     "and": "And",
-    "stop_slope": "Identity",
+    "or": "Or",
+    "not": "Not",
+    "stop_gradient": "Identity",
 }
 
 # Each rule takes the builder, the result's shape and type, the inputs and the primitive's parameters.
 RULES: dict[str, Callable[..., str]] = {
     **{primitive: _same(operator) for primitive, operator in _SAME.items()},
+    "ne": lambda op, out, x, y: op("Not", op("Equal", x.name, y.name)),
+    "rem": lambda op, out, x, y: op("Mod", x.name, y.name, fmod=1),
     "square": lambda op, out, x: op("Mul", x.name, x.name),
     "integer_pow": lambda op, out, x, *, y: op("Pow", x.name, op.constant(y, x.dtype)),
     "rsqrt": lambda op, out, x, **_: op("Reciprocal", op("Sqrt", x.name)),
     "convert_element_type": lambda op, out, x, **_: op("Cast", x.name, to=_type(out.dtype)),
     "dim_as_value": lambda op, out, *, dim: op.scalar(dim, out.dtype),
-    "reshape": lambda op, out, x, **_: op.reshape(x.name, x.shape, out.shape),
+    "reshape": lambda op, out, x, *, dimensions, **_: op(
+        "Reshape", op.transpose(x.name, dimensions or ()), op.sizes(out.shape)
+    ),
     "squeeze": lambda op, out, x, **_: op.reshape(x.name, x.shape, out.shape),
     "transpose": lambda op, out, x, *, permutation: op.transpose(x.name, permutation),
     "concatenate": lambda op, out, *parts, dimension: op("Concat", *(x.name for x in parts), axis=dimension),
     "reduce_sum": _reduce("ReduceSum"),
     "reduce_max": _reduce("ReduceMax"),
+    "reduce_or": _any,
     "broadcast_in_dim": _broadcast,
     "iota": _iota,
     "select_n": _select,

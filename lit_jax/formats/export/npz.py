@@ -10,6 +10,7 @@ import numpy as np
 
 from lit_jax.formats import big_vision, model_folder
 from lit_jax.formats.bundle import Bundle
+from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import require, require_traits
 
 USAGE = """```python
@@ -24,6 +25,7 @@ sizes, pooling, preprocessing and framing of captions that `model.json` states."
 
 def check(model: Bundle) -> None:
     spec = model.spec
+    require_known(spec)
     image, text = spec.image, spec.text
     require(image.kind in ("vit", "mixer", "bit"), f"the layout has no {image.kind} image tower")
     if image.kind == "vit":
@@ -43,7 +45,6 @@ def check(model: Bundle) -> None:
         require(not masked and not text.causal, "its text tower has a mask, and big_vision's has none")
     bert = {"post_norm": True, "input_norm": True, "norm_epsilon": 1e-12}
     require_traits("text", text.encoder, **(bert if text.encoder.post_norm else {}))
-    require("mlp" not in (spec.image_head.kind, spec.text_head.kind), "it has an MLP head")
 
 
 def write(model: Bundle, folder: Path, home: Path) -> None:

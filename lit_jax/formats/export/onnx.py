@@ -14,9 +14,7 @@ python example.py photo.jpg "a dog on a beach" "a cat"
 
 {graphs.INTERFACE}"""
 
-
-def check(model: Bundle) -> None:
-    """Every model traces."""
+check = graphs.check
 
 
 def write(model: Bundle, folder: Path, home: Path) -> None:

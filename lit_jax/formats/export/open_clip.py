@@ -15,6 +15,7 @@ from input_pipeline.io import files
 from lit_jax.formats import layout, model_folder, timm
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
+from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import Unrepresentable, require, require_traits
 from lit_jax.formats.export.transformers_towers import Config
 from lit_jax.formats.huggingface_names import BLOCK
@@ -105,13 +106,13 @@ def write(model: Bundle, folder: Path, home: Path) -> None:
     files.write_json(folder / "open_clip_config.json", {"model_cfg": config, "preprocess_cfg": _preprocessing(model)})
     model_folder.save_weights(weights, folder / "open_clip_model.safetensors", {"format": "pt"})
     fast_tokenizer.write(model.tokenizer, folder)
-    if model.preprocessing.resize == "crop":
+    if model.preprocessing.resize == "crop" and model.preprocessing.crop_rounding != "even":
         log.warning("open_clip rounds a crop's centre in another way: for some pictures it lies one pixel further on.")
 
 
 def _towers(model: Bundle) -> tuple[Tower, Tower, bool]:
     """The image tower, the text tower, and whether QuickGELU is on: one switch for both of open_clip's own towers."""
-    heads.check(model)
+    require_known(model.spec)
     fast_tokenizer.check(model.tokenizer)
     _preprocessing(model)
     image, encoder = model.spec.image, model.spec.text.encoder
@@ -127,6 +128,8 @@ def _towers(model: Bundle) -> tuple[Tower, Tower, bool]:
 def _preprocessing(model: Bundle) -> Config:
     images = model.preprocessing
     tower: Any = model.spec.image
+    require_known(images, "preprocessing")
+    require(images.resize != "squash_crop", "it has preprocessing.resize=squash_crop")
     require(images.interpolation in ("bilinear", "bicubic"), f"it resizes with {images.interpolation}")
     require(
         images.resize != "crop" or round(images.size / images.crop_share) == images.size,

@@ -24,6 +24,7 @@ python example.py photo.jpg "a dog on a beach" "a cat"
 
 
 def check(model: Bundle) -> None:
+    graphs.check(model)
     _refusing(tf_tokenizer.check, model)
 
 

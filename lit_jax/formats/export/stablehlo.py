@@ -18,9 +18,7 @@ Each takes the dict in its `.safetensors` file first.
 
 {graphs.INTERFACE}"""
 
-
-def check(model: Bundle) -> None:
-    """Every model traces."""
+check = graphs.check
 
 
 def write(model: Bundle, folder: Path, home: Path) -> None:

@@ -46,7 +46,8 @@ def image_tower(spec: ViTSpec) -> tuple[Config, Layout]:
 def text_tower(spec: TextSpec, tokenizer: Tokenizer) -> tuple[Config, Layout]:
     encoder, framing = spec.encoder, tokenizer.framing
     tokens = {"vocab_size": spec.vocab_size, "pad_token_id": fast_tokenizer.pad_id(tokenizer)}
-    if encoder.relative_buckets:
+    if encoder.relative_buckets and not encoder.post_norm:
+        require(not (spec.positions or spec.segments or spec.causal) and framing.fill is None, "its T5 is not plain")
         config, table = _t5(encoder)
         return config | tokens, table
     tokens["max_position_embeddings"] = spec.positions
@@ -79,6 +80,8 @@ def _config(kind: str, side: str, encoder: TransformerSpec, **traits: Any) -> Co
 
 def _t5(encoder: TransformerSpec) -> tuple[Config, Layout]:
     """Any T5 as an mT5, the only one that open_clip knows."""
+    free = "activation", "norm_epsilon", "gated_mlp", "attention_width", "relative_buckets", "relative_reach"
+    require_traits("text", encoder, *free, rms_norm=True, qkv_bias=False, other_biases=False, scaled_logits=False)
     mlp = "gated-" * encoder.gated_mlp + encoder.activation.replace("gelu_tanh", "gelu")
     config = {
         "model_type": "mt5",

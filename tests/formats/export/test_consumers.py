@@ -26,15 +26,16 @@ def cases(format, names, *marks):
 heavy, slow = pytest.mark.heavy, pytest.mark.slow
 CASES = [
     *cases("onnx", ["dinov2", "clip", "siglip", "mean", "resnet", "bit", "mixer"]),
-    *cases("stablehlo", ["dinov2"]),
+    *cases("onnx", ["dinov3 and modernbert", "registers and mpnet"]),
+    *cases("stablehlo", ["dinov3 and modernbert"]),
     *cases("npz", ["lit"]),
-    *cases("open_clip", ["dinov2", "vit", "lit", "clip", "siglip", "mean", "resnet"], heavy),
-    *cases("transformers", ["vit", "lit", "clip", "siglip", "dinov2 and bert"], heavy),
+    *cases("open_clip", ["dinov2", "vit", "lit", "clip", "siglip", "mean", "resnet", "prompted"], heavy),
+    *cases("transformers", ["vit", "lit", "clip", "siglip", "dinov2 and bert", "squashed and cropped"], heavy),
     *cases("savedmodel", ["multilingual"], heavy),
     *cases("open_clip", ["timm's bit", "timm's mixer"], slow),
     *cases("npz", ["siglip"], slow),
-    *cases("stablehlo", ["clip", "siglip", "mean", "resnet", "bit", "mixer"], slow),
-    *cases("savedmodel", ["dinov2", "siglip", "resnet"], slow),
+    *cases("stablehlo", ["dinov2", "clip", "siglip", "mean", "resnet", "bit", "mixer", "registers and mpnet"], slow),
+    *cases("savedmodel", ["dinov2", "siglip", "resnet", "dinov3 and modernbert", "registers and mpnet"], slow),
 ]
 
 
@@ -97,7 +98,7 @@ def test_the_example_runs_without_lit_jax(format, tiny, paths, tmp_path):
     model, (images, texts) = tiny("dinov2")
     export(model, format, tmp_path / "out")
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys; sys.modules.update(lit_jax=None, input_pipeline=None, flax=None)"
+        "import sys; sys.modules.update(lit_jax=None, input_pipeline=None, flax=None, jaxtyping=None)"
     )
     command = [sys.executable, tmp_path / "out/example.py", paths[0], *exported.TEXTS[:3]]
     output = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})

@@ -1,15 +1,19 @@
 import dataclasses
 import json
 import shutil
+import typing
 
 import numpy as np
 import pytest
 
 from input_pipeline.errors import InputError
+from input_pipeline.images import Preprocessing
 from input_pipeline.io import files
+from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax import formats
-from lit_jax.formats.export import FORMATS, export, heads, npz
+from lit_jax.formats.export import FORMATS, export, fast_tokenizer, heads, npz, settings
 from lit_jax.formats.export.target import Unrepresentable
+from lit_jax.models.pooling import ProjectionSpec
 from lit_jax.models.two_tower import ExternalSpec
 from lit_jax.models.vit import ViTSpec
 from tests import exported, toys
@@ -27,10 +31,12 @@ def model():
         ("dinov2", "transformers", "mean pooling", "open_clip, savedmodel, stablehlo, onnx"),
         ("dinov2", "npz", "activation=gelu, not gelu_tanh", "open_clip, savedmodel, stablehlo, onnx"),
         ("clip", "savedmodel", "BPE model", "open_clip, transformers, stablehlo, onnx"),
-        ("mixer", "open_clip", "MLP head", "savedmodel, stablehlo, onnx"),
+        ("mixer", "open_clip", "image_head.kind=mlp", "savedmodel, stablehlo, onnx"),
         ("bit", "open_clip", "crops a margin", "savedmodel, stablehlo, onnx"),
         ("resnet", "transformers", "is a resnet", "open_clip, savedmodel, stablehlo, onnx"),
         ("resnet", "npz", "no resnet image tower", "open_clip, savedmodel, stablehlo, onnx"),
+        ("squashed and cropped", "open_clip", "resize=squash_crop", "transformers, savedmodel, stablehlo, onnx"),
+        ("registers and mpnet", "npz", "image.registers=3", "savedmodel, stablehlo, onnx"),
         ("mean", "transformers", "pads pictures", "open_clip, savedmodel, stablehlo, onnx"),
     ],
 )
@@ -40,21 +46,103 @@ def test_a_refusal_gives_the_reason_and_the_formats_that_can(name, format, reaso
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("format", ["open_clip", "transformers", "npz"])
+TRANSLATED = ["open_clip", "transformers", "npz"]
+
+
+@pytest.mark.parametrize("format", TRANSLATED)
 def test_a_model_without_an_image_tower_goes_only_into_graphs(format):
     with pytest.raises(Unrepresentable, match="image tower"):
         FORMATS[format].check(exported.model(ExternalSpec(8), "bert"))
 
 
+def changed(settings, path, value):
+    name, _, rest = path.partition(".")
+    return dataclasses.replace(settings, **{name: changed(getattr(settings, name), rest, value) if rest else value})
+
+
+@pytest.mark.parametrize("format", TRANSLATED)
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("image.registers", 4),
+        ("image.encoder.rotary_base", 100.0),
+        ("image.encoder.without_bias", ("key",)),
+        ("text.encoder.local_blocks", (1,)),
+        ("text.encoder.first_attention_norm", False),
+        ("text.encoder.relative_buckets", 32),  # MPNet
+        ("text.pooling", "max"),
+        ("text.more_poolings", ("mean",)),
+        ("text.unpooled_prefix", 2),
+        ("text.projections", (ProjectionSpec("normalize", 64, 64),)),
+    ],
+)
+def test_a_setting_that_a_format_lacks_is_refused_by_name(model, format, path, value):
+    FORMATS[format].check(model)
+    with pytest.raises(Unrepresentable, match=f"{path.rpartition('.')[2]}="):
+        FORMATS[format].check(changed(model, f"spec.{path}", value))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_field_added_in_future_is_refused_unless_it_has_its_default(model, format, monkeypatch):
+    future = dataclasses.make_dataclass("Future", [("suffix", str, "")], bases=(Framing,), frozen=True)
+    monkeypatch.setitem(settings.KNOWN, future, settings.KNOWN[Framing])
+    model = changed(model, "tokenizer.framing", future(**vars(model.tokenizer.framing)))
+    FORMATS[format].check(model)
+    if format != "npz":  # whose model.json holds the framing as it is
+        with pytest.raises(Unrepresentable, match=r"framing\.suffix=!"):
+            FORMATS[format].check(changed(model, "tokenizer.framing.suffix", "!"))
+
+
+def test_the_known_settings_exist_and_cover_all_inputs():
+    for kind, known in settings.KNOWN.items():
+        fields = {field.name: typing.get_args(field.type) for field in dataclasses.fields(kind)}
+        assert known.keys() <= fields.keys()
+        if kind in (Framing, Preprocessing):
+            assert known.keys() == fields.keys()
+            assert all(values is None or set(values) == set(fields[name]) for name, values in known.items())
+
+
+@pytest.mark.parametrize("tower", ["bert", "multilingual", "plain", "clip"])
+def test_a_prefix_goes_into_the_tokenizers_file_or_is_refused(tower, tmp_path):
+    import tokenizers
+
+    bare = exported.text_tower(tower)[1]
+    ours = Tokenizer(bare.vocabulary, dataclasses.replace(bare.framing, prefix="A dog: ", max_tokens=24, fill=None))
+    fast_tokenizer.check(ours)
+    fast_tokenizer.write(ours, tmp_path)
+    theirs, (ids, lengths) = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")), ours(exported.TEXTS[:5])
+    theirs.enable_truncation(24)
+    assert [theirs.encode(text).ids for text in exported.TEXTS[:5]] == [
+        row[:length].tolist() for row, length in zip(ids, lengths, strict=True)
+    ]
+    with pytest.raises(Unrepresentable, match="prefix 'do' merges"):
+        fast_tokenizer.check(ours.with_prefix("do"))
+
+
+@pytest.mark.parametrize(
+    ("names", "factor"),
+    [
+        ("log_scale", np.nan),
+        ("log_scale", 1e3),
+        ("text.tokens", 1e30),
+        ("text.encoder.blocks.0.", 1e15),  # each weight is small enough, and their products are not
+        ("image.encoder.output_norm|image_head", 1e15),
+    ],
+)
+def test_a_model_that_overflows_is_refused(model, names, factor, tmp_path):
+    grown = {name: factor * x for name, x in model.weights.items() if name.startswith(tuple(names.split("|")))}
+    with pytest.raises(InputError, match="not finite"):
+        export(dataclasses.replace(model, weights=model.weights | grown), "npz", tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
 def test_bad_requests_are_refused_and_change_nothing(model, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    broken = dataclasses.replace(model, weights=model.weights | {"log_scale": np.float32("nan")})
     for arguments, message in [
         ((model, "npz", tmp_path), "overwrites nothing"),
         ((model, "npz", tmp_path / "notes.txt"), "overwrites nothing"),
         ((model, "npz", tmp_path / "notes.txt/out"), "cannot be written"),
         ((model, "tflite", tmp_path / "out"), "Choose one of: open_clip, "),
-        ((broken, "npz", tmp_path / "out"), "not finite"),
     ]:
         with pytest.raises(InputError, match=message):
             export(*arguments)
@@ -67,7 +155,7 @@ def test_a_failure_in_mid_write_leaves_nothing(model, tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(npz, "write", fill_the_disk)
-    with pytest.raises(InputError, match="No space left"):
+    with pytest.raises(InputError, match=r"^Cannot write the export \S+out: No space left"):
         export(model, "npz", tmp_path / "out")
     assert not list(tmp_path.iterdir())
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from preprocessing import Preprocessing
 
 FOLDER = Path(__file__).parent
 SETTINGS = json.loads((FOLDER / "export.json").read_bytes())
@@ -19,14 +19,16 @@ def pixels(paths: Sequence[Any]) -> np.ndarray:
     """uint8 [batch, size, size, 3]. A model without an image tower takes rows of features, as they are."""
     if SETTINGS["preprocessing"] is None:
         return np.asarray(paths, np.float32)
-    return np.stack([np.asarray(_resize(_open(path), **SETTINGS["preprocessing"])) for path in paths])
+    return np.stack(list(map(Preprocessing(**SETTINGS["preprocessing"]), paths)))
 
 
 def tokens(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """int32 ids [batch, max_tokens] and lengths [batch]."""
     framing = SETTINGS["framing"]
     most, start, end, fill = (framing[key] for key in ("max_tokens", "start", "end", "fill"))
-    rows = [start + _tokenizer()(_clean(text))[: most - len(start) - len(end)] + end for text in texts]
+    rows = [
+        start + _tokenizer()(_clean(framing["prefix"] + text))[: most - len(start) - len(end)] + end for text in texts
+    ]
     ids = [row + [fill or 0] * (most - len(row)) for row in rows]
     lengths = [max(len(row), 1) if fill is None else most for row in rows]
     return np.array(ids, np.int32), np.array(lengths, np.int32)
@@ -41,31 +43,6 @@ def demonstrate(encode_images: Callable[..., np.ndarray], encode_texts: Callable
     odds = np.exp(SETTINGS["logit_scale"] * (cosines - cosines.max()))
     for text, cosine, share in zip(texts, cosines, odds / odds.sum(), strict=True):
         print(f"{share:6.1%}  cosine {cosine:7.4f}  {text}")
-
-
-def _open(path: Any) -> Image.Image:
-    """Upright 8-bit RGB, with transparency on white."""
-    with Image.open(path) as file:
-        image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _resize(image: Image.Image, size: int, resize: str, interpolation: str, crop_share: float) -> Image.Image:
-    method = Image.Resampling[interpolation.upper()]
-    if resize == "crop":
-        width, height = (int(round(size / crop_share) * side / min(image.size)) for side in image.size)
-        left, top = (width - size) // 2, (height - size) // 2
-        return image.resize((width, height), method).crop((left, top, left + size, top + size))
-    if resize == "pad":
-        width, height = (max(1, round(size * side / max(image.size))) for side in image.size)
-        square = Image.new("RGB", (size, size), "white")
-        square.paste(image.resize((width, height), method), ((size - width) // 2, (size - height) // 2))
-        return square
-    return image.resize((size, size), method)
 
 
 def _clean(text: str) -> str:

@@ -1,0 +1,69 @@
+"""The settings that the exports were written for. Any other is refused by name, so that none is dropped in silence.
+
+A format either carries a setting listed here or refuses it in its own `check`. A field that is not listed must have
+its default, which always means "as before the field existed". So a new field, value or kind of tower is safe until
+someone teaches the formats about it and lists it here.
+"""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+from input_pipeline.images import Preprocessing
+from input_pipeline.text.tokenizer import Framing
+from lit_jax.formats.export.target import require
+from lit_jax.models.mixer import MixerSpec
+from lit_jax.models.resnet import ResNetSpec
+from lit_jax.models.text import TextSpec
+from lit_jax.models.transformer import TransformerSpec
+from lit_jax.models.two_tower import HeadSpec, TwoTowerSpec
+from lit_jax.models.vit import ViTSpec
+
+
+def _fields(*of_any_value: str, **of_these_values: Collection[object]) -> dict[str, Collection[object] | None]:
+    return dict.fromkeys(of_any_value) | of_these_values
+
+
+_ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
+_SIZES = ("width", "depth", "heads", "mlp_width")
+_BLOCK = ("norm_epsilon", "post_norm", "input_norm", "layer_scale", "gated_mlp", "qkv_bias")
+_T5 = ("other_biases", "rms_norm", "scaled_logits", "attention_width", "relative_buckets", "relative_reach")
+_PATCHES = ("size", "patch", "mean", "std")
+
+KNOWN = {
+    TwoTowerSpec: _fields("image", "text", "image_head", "text_head", "logit_bias"),
+    HeadSpec: _fields("inputs", "outputs", "bias", kind=("none", "linear")),
+    TransformerSpec: _fields(*_SIZES, *_BLOCK, *_T5, activation=_ACTIVATIONS),
+    ViTSpec: _fields(
+        "encoder", *_PATCHES, "patch_bias", "class_token", "resize_as", pooling=("first", "mean", "attention")
+    ),
+    ResNetSpec: _fields(
+        *("depths", "widths", "stem_width", "bottleneck", "groups", "kernel_epsilon", "mean", "std"),
+        kind=("resnet", "bit"),
+    ),
+    MixerSpec: _fields("width", "depth", "token_mlp_width", "mlp_width", *_PATCHES, activation=_ACTIVATIONS),
+    TextSpec: _fields(
+        *("encoder", "vocab_size", "positions", "causal", "segments"),
+        pooling=("first", "last", "mean"),
+        unpooled_prefix=(None, 0),
+    ),
+    Framing: _fields("max_tokens", "start", "end", "fill", "prefix", cleaning=("none", "lower", "canonical")),
+    Preprocessing: _fields(
+        *("size", "interpolation", "crop_share", "aspect"),
+        resize=("squash", "crop", "pad", "squash_crop"),
+        crop_rounding=("floor", "even"),
+    ),
+}
+
+
+def require_known(settings: Any, name: str = "") -> None:
+    """Raises `Unrepresentable` for anything in a spec, `Framing` or `Preprocessing` that `KNOWN` does not list."""
+    kind = getattr(settings, "kind", type(settings).__name__)
+    require(kind != "external", "it has no image tower")
+    require(type(settings) in KNOWN, f"its {name} is of the kind {kind}")
+    for field in dataclasses.fields(settings):
+        value, path = getattr(settings, field.name), f"{name}.{field.name}".lstrip(".")
+        known = KNOWN[type(settings)].get(field.name, [field.default])
+        require(known is None or value in known, f"it has {path}={value}")
+        if dataclasses.is_dataclass(value):
+            require_known(value, path)
