@@ -80,7 +80,9 @@ class Run:
     def precompute(self) -> None:
         """Embeds the images that the stores lack."""
         if self.store is not None:
-            precompute.fill(self.store, self.start.image, self.data.images(), self.config.precision, self.mesh)
+            precompute.fill(
+                self.store, self.start.image, self.data.images(), self.config.precision, self.mesh, self.config.kernels
+            )
         if self.teacher and self.teacher_store is not None:
             precompute.fill(
                 self.teacher_store, self.teacher.image, self.data.images()[:1], self.config.precision, self.mesh

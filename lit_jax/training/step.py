@@ -148,7 +148,7 @@ class Trainer:
             return two_tower.text_features(spec.text, weights, part[0], self.compute, part[1])
 
         def head(side: Literal["image", "text"], features: Array) -> Embeddings:
-            return two_tower.project(spec, weights, side, features).astype(self.compute.dtype)
+            return two_tower.project(spec, weights, side, features).astype(self.compute.activations)
 
         image = jnp.asarray(inputs.image)
         if image.ndim == 4:  # pixels. Precomputed embeddings skip the tower.
