@@ -18,6 +18,8 @@ from input_pipeline.images import ImageLike
 from input_pipeline.io import columns
 from input_pipeline.sampler import Purpose, generator
 
+Indices = Int[np.ndarray, " n"]
+
 
 def strings(column: pa.Array) -> Iterator[str]:
     """Arrow holds millions of strings compactly. This makes Python's only a few at a time."""
@@ -50,14 +52,27 @@ def image_names(images: ImageSet) -> pa.Array:
     return columns.gather(columns.as_text(map(images.name, numbers[rows])) for rows in columns.chunks(len(numbers)))
 
 
+def read_many(images: ImageSet, indices: Indices, limit: int) -> list[str | bytes | None]:
+    """`open` in bulk, where a source offers it: each image's absolute path, or its bytes if at most `limit`.
+
+    None stands for an image that must be opened alone, which also reports any fault.
+    """
+    bulk = getattr(images, "read_many", None)
+    return bulk(indices, limit) if bulk else [None] * len(indices)
+
+
 def sources_in(images: ImageSet) -> list[ImageSet]:
     """The sources behind any selection or mixture."""
     return [source for each in getattr(images, "wrapped", ()) for source in sources_in(each)] or [images]
 
 
 class ImageFiles:
-    def __init__(self, source: str, base: str, names: pa.Array, max_unreadable: float) -> None:
-        self.base, self.names, self._files = os.path.realpath(base), names, names
+    """Images that are a local file each. Their `paths` start at `base`, and are by default their names."""
+
+    def __init__(
+        self, source: str, base: str, names: pa.Array, max_unreadable: float, paths: pa.Array | None = None
+    ) -> None:
+        self.base, self.names, self.paths = os.path.realpath(base), names, names if paths is None else paths
         self.unreadable = Unreadable(source, len(names), max_unreadable)
 
     def __len__(self) -> int:
@@ -67,7 +82,11 @@ class ImageFiles:
         return self.names[index].as_py()
 
     def open(self, index: int) -> str:
-        return os.path.join(self.base, self._files[index].as_py())
+        return os.path.join(self.base, self.paths[index].as_py())
+
+    def read_many(self, indices: Indices, limit: int) -> list[str | bytes | None]:
+        base = os.path.join(self.base, "")
+        return [path if path[0] == "/" else base + path for path in self.paths.take(indices).to_pylist()]
 
     @functools.cached_property
     def identities(self) -> Identities:
@@ -80,7 +99,7 @@ class ImageFiles:
         digests = columns.Numbers("<u8")
         for rows in columns.chunks(len(self)):
             chunk = bytearray()
-            for index, name in enumerate(self._files[rows].to_pylist(), rows.start):
+            for index, name in enumerate(self.paths[rows].to_pylist(), rows.start):
                 cut = name.rfind("/") + 1  # os.path would take longer than the system call
                 try:
                     path = real(name[:cut]) + name[cut:]
@@ -116,6 +135,9 @@ class Selected:
     def open(self, index: int) -> ImageLike:
         return self.wrapped[0].open(int(self.chosen[index]))
 
+    def read_many(self, indices: Indices, limit: int) -> list[str | bytes | None]:
+        return read_many(self.wrapped[0], self.chosen[indices], limit)
+
     @functools.cached_property
     def names(self) -> pa.Array:
         return columns.take(image_names(self.wrapped[0]), self.chosen)
@@ -139,6 +161,8 @@ class Classes:
     label: Int[np.ndarray, " images"]
     names: list[str]
     label_sets: pa.ListArray | None = None  # where an image has any number of right labels, as in ImageNet-ReaL
+    keys: list[str] | None = None  # the names of class folders, with the numbering that `names` drop
+    split: str | None = None  # the folder that was chosen, where the source has one for each split
 
     @property
     def pictures(self) -> ImageSet:
@@ -154,11 +178,12 @@ class Pairs:
     group: Int[np.ndarray, " images"]  # images of one group match each other's captions
     ids: pa.Array | None = None  # the user's name for each pair
     languages: pa.Array | None = None  # each caption's
-    kinds: Int[np.ndarray, " pairs"] | None = (
-        None  # YFCC's title (0), description (1) or tags (2); -1 for other captions
-    )
+    # YFCC's title (0), description (1) or tags (2); -1 for other captions
+    kinds: Int[np.ndarray, " pairs"] | None = None
     source: Int[np.ndarray, " pairs"] | None = None  # which of a mixture's
-    in_graph: bool = False  # the captions are to be cut by tensorflow-text
+    in_graph: bool = False  # tensorflow-text is to tokenize the captions
+    group_labels: pa.Array | None = None  # each pair's cell of the group column
+    splits: pa.Array | None = None  # each pair's, where the source has several
 
     @property
     def pictures(self) -> ImageSet:
@@ -188,16 +213,20 @@ class Pairs:
         return digest.hexdigest()
 
     def filter(self, kept: Bool[np.ndarray, " pairs"]) -> "Pairs":
+        return self.take(np.flatnonzero(kept))
+
+    def take(self, rows: Indices) -> "Pairs":
         """These pairs, and only the images that they use."""
-        rows = np.flatnonzero(kept)
         images, image, group = self.images, self.image[rows], self.group
         if not (used := np.bincount(image, minlength=len(images)) > 0).all():
             images, group = Selected(images, np.flatnonzero(used)), group[used]
             image = used.cumsum(dtype=np.int32)[image] - 1
-        ids, languages = (None if texts is None else columns.take(texts, rows) for texts in (self.ids, self.languages))
-        kinds, source = (None if numbers is None else numbers[rows] for numbers in (self.kinds, self.source))
-        captions = columns.take(self.captions, rows)
-        return Pairs(images, image, captions, group, ids, languages, kinds, source, self.in_graph)
+        taken = {
+            name: columns.take(column, rows) if isinstance(column, pa.Array) else column[rows]
+            for name in ("captions", "ids", "languages", "kinds", "source", "group_labels", "splits")
+            if (column := getattr(self, name)) is not None
+        }
+        return dataclasses.replace(self, images=images, image=image, group=group, **taken)
 
     def share(self, share: float, seed: int) -> "Pairs":
         """A random share of the images, with their captions. Under one seed, a larger share holds every smaller."""

@@ -31,10 +31,13 @@ class Unreadable:
             return
         self.reasons[image] = reason
         if len(self.reasons) > self.limit * self.total or len(self.reasons) == self.total:
+            elsewhere = "If they are elsewhere, name the folder with --config.data.image_folder. " * (
+                "No such" in reason
+            )
             raise InputError(
                 f"More than {self.limit * 100:g}% of the {self.total:,} pictures of {self.source} cannot be read. "
                 f"The first: {next(iter(self.reasons.values()))}. "
-                "Mend them, or allow a larger share with --config.data.max_unreadable."
+                f"{elsewhere}Mend them, or allow a larger share with --config.data.max_unreadable."
             )
         if len(self.reasons) <= self.NAMED:
             log.warning("Leaving out %s.", reason)

@@ -1,17 +1,16 @@
 """CLIP_benchmark's layout: classnames.txt or dataset_type.txt, and numbered tars in a folder for each split."""
 
-import dataclasses
 from pathlib import Path
-
-import pyarrow.compute as pc
 
 from input_pipeline.dataset import Classes, Pairs
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from input_pipeline.sources.common import shards
+from input_pipeline.sources.common import captions, shards, splits
 from input_pipeline.sources.common.labels import classes_of, label_options
 from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.tar import Tar
+
+COUNT = "nshards.txt"
 
 
 def kind(root: Path) -> str | None:
@@ -21,18 +20,19 @@ def kind(root: Path) -> str | None:
     return "classification" if (root / "classnames.txt").exists() else None
 
 
-def read(source: str, root: Path, split: str | None, options: Options) -> Pairs:
+def fits(root: Path) -> bool:
+    return bool(kind(root)) and any(root.glob(f"*/{COUNT}"))
+
+
+def read(source: str, root: Path, options: Options) -> Pairs:
     if (found := kind(root)) != "retrieval" and options.only != "image":
         raise InputError(f"{source} is a set for {found}, and has no captions.")
-    pairs = shards.read(source, _shards(root, split), options)
-    if options.only == "image":
-        return pairs
-    lines = pc.split_pattern(pairs.captions, "\n")  # a caption a line
-    captions = pc.utf8_trim_whitespace(lines.flatten())
-    written = pc.not_equal(captions, "")
-    pair = pc.list_parent_indices(lines).filter(written).to_numpy()
-    beside = {name: column.take(pair) for name in ("ids", "languages") if (column := getattr(pairs, name))}
-    return dataclasses.replace(pairs, image=pairs.image[pair], captions=captions.filter(written), **beside)
+    names = sorted(path.parent.name for path in root.glob(f"*/{COUNT}"))
+    # The benchmark scores the test split, also where there is a validation split.
+    tested = "test" in names and not options.split and (options.evaluation or options.only)
+    chosen = ["test"] if tested else splits.choose(source, names, options, certain=True)
+    pairs = shards.read(source, [shard for split in chosen for shard in _shards(root, split)], options)
+    return captions.lines_apart(source, pairs)
 
 
 def read_classes(source: str, root: Path, split: str | None, max_unreadable: float) -> Classes:
@@ -44,11 +44,11 @@ def read_classes(source: str, root: Path, split: str | None, max_unreadable: flo
 
 def _shards(root: Path, split: str | None) -> list[Tar]:
     folder = root / (split or "test")
-    count, stamps = "".join(_lines(folder / "nshards.txt")), files.listing(folder, recursive=False)
+    count, stamps = "".join(_lines(folder / COUNT)), files.listing(folder, recursive=False)
     if not count.isdecimal() or not int(count):
-        raise InputError(f"{folder / 'nshards.txt'} must hold the number of shards.")
+        raise InputError(f"{folder / COUNT} must hold the number of shards.")
     found = []
-    for name in (f"{number}.tar" for number in range(int(count))):
+    for name in (f"{number}.tar" for number in range(min(int(count[:9]), len(stamps) + 1))):
         if name not in stamps:
             raise InputError(f"{folder / name} does not exist, although nshards.txt counts {count} shards.")
         found.append(Tar(folder / name, stamps[name]))

@@ -7,28 +7,37 @@ from typing import Any
 from input_pipeline.dataset import Pairs
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from input_pipeline.sources.common.records import Record
+from input_pipeline.sources.common import image_folder, splits
+from input_pipeline.sources.common.records import Record, loose_record, read_loose
 from input_pipeline.sources.common.table import Options
-from input_pipeline.sources.folders import loose_record, read_loose
-
-KARPATHY = {"karpathy_train": "train+restval", "karpathy_val": "val", "karpathy_test": "test"}
 
 
-def read(path: Path, options: Options, split: str | None = None) -> Pairs:
-    content = files.read_json(path)
+def fits(content: Any) -> bool:
+    """True if the content of a .json is meant as one of the two."""
+    images = content.get("images") if isinstance(content, dict) else None
+    if not isinstance(images, list):
+        return False
+    return "annotations" in content or any(
+        isinstance(x, dict) and x.keys() >= {"sentences", "split"} for x in images[:1]
+    )
+
+
+def read(path: Path, content: dict[str, Any], options: Options) -> Pairs:
     try:
-        if "annotations" not in content:
-            found = list(_karpathy(path, content["images"], split))
-        elif split:
-            raise InputError(f"{path} has no splits. Leave out @{split}.")
-        else:
+        if "annotations" in content:
             found = list(_coco(path, content["images"], content["annotations"]))
-    except (KeyError, TypeError, AttributeError):
+        else:
+            names = list(dict.fromkeys(image["split"] for image in content["images"]))
+            chosen = splits.choose(path, names, options, certain=True)
+            found, options = list(_karpathy(content["images"], chosen)), splits.within(chosen, options)
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        lacks = f": an entry lacks {error}" if isinstance(error, KeyError) else ""
         raise InputError(
-            f"{path} is not a COCO caption file, which has images (id, file_name) and annotations (image_id, caption). "
-            "If it has a JSON object on each line, add --config.data.format=jsonl."
+            f"{path} is not a COCO caption file{lacks}. One has images (id, file_name) and annotations "
+            "(image_id, caption), and one of Karpathy's has images (filename, split, sentences)."
         ) from None
-    return read_loose(str(path), _base(path, [record.name for record in found if record.place]), found, options)
+    pairs = splits.select(path, read_loose(str(path), path.parent, found, options), options)
+    return image_folder.find(path, pairs, options, _usual_folders(path))
 
 
 def _coco(path: Path, images: list[dict[str, Any]], annotations: list[dict[str, Any]]) -> Iterator[Record]:
@@ -48,24 +57,16 @@ def _coco(path: Path, images: list[dict[str, Any]], annotations: list[dict[str, 
         yield Record(f"image_id {key}", None, {})
 
 
-def _karpathy(path: Path, images: list[dict[str, Any]], split: str | None) -> Iterator[Record]:
-    splits = sorted({image["split"] for image in images})
-    chosen = KARPATHY.get(split or "", split or "").split("+")
-    if not set(chosen) - {"restval"} <= set(splits):  # Flickr has no restval
-        raise InputError(f"{path} has the splits {', '.join(splits)}. Name one, as in {path}@karpathy_test.")
+def _karpathy(images: list[dict[str, Any]], chosen: list[str]) -> Iterator[Record]:
     for image in images:
         if image["split"] in chosen:
             name = "/".join(filter(None, (image.get("filepath"), image["filename"])))
-            yield loose_record(name, image | {"caption": [sentence["raw"] for sentence in image["sentences"]]})
+            captions = [each if isinstance(each, str) else each["raw"] for each in image["sentences"]]
+            yield loose_record(name, image | {"caption": captions})
 
 
-def _base(path: Path, names: list[str]) -> Path:
-    """The first of the usual places that holds an image: captions_val2017.json has its own in ../val2017."""
+def _usual_folders(path: Path) -> list[Path]:
+    """captions_val2017.json has its images in ../val2017."""
     part = path.stem.rpartition("_")[2]
-    sample = names[:: max(1, len(names) // 8)]
     here = path.parent if files.is_remote(path) else path.absolute().parent
-    usual = [root / folder for root in (here, here.parent) for folder in (part, f"images/{part}", "images", "")]
-    for folder in usual:
-        if not names or any((folder / name).exists() for name in sample):
-            return folder
-    raise InputError(f"The pictures of {path}, such as {names[0]}, are in none of: {', '.join(map(str, usual))}.")
+    return [root / folder for root in (here, here.parent) for folder in (part, f"images/{part}", "images", "")]

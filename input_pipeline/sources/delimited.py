@@ -5,6 +5,7 @@ Arrow parses the regular lines: those that are one whole record under any readin
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -18,11 +19,21 @@ from input_pipeline.dataset import Pairs
 from input_pipeline.errors import InputError
 from input_pipeline.images import SUFFIXES
 from input_pipeline.io.columns import as_text, buffers
-from input_pipeline.sources.common.table import Columns, Options, candidates, collect_chunks, find_columns, spread
+from input_pipeline.sources.common.table import (
+    Columns,
+    Options,
+    candidates,
+    collect,
+    find_columns,
+    names_image,
+    spread,
+    urls_error,
+)
+from input_pipeline.text.tokenizer import MAX_CHARACTERS
 
 SEPARATORS = "\t,;|"
 HEADER_WITHIN = 30  # lines: titles and notes may stand above it
-MAX_LINE = 100_000  # characters
+MAX_LINE = MAX_CHARACTERS
 MAX_RECORD = 200  # lines
 BLOCK = 1 << 23  # characters that are read at once
 
@@ -30,7 +41,7 @@ Line = tuple[int, str]
 
 
 def read(path: Path, options: Options) -> Pairs:
-    return collect_chunks(path, chunks(path, options), options)
+    return collect(path, chunks(path, options), options)
 
 
 def chunks(path: Path, options: Options) -> Iterator[pa.Table]:
@@ -86,11 +97,31 @@ def _find_header(path: Path, top: list[Line], options: Options) -> tuple[int, st
     if not readings:
         raise InputError(f"{path} has no header in its first {HEADER_WITHIN} lines.")
     number, separator, header = max(readings, key=promise)
-    if any(name.lower().endswith(SUFFIXES) for name in header):
+    if (roles := promise((number, separator, header))[0]) and not any(map(names_image, header)):
+        return number, separator, header
+    first = [reading for reading in readings if reading[0] == readings[0][0]]
+    for _, between, cells in sorted(first, key=lambda reading: len(reading[2]) < 2):
+        if any(re.match("https?://", cell) for cell in cells) and not any(map(_names_file, cells)) and len(cells) > 1:
+            raise urls_error(path)
+        images = list(map(_names_file, cells))
+        plain_pair = sorted(images) == [False, True] and any(map(str.isalpha, cells[images.index(False)]))
+        if (plain_pair or (images == [True] and options.only == "image")) and not options.caption_column:
+            return first[0][0] - 1, between, [options.image_column or "image" if x else "caption" for x in images]
+    if any(map(names_image, header)) or any(
+        names_image(word) for word in re.split(r"[\s,;|]", top[first[0][0] - 1][1])
+    ):
         raise InputError(
             f"{path} has no header. Add a first line that names the columns, such as filepath and caption."
         )
+    try:
+        find_columns(path, header, options)
+    except InputError as error:
+        raise InputError(f"{error}{' If those are a row, add a header line above it.' * (not roles)}") from None
     return number, separator, header
+
+
+def _names_file(cell: str) -> bool:
+    return names_image(cell) and not re.match("https?://", cell)
 
 
 class _Table:

@@ -39,7 +39,7 @@ def read(source: str) -> Pairs:
     chosen = sorted(names, key=lambda file: hashlib.sha256(file.encode()).digest())[SPLITS[source]]
     log.info("%s: Twemoji pictures by Twitter, Inc. and other contributors, CC BY 4.0.", source)
     index = np.arange(len(chosen))
-    images = ImageFiles(source, folder, pa.array(chosen), max_unreadable=0)
     # They go by the emoji itself, which a terminal can show.
-    images.names = pa.array("".join(chr(int(code, 16)) for code in file[:-4].split("-")) for file in chosen)
+    glyphs = pa.array("".join(chr(int(code, 16)) for code in file[:-4].split("-")) for file in chosen)
+    images = ImageFiles(source, folder, glyphs, max_unreadable=0, paths=pa.array(chosen))
     return Pairs(images, index, pa.array([names[file] for file in chosen]), index)

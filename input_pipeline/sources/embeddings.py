@@ -15,6 +15,7 @@ from input_pipeline.embeddings.external import ExternalEmbeddings, open_matrix
 from input_pipeline.errors import InputError
 from input_pipeline.io import columns, files
 from input_pipeline.sources import delimited, json_lines
+from input_pipeline.sources.common import splits
 from input_pipeline.sources.common.table import Collected, Options, find_columns, spread
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 def read(path: Path, options: Options) -> Pairs:
     """The array has a row for each row of the table or, if that names its images, for each image."""
     matrix, table = open_matrix(path), _table_beside(path)
-    options = dataclasses.replace(options, only="caption")
+    asked, options = options, dataclasses.replace(options, only="caption")
     names = columns.Strings()
 
     def named(chunks: Iterator[pa.Table]) -> Iterator[pa.Table]:
@@ -44,21 +45,21 @@ def read(path: Path, options: Options) -> Pairs:
         found = Collected(table, named(_TABLES[table.suffix.lower()](table, options)), options)
     except UnicodeError:
         raise InputError(f"{table} is not UTF-8 text. Save it as UTF-8.") from None
-    images, picture = columns.distinct(names.finish())
-    if len(matrix) == len(picture):
-        rows = np.unique(picture, return_index=True)[1]
+    images, image = columns.distinct(names.finish())
+    if len(matrix) == len(image):
+        rows = np.unique(image, return_index=True)[1]
     elif len(matrix) == len(images):
         log.info("%s: its rows are taken for the pictures of %s, in order of first appearance.", path, table)
         rows = np.arange(len(images))
     else:
-        distinct = f", of {len(images):,} pictures" if len(images) < len(picture) else ""
+        distinct = f", of {len(images):,} pictures" if len(images) < len(image) else ""
         raise InputError(
-            f"{path} has {len(matrix):,} rows, but {table} has {len(picture):,} that are not blank{distinct}. "
+            f"{path} has {len(matrix):,} rows, but {table} has {len(image):,} that are not blank{distinct}. "
             "The array needs a row for each row of the table, or for each picture that it names."
         )
     if not found.names.equals(images):
         rows = rows[pc.index_in(found.names, images).to_numpy()]
-    return found.pairs(ExternalEmbeddings(path, matrix, found.names, rows))
+    return splits.select(path, found.pairs(ExternalEmbeddings(path, matrix, found.names, rows)), asked)
 
 
 def _parquet_chunks(path: Path, options: Options) -> Iterator[pa.Table]:
@@ -68,7 +69,7 @@ def _parquet_chunks(path: Path, options: Options) -> Iterator[pa.Table]:
         with pyarrow.parquet.ParquetFile(files.local(path)) as file:
             header = file.schema_arrow.names
             found = find_columns(path, header, options)
-            roles = (found.image, *found.captions, found.group, found.id, found.language)
+            roles = (found.image, *found.captions, found.group, found.id, found.language, found.split)
             used = {header[column] for column in roles if column is not None}
             lines = itertools.count(1)
             for batch in file.iter_batches(columns=sorted(used)):

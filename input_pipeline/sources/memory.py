@@ -20,7 +20,7 @@ from input_pipeline import images
 from input_pipeline.dataset import ImageSet, Pairs
 from input_pipeline.errors import InputError, Unreadable
 from input_pipeline.io import files
-from input_pipeline.sources.common import arrow, records, table
+from input_pipeline.sources.common import arrow, captions, image_folder, records, splits, table
 from input_pipeline.sources.common.loose import NamedBytes, image_files
 from input_pipeline.sources.common.records import Place, Record
 from input_pipeline.sources.common.table import Options
@@ -31,7 +31,7 @@ _BYTES = (bytes, bytearray, memoryview, pa.Buffer)
 _TAKES = "a list of (image, caption), a pandas or Arrow table, or a Hugging Face Dataset"
 
 
-def read(data: Any, options: Options, name: str = "the pairs") -> Pairs:
+def read(data: Any, options: Options, name: str = "the pairs", *, split_done: bool = False) -> Pairs:
     """Opens pairs in memory.
 
     Args:
@@ -40,6 +40,7 @@ def read(data: Any, options: Options, name: str = "the pairs") -> Pairs:
             `Pairs` are returned as they are.
         options: Which columns and which split to take, as for a file.
         name: What messages call the data.
+        split_done: Whoever made the data has seen `options.split`, so it is no error if the data shows no splits.
 
     Returns:
         The pairs. Images that are not files are identified by content, so equal ones are one image.
@@ -49,11 +50,19 @@ def read(data: Any, options: Options, name: str = "the pairs") -> Pairs:
     """
     if isinstance(data, Pairs):
         return data
+    parts = [data]
+    if isinstance(data, Mapping) and data and all(hasattr(each, "features") for each in data.values()):  # DatasetDict
+        chosen = splits.choose(name, list(map(str, data)), options, certain=True)
+        parts, options = [data[split] for split in chosen], splits.within(chosen, options)
     # A generator may reuse its buffer or close its file, so its images are copied.
-    kept = _Kept(name, options, copy=not hasattr(data, "__len__"))
-    found = itertools.starmap(kept.record, enumerate(_rows(data, options, name)))
-    indexes = (("", pa.Table.from_batches([batch])) for batch in records.index(name, found, options))
-    return records.gather(name, indexes, options, kept.image_set)
+    kept = _Kept(name, options, copy=not hasattr(parts[0], "__len__"))
+    rows = enumerate(row for part in parts for row in _rows(part, options, name))
+    pairs = records.read_unindexed(name, itertools.starmap(kept.record, rows), options, kept.image_set)
+    if pairs.splits is not None or not split_done:
+        pairs = splits.select(name, pairs, options)
+    if options.image_folder and kept.only_paths:
+        pairs = image_folder.find(Path(name.replace("/", " ")), pairs, options)
+    return captions.tidy(name, pairs, options)
 
 
 class MemoryImages:
@@ -81,6 +90,7 @@ class _Kept:
     def __init__(self, source: str, options: Options, copy: bool) -> None:
         self.source, self.options, self.copy = source, options, copy
         self.items: dict[bytes, Any] = {}
+        self.only_paths = False
         self.image_column = functools.lru_cache(64)(self._image_column)
 
     def record(self, number: int, row: Row) -> Record:
@@ -92,7 +102,7 @@ class _Kept:
                 return Record(f"row {number}", None, fields)
             if isinstance(image, str | os.PathLike):
                 image = table.clean_path(os.fsdecode(image))
-                name, place = image, Place.of(b"file\0" + os.fsencode(image))
+                name, place = image, records.place_of_file(f"file\0{image}")
             else:
                 name, (image, place) = f"row {number}", self._identify(image)
         except (InputError, UnicodeError) as error:
@@ -123,6 +133,8 @@ class _Kept:
         paths = [index for index, item in enumerate(items) if isinstance(item, str)]
         base, limit = Path(self.options.image_folder or ".").expanduser(), self.options.max_unreadable
         if len(paths) == len(items):
+            self.only_paths = True
+            table.refuse_urls(self.source, items[0], self.options)
             return image_files(self.source, base, names, limit)
         for index in paths:
             path = files.path(items[index]) if files.is_remote(items[index]) else base.absolute() / items[index]
@@ -182,15 +194,15 @@ def _as_row(item: Any, options: Options, where: str) -> Row:
     if isinstance(item, (str, *_BYTES)) or not isinstance(item, Sequence | np.ndarray) or len(item) != 2:
         length = f" of {len(item)}" if isinstance(item, tuple | list) else ""
         raise InputError(f"{where} must be (image, caption), not a {type(item).__name__}{length}.")
-    image, captions = item[0], _plain(item[1])
-    for caption in captions if isinstance(captions, list) else [captions]:
+    image, texts = item[0], _plain(item[1])
+    for caption in texts if isinstance(texts, list) else [texts]:
         if not isinstance(caption, str):
             raise InputError(
                 f"{where} has {type(caption).__name__} where a caption is expected. A pair is (image, text)."
             )
     if image is None:
         raise InputError(f"{where} has None where an image is expected.")
-    return {options.image_column or "image": image, options.caption_column or "caption": captions}
+    return {options.image_column or "image": image, options.caption_column or "caption": texts}
 
 
 def _plain(value: Any) -> Any:

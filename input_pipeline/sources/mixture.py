@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from jaxtyping import Int
 
 from input_pipeline import sources
-from input_pipeline.dataset import ImageSet, Pairs, image_names
+from input_pipeline.dataset import ImageSet, Indices, Pairs, image_names, read_many
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import InputError, Unreadable
@@ -66,6 +66,7 @@ def join(parts: Sequence[Pairs]) -> Pairs:
         np.concatenate(kinds) if any(part.kinds is not None for part in parts) else None,
         np.repeat(np.arange(len(parts), dtype=np.int16), [len(part) for part in parts]),
         all(part.in_graph for part in parts),
+        texts("group_labels"),
     )
     return joined if np.array_equal(joined.image, image) else joined.filter(np.ones(len(joined), bool))
 
@@ -103,6 +104,16 @@ class Joined:
     def open(self, index: int) -> ImageLike:
         part, index = self.locate(index)
         return part.open(index)
+
+    def read_many(self, indices: Indices, limit: int) -> list[str | bytes | None]:
+        found: list[str | bytes | None] = [None] * len(indices)
+        owner = np.searchsorted(self.starts, indices, side="right") - 1
+        for part in np.unique(owner).tolist():
+            rows = np.flatnonzero(owner == part)
+            each = read_many(self.wrapped[part], indices[rows] - self.starts[part], limit)
+            for row, image in zip(rows.tolist(), each, strict=True):
+                found[row] = image
+        return found
 
     @functools.cached_property
     def names(self) -> pa.Array:

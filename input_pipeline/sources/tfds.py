@@ -11,8 +11,7 @@ from input_pipeline.dataset import Classes, Pairs
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.io.tf import tensorflow
-from input_pipeline.sources.coco import KARPATHY
-from input_pipeline.sources.common import shards
+from input_pipeline.sources.common import captions, shards, splits
 from input_pipeline.sources.common.labels import classes_of, label_options
 from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.examples import ArrayRecord, TFRecord
@@ -45,8 +44,23 @@ def find(name: str, data_dir: str | None = None) -> Path:
     )
 
 
-def read(source: str, folder: Path, split: str | None, options: Options) -> Pairs:
-    return _Dataset(folder).pairs(source, split, options)
+def fits(folder: Path) -> bool:
+    return (folder / INFO).exists() and (folder / "features.json").exists()
+
+
+def read(source: str, folder: Path, options: Options) -> Pairs:
+    dataset = _Dataset(folder)
+    split, features = options.split, dataset.info.features
+    if not split or (split != splits.ALL and splits.is_name(split)):  # anything else is in TFDS's own syntax
+        split = "+".join(splits.choose(source, list(dataset.info.splits), options, certain=True))
+    pairs = dataset.pairs(source, split, options)
+    names = next(
+        (getattr(each, "names", None) for key, each in features.items() if key == options.caption_column), None
+    )
+    if not names or options.only == "image":
+        return pairs
+    labels = {str(number): [name] for number, name in enumerate(names)}  # a ClassLabel
+    return captions.replace(source, pairs, dict(enumerate(labels.get(x, []) for x in pairs.captions.to_pylist())))
 
 
 def read_classes(source: str, folder: Path, split: str | None, label_key: str, max_unreadable: float) -> Classes:
@@ -84,13 +98,13 @@ class _Dataset:
                 raise InputError(f"TFDS cannot read the description in {folder}: {error}") from None
 
     def pairs(self, source: str, split: str | None, options: Options) -> Pairs:
-        splits = self.info.splits
-        listed = f"has the splits {', '.join(splits)}"
-        if not split and len(splits) != 1:
-            raise InputError(f"{source} {listed}. Name one, as in {source}@{next(iter(splits), 'train')}.")
-        split = split or next(iter(splits))
+        prepared = self.info.splits
+        listed = f"has the splits {', '.join(prepared)}"
+        if not split and len(prepared) != 1:
+            raise InputError(f"{source} {listed}. Name one, as in {source}@{next(iter(prepared), 'train')}.")
+        split = split or next(iter(prepared))
         try:
-            parts = splits[split if split in splits else KARPATHY.get(split, split)].file_instructions
+            parts = prepared[split if split in prepared else splits.KARPATHY.get(split, split)].file_instructions
         except (KeyError, ValueError, AssertionError) as error:
             raise InputError(f"{self.folder} {listed}, and cannot give {split}: {error}") from None
         kind = self.info.file_format.value if self.info.file_format else "tfrecord"

@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -49,20 +47,6 @@ def test_identities_follow_the_file_and_not_its_spelling(tmp_path, caplog):
     assert direct == linked != absent == [0, 0] and "b.jpg" in caplog.text
     (tmp_path / "a.jpg").write_bytes(b"22")
     assert files(tmp_path, ["a.jpg"]).identities.tolist() != [direct]
-
-
-def test_whole_groups_are_held_out_with_their_columns():
-    pairs = pairs_in(".")
-    pairs = dataclasses.replace(pairs, ids=pairs.captions, languages=pairs.captions)
-    train, held = pairs.hold_out(0.2, 0)
-    assert (len(train), len(held), len(held.images)) == (160, 40, 20)
-    assert not set(numbers(train) // 4) & set(numbers(held) // 4)
-    for part in train, held:
-        np.testing.assert_array_equal(part.group[part.image], numbers(part) // 4)
-        assert part.ids == part.languages == part.captions
-    assert pairs.hold_out(0.2, 0)[1].captions == held.captions != pairs.hold_out(0.2, 1)[1].captions
-    with pytest.raises(InputError, match="holds out 0 of the 50"):
-        pairs.hold_out(0.001, 0)
 
 
 def test_a_share_has_a_limit_of_unreadable_pictures_of_its_own(tmp_path, caplog):

@@ -5,7 +5,6 @@ import functools
 import glob
 import itertools
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from input_pipeline.errors import InputError
@@ -19,6 +18,7 @@ KINDS = {
     "tfrecord": r".*\.(tfrecords?|tfrec)(-\d+-of-\d+)?",
     "array_record": r".*\.array_?record(-\d+-of-\d+)?",
     "parquet": r".*\.(parquet|pq)",
+    "arrow": r".*\.(arrow|feather)",
     "folder": f".*({'|'.join(map(re.escape, SUFFIXES))})",
 }
 _KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in KINDS.items()), re.IGNORECASE | re.DOTALL)
@@ -74,14 +74,3 @@ def main_kind(stamps: dict[str, files.Stamp]) -> str | None:
         if (kind := kind_of(name)) and not (kind == "parquet" and name.partition(".")[0] in stems):
             sizes[kind] += stamp.size
     return max(sizes, key=sizes.__getitem__, default=None)
-
-
-def refuse_mixed_splits(source: str, names: Iterable[str]) -> None:
-    """Reading a whole folder would train on its test set without a word."""
-    marks = (re.search(r"(?<![a-z])(train|test|val(?:id|idation)?)(?![a-z])", name.lower()) for name in names)
-    splits = sorted({mark[1] for mark in marks if mark})
-    if len(splits) > 1:
-        raise InputError(
-            f"{source} holds the splits {', '.join(splits)}. Name the folder of one, or its shards with a pattern "
-            f"such as '*{splits[0]}*'."
-        )

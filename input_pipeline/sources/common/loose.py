@@ -30,8 +30,10 @@ class NamedBytes(io.BytesIO):
 class BucketFiles:
     """A request an image: right for one embedding pass, and slow for live training, which wants shards."""
 
-    def __init__(self, source: str, base: str, names: pa.Array, max_unreadable: float) -> None:
-        self.base, self.names = base, names
+    def __init__(
+        self, source: str, base: str, names: pa.Array, max_unreadable: float, paths: pa.Array | None = None
+    ) -> None:
+        self.base, self.names, self.paths = base, names, names if paths is None else paths
         self.unreadable = Unreadable(source, len(names), max_unreadable)
 
     def __len__(self) -> int:
@@ -41,7 +43,7 @@ class BucketFiles:
         return self.names[index].as_py()
 
     def open(self, index: int) -> NamedBytes:
-        url = self._url(self.name(index))
+        url = self.url(self.paths[index].as_py())
         try:
             return NamedBytes(files.read_bytes(files.path(url)), url)
         except FileNotFoundError:
@@ -52,7 +54,7 @@ class BucketFiles:
         """Hashes of name, size and modification time, from a listing of each folder. A missing file gets zeros."""
         listing = functools.cache(lambda folder: files.listing(files.path(folder), recursive=False))
         digests = bytearray()
-        for index, url in enumerate(map(self._url, strings(self.names))):
+        for index, url in enumerate(map(self.url, strings(self.paths))):
             folder, _, file = url.rpartition("/")
             if stamp := listing(folder).get(file):
                 digests += hashlib.blake2b(repr((url, *stamp)).encode(), digest_size=16).digest()
@@ -61,14 +63,16 @@ class BucketFiles:
                 digests += bytes(16)
         return np.frombuffer(digests, "<u8").reshape(-1, 2)
 
-    def _url(self, name: str) -> str:
+    def url(self, name: str) -> str:
         url = name if files.is_remote(name) else posixpath.join(self.base, name)
         return "gs://" + posixpath.normpath(url.removeprefix("gs://")) if files.is_remote(url) else url
 
 
-def image_files(source: str, base: str | Path, names: pa.Array, max_unreadable: float) -> ImageSet:
+def image_files(
+    source: str, base: str | Path, names: pa.Array, max_unreadable: float, paths: pa.Array | None = None
+) -> ImageSet:
     remote = files.is_remote(base) or files.is_remote(names[0].as_py())
-    return (BucketFiles if remote else ImageFiles)(source, str(base), names, max_unreadable)
+    return (BucketFiles if remote else ImageFiles)(source, str(base), names, max_unreadable, paths)
 
 
 def visible(names: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Files that share a stem are one sample: 17.jpg, 17.txt and 17.json, in a tar or in a folder."""
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from input_pipeline.images import SUFFIXES
 from input_pipeline.sources.common import records
 from input_pipeline.sources.common.records import Place, Record
-from input_pipeline.sources.common.table import Options
+from input_pipeline.sources.common.table import Options, split_column
 
 MAX_TEXT = 1 << 20  # bytes
 TEXT_SUFFIXES = ("txt", "text", "caption", "cls", "json")
@@ -23,6 +24,7 @@ class Members(Generic[T]):
         self.options = options
         roles = ("image", "caption", "group", "id", "language")
         self.named = [name.lower() for role in roles if (name := getattr(options, f"{role}_column"))]
+        self._split_in_json: bool | None = None  # told by the first
 
     def split(self, name: str) -> tuple[str, str]:
         """At the last dot, so that photo.v2.jpg goes with photo.v2.txt, unless a column such as en.txt is named."""
@@ -75,6 +77,7 @@ class Members(Generic[T]):
         fields: dict[str, Any] = {"key": stem, "__key__": stem}
         for suffix in sorted(filter(self.is_text, sample), key=lambda suffix: suffix != "json"):
             if suffix == "json" and not needs_json:
+                fields |= self._split_field(functools.partial(content, sample[suffix][1]))
                 continue
             text = content(sample[suffix][1])
             if len(text) > MAX_TEXT:
@@ -85,7 +88,19 @@ class Members(Generic[T]):
                 return Record(name, None, {}, "its .json is not JSON")
         return Record(name, place(handle), fields)
 
+    def _split_field(self, read: Callable[[], bytes]) -> dict[str, Any]:
+        """The split, from a JSON that is otherwise not needed. Such files are read only if the first has one."""
+        if self._split_in_json is False:
+            return {}
+        try:
+            fields = _json_fields(read())
+        except (json.JSONDecodeError, UnicodeError, RecursionError):
+            return {}
+        column = split_column(list(fields))
+        self._split_in_json = self._split_in_json or column is not None
+        return {} if column is None else {"split": list(fields.values())[column]}
+
 
 def _json_fields(text: bytes) -> dict[str, Any]:
-    value = json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    value = json.loads(text, **records.JSON_AS_TEXT)
     return records.flatten(value if isinstance(value, dict) else {"json": value})

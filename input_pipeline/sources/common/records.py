@@ -1,11 +1,16 @@
 """What formats without rows of paths share: records become an index, and indexes become pairs."""
 
+import contextlib
 import dataclasses
+import datetime
 import hashlib
 import itertools
 import logging
+import numbers
 import re
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +22,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.images import SUFFIXES
 from input_pipeline.io.columns import Strings, take
 from input_pipeline.sources.common import table
+from input_pipeline.sources.common.loose import image_files
 from input_pipeline.sources.common.table import Options
 
 log = logging.getLogger(__name__)
@@ -25,6 +31,10 @@ FIELDS_WITHIN = 4096  # records: any one of them may lack a field
 # What WebDataset, img2dataset and TFDS call a caption. It wins over the usual names of tables.
 CAPTION_FIELDS = ("txt", "captions/text", "image/caption")
 NAME_FIELDS = ("key", "__key__", "image/filename", "file_name")
+
+MAX_DEPTH = 16  # of nested fields
+# For `json.loads`: ids such as 007 or 1e5 keep their spelling, and NaN is an empty cell.
+JSON_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": lambda _: None}
 
 TEXTS = pa.list_(pa.large_string())
 INDEX = pa.schema(
@@ -36,6 +46,7 @@ INDEX = pa.schema(
         "size": pa.int64(),
         "digest": pa.binary(16),
         "group": pa.large_string(),
+        "split": pa.large_string(),
         "captions": TEXTS,
         "ids": TEXTS,
         "languages": TEXTS,
@@ -43,6 +54,10 @@ INDEX = pa.schema(
     }
 )
 PLACE = np.dtype([("shard", "i4"), ("part", "i4"), ("start", "i8"), ("size", "i8"), ("digest", "<u8", 2)])
+
+MakeImages = Callable[[pa.Array, np.ndarray], ImageSet]  # from their names and places
+
+_WRITTEN = (str, type(None), numbers.Number, np.generic, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
 
 
 class Place(NamedTuple):
@@ -87,30 +102,61 @@ def several_images(fields: Sequence[str]) -> str:
     return f"several pictures: {', '.join(fields)}; name one with --config.data.image_column={fields[0]}"
 
 
-def name_of(fields: Mapping[str, Any], number: int) -> str:
-    for field in NAME_FIELDS:
-        if names := texts(fields.get(field), errors="replace"):
-            return names[0] or str(number)
+def name_of(fields: Mapping[str, Any], number: int, own: str = "") -> str:
+    """What a record calls itself, first in the field `own`, or else its number."""
+    for field in (own,) * bool(fields.get(own)) + NAME_FIELDS:
+        with contextlib.suppress(InputError):
+            if names := texts(fields.get(field), errors="replace"):
+                return names[0] or str(number)
     return str(number)
 
 
-def flatten(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(fields: Mapping[str, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
     """Spells nested fields as TFDS does: {"captions": [{"text": "a"}]} becomes {"captions/text": ["a"]}."""
     flat: dict[str, Any] = {}
     for name, value in fields.items():
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-            value = {key: [item.get(key) for item in value] for key in value[0]}
-        flat |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
+            value = {key: [item.get(key) for item in value] for key in {key: None for item in value for key in item}}
+        nested = isinstance(value, dict) and depth < MAX_DEPTH
+        flat |= flatten(value, f"{prefix}{name}/", depth + 1) if nested else {f"{prefix}{name}": value}
     return flat
 
 
-def texts(value: Any, errors: str = "strict") -> list[str]:
-    if isinstance(value, list):
-        return [text for item in value for text in texts(item, errors) or [""]]
+def texts(value: Any, errors: str = "strict", depth: int = 0) -> list[str]:
+    """A field's texts. Numbers and dates are written out, and anything else is an `InputError`."""
+    if isinstance(value, list) and depth < MAX_DEPTH:
+        return [text for item in value for text in texts(item, errors, depth + 1) or [""]]
     if isinstance(value, bytes):
         return [value.decode("utf-8-sig", errors).replace("\r\n", "\n").strip()]
+    if not isinstance(value, _WRITTEN):
+        raise InputError(f"a {type(value).__name__} where text is expected")
     # Half an emoji, left by a program that cut the caption short, is legal JSON but not text.
     return [] if value is None or value != value else [str(value).encode(errors="ignore").decode().strip()]
+
+
+def loose_record(name: str, fields: Mapping[str, Any]) -> Record:
+    """A record whose image is a file of its own, known by its name."""
+    return Record(name, place_of_file(name), flatten(fields))
+
+
+def place_of_file(name: str) -> Place:
+    return Place.of(name.encode(errors="surrogatepass"))
+
+
+def read_loose(source: str, base: Path, found: Iterable[Record], options: Options) -> Pairs:
+    """The pairs of records that name image files, of all splits, with paths that start at `base`."""
+
+    def make_images(names: pa.Array, _: np.ndarray) -> ImageSet:
+        table.refuse_urls(source, names[0].as_py(), options)
+        return image_files(source, base, names, options.max_unreadable)
+
+    return read_unindexed(source, found, options, make_images)
+
+
+def read_unindexed(source: str, found: Iterable[Record], options: Options, make_images: MakeImages) -> Pairs:
+    """`gather`, for records whose index is not kept."""
+    indexes = (("", pa.Table.from_batches([batch])) for batch in index(source, found, options))
+    return gather(source, indexes, options, make_images)
 
 
 def index(where: object, records: Iterable[Record], options: Options) -> Iterator[pa.RecordBatch]:
@@ -140,8 +186,9 @@ class _Columns:
         # Class labels come as the named captions of every image.
         named = table.candidates(header, "caption", options) if options.caption_column else []
         self.captions, self.yfcc = [header[column] for column in found.captions or named], found.yfcc
-        self.group, self.id, self.language = (
-            None if column is None else header[column] for column in (found.group, found.id, found.language)
+        self.group, self.id, self.language, self.split = (
+            None if column is None else header[column]
+            for column in (found.group, found.id, found.language, found.split)
         )
 
     def __call__(self, record: Record) -> tuple:
@@ -154,9 +201,9 @@ class _Columns:
                 fault = "its text is not UTF-8"
             except InputError as error:
                 fault = str(error)
-        return name, fault, 0, 0, 0, bytes(16), "", [], [], [], []
+        return name, fault.encode(errors="replace").decode(), 0, 0, 0, bytes(16), "", "", [], [], [], []
 
-    def _annotations(self, fields: Mapping[Any, Any]) -> tuple[str, list[str], list[str], list[str], list[int]]:
+    def _annotations(self, fields: Mapping[Any, Any]) -> tuple:
         listed = [texts(fields.get(field)) for field in self.captions]
         listed = [[",".join(each)] for each in listed] if self.yfcc else listed  # a list of tags is one text
         found = [(text, kind) for kind, each in enumerate(listed) for text in each]
@@ -174,18 +221,21 @@ class _Columns:
             return [values[place if len(values) == len(found) else 0] for place in kept] if field else []
 
         group = "".join(texts(fields.get(self.group))[:1])
+        split = ""
+        with contextlib.suppress(InputError, UnicodeError):  # a column of that name may hold anything
+            split = "".join(texts(fields.get(self.split))[:1])
         kinds = [found[place][1] if self.yfcc else -1 for place in kept]
-        return group, [found[place][0] for place in kept], beside(self.id), beside(self.language), kinds
+        return group, split, [found[place][0] for place in kept], beside(self.id), beside(self.language), kinds
 
 
 def gather(
     source: str,
     indexes: Iterable[tuple[str, pa.Table]],
     options: Options,
-    make_images: Callable[[pa.Array, np.ndarray], ImageSet],
+    make_images: MakeImages,
 ) -> Pairs:
-    """Pairs from each shard's index, and the prefix of its names. `make_pictures` gets their names and places."""
-    columns = {name: Strings() for name in ("name", "group", "captions", "ids", "languages")}
+    """The pairs of all splits, from each shard's index and the prefix of its names."""
+    columns = {name: Strings() for name in ("name", "group", "split", "captions", "ids", "languages")}
     places, counts, kinds, left_out = [], [], [], LeftOut(source)
     for shard, (prefix, rows) in enumerate(indexes):
         for batch in rows.to_batches():
@@ -195,6 +245,7 @@ def gather(
             if len(batch := batch.filter(pc.equal(batch["fault"], ""))):
                 columns["name"].add(pc.utf8_replace_slice(batch["name"], 0, 0, prefix))
                 columns["group"].add(batch["group"])
+                columns["split"].add(batch["split"])
                 for name in ("captions", "ids", "languages"):
                     columns[name].add(batch[name].flatten())
                 places.append(_places(shard, batch))
@@ -204,14 +255,14 @@ def gather(
         raise left_out.everything()
     left_out.report()
 
-    names, labels, captions, ids, languages = (column.finish() for column in columns.values())
+    names, labels, splits, captions, ids, languages = (column.finish() for column in columns.values())
     place, count, kind = map(np.concatenate, (places, counts, kinds))
     del places
     image = np.arange(len(place)) if options.only == "image" else _distinct(place["digest"], labels)
     first = np.unique(image, return_index=True)[1]
     if len(first) < len(place):
         names, place = take(names, first), place[first]
-    images = make_images(names, place)
+    images, record = make_images(names, place), np.arange(len(count)).repeat(count)
     return Pairs(
         images,
         image.repeat(count),
@@ -220,6 +271,8 @@ def gather(
         ids=ids if len(ids) else None,
         languages=languages if len(languages) else None,
         kinds=kind if kind.max() >= 0 else None,
+        group_labels=take(labels, record) if options.group_column else None,
+        splits=take(splits, record) if pc.max(pc.binary_length(splits)).as_py() else None,
     )
 
 

@@ -1,6 +1,7 @@
 """Files that hold many images. One pass over each makes its index; after that, any image can be read alone."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -18,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from input_pipeline.dataset import Pairs
+from input_pipeline.dataset import Indices, Pairs
 from input_pipeline.embeddings.store import Identities
 from input_pipeline.errors import BucketError, InputError, Unreadable
 from input_pipeline.io import files
@@ -30,7 +31,7 @@ from input_pipeline.sources.common.table import Options
 
 log = logging.getLogger(__name__)
 
-INDEX_VERSION = 1  # part of an index's name, so that an older one is never opened
+INDEX_VERSION = 2  # part of an index's name, so that an older one is never opened
 CHUNK = 32 << 20  # bytes that one request fetches
 MAX_IMAGE = 1 << 30  # bytes
 MAX_SHARDS = 50_000  # each index is mapped into memory, and Linux allows 65,530 maps
@@ -145,13 +146,36 @@ class ShardImages:
             self.shards[0].cache.count_image(len(image))
         return NamedBytes(image, self.name(index))
 
+    def read_many(self, indices: Indices, limit: int) -> list[str | bytes | None]:
+        found: list[str | bytes | None] = [None] * len(indices)
+        places, opened = self.places[indices], {}
+        wanted = zip(*(places[field].tolist() for field in ("shard", "part", "start", "size")), strict=True)
+        digests = places["digest"].tobytes()
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError, DamagedError):  # `open` meets it again
+            for row, (number, part, start, size) in enumerate(wanted):
+                if size > limit:
+                    continue
+                if (shard := self.shards[number]).streamed:
+                    self._read_ahead(int(indices[row]))
+                    shard.cache.count_image(size)
+                if shard.streamed or type(shard).image is not Shard.image:
+                    image = shard.image(part, start, size, self.options)
+                else:
+                    if number not in opened:
+                        opened[number] = os.open(shard.name, os.O_RDONLY)
+                        stack.callback(os.close, opened[number])
+                    image = os.pread(opened[number], size, start)
+                if hashlib.sha256(image).digest()[:16] == digests[16 * row : 16 * row + 16]:
+                    found[row] = image
+        return found
+
     def _bytes(self, index: int) -> bytes:
         shard, part, start, size, _ = self.places[index].item()
         return self.shards[shard].image(part, start, size, self.options)
 
     def _read_ahead(self, index: int) -> None:
         """While images are read in rising order, as for embedding, fetches the pieces that come next."""
-        self._streak = self._streak + 1 if abs(index - self._last) < 256 else 0  # threads blur the order
+        self._streak = self._streak + 1 if abs(index - self._last) < 4096 else 0  # threads blur the order
         self._last = index
         if self._streak % 512 == 511:
             for later in range(index, min(index + self.AHEAD, len(self)), 128):
@@ -183,8 +207,10 @@ def read(source: str, shards: Sequence[Shard], options: Options) -> Pairs:
 def _indexes(shards: Sequence[Shard], options: Options) -> list[tuple[pa.Table, str]]:
     """Each shard's index, and its damage if it has any."""
     folder = files.path(os.environ.get("LIT_JAX_INDEX") or files.cache_folder("index"))
-    folder.mkdir(parents=True, exist_ok=True)
-    settings = dataclasses.replace(options, format=None, max_unreadable=0)
+    files.make_folder(folder)
+    settings = dataclasses.replace(
+        options, format=None, max_unreadable=0, split=None, image_folder=None, evaluation=False
+    )
 
     def load(shard: Shard) -> tuple[pa.Table, str]:
         identity = repr((INDEX_VERSION, type(shard).__name__, shard.key, settings))
@@ -222,7 +248,7 @@ def _write_index(path: Path, shard: Shard, options: Options) -> None:
         except OSError as error:
             raise InputError(f"{shard.path} cannot be read: {error.strerror or error}.") from None
 
-    with files.atomic_write(path) as file, pa.ipc.new_file(file, records.INDEX) as writer:
+    with files.atomic_write(path, "the index") as file, pa.ipc.new_file(file, records.INDEX) as writer:
         for batch in records.index(shard.path, until_damage(), options):
             writer.write_batch(batch)
         writer.write_batch(pa.RecordBatch.from_pylist([], records.INDEX), custom_metadata={"damage": damage})

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from input_pipeline.dataset import ImageSet, Pairs
 from input_pipeline.errors import InputError
+from input_pipeline.images import SUFFIXES
 from input_pipeline.io import files
 from input_pipeline.io.columns import Numbers, Strings, as_text, distinct, gather
 from input_pipeline.io.columns import chunks as chunks_of
@@ -27,6 +28,13 @@ USUAL_NAMES = {
     "image": r"(image|img|picture|photo)(path|file|filename|name)?|file(path|name)?|path",
     "caption": r"(captions?|title|text|txt|description|sentence)\d*",
 }
+# Taken only where there is none of the usual ones.
+RARER_NAMES = {
+    "image": r"(image|img|picture|photo)s(path)?",
+    "caption": r"comment|(text|description|sentence)s|(caption|sentence|text)s?(text|raw|caption)",
+}
+SPLIT_NAMES = (r"(data|dataset|image)?split(name)?", r"subset|set|partition|fold|phase|usage")
+METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 YFCC_NAMES = ("title", "description", "(user)?tags")
 
 
@@ -58,6 +66,7 @@ class Columns(NamedTuple):
     group: int | None
     id: int | None = None
     language: int | None = None
+    split: int | None = None
     yfcc: bool = False
 
 
@@ -70,6 +79,7 @@ class Row(NamedTuple):
     group: str = ""
     id: str = ""
     language: str = ""
+    split: str = ""
     kind: int = -1  # as in `Pairs.kinds`
 
 
@@ -86,8 +96,35 @@ def candidates(header: Sequence[str], role: str, options: Options) -> list[int]:
     named = getattr(options, f"{role}_column")
     if named in header:
         return [index for index, name in enumerate(header) if name == named]
-    pattern = re.escape(plain(named)) if named else USUAL_NAMES[role]
-    return [index for index, name in enumerate(header) if re.fullmatch(pattern, plain(name))]
+    patterns = [re.escape(plain(named))] if named else [USUAL_NAMES[role], RARER_NAMES[role]]
+    return _first_found(header, patterns[:1] if role == "image" and options.only == "caption" else patterns)
+
+
+def _first_found(header: Sequence[str], patterns: Sequence[str]) -> list[int]:
+    """The columns that fit the first pattern that any fits."""
+    found = ([index for index, name in enumerate(header) if re.fullmatch(each, plain(name))] for each in patterns)
+    return next(filter(None, found), [])
+
+
+def split_column(header: Sequence[str]) -> int | None:
+    return next(iter(_first_found([name.rpartition("/")[2] for name in header], SPLIT_NAMES)), None)
+
+
+def names_image(cell: str) -> bool:
+    """True for a file name with an image's suffix, and for a URL."""
+    return re.sub(r"#\d+$", "", cell).lower().endswith(SUFFIXES) or bool(re.fullmatch(r"https?://\S+", cell))
+
+
+def urls_error(path: object, where: str = "") -> InputError:
+    return InputError(
+        f"{path} gives its images as URLs{where}. Download them, for example with img2dataset, and give its output "
+        "folder or the paths of the files."
+    )
+
+
+def refuse_urls(path: object, name: str, options: Options) -> None:
+    if re.match(r"(https?|s3):/", name) and options.only != "caption":
+        raise urls_error(path)
 
 
 def find_column(
@@ -98,6 +135,9 @@ def find_column(
     flag = f"--config.data.{role}_column"
     if not found:
         named = getattr(options, f"{role}_column")
+        if role == "image" and not named and (urls := _first_found(header, [".*(url|link)"])):
+            where = f", in the column {header[urls[0]]}"
+            raise InputError(f"{urls_error(path, where)} If one of {', '.join(header)[:500]} has paths, use {flag}.")
         free = [name for index, name in enumerate(header) if name and index not in taken] or ["NAME"]
         raise InputError(
             f"{path} has no {f'column {named!r}' if named else f'{role} column'}. Its columns are: "
@@ -122,7 +162,8 @@ def find_columns(path: object, header: Sequence[str], options: Options) -> Colum
         find(role, image + captions)[0] if getattr(options, f"{role}_column") else None
         for role in ("group", "id", "language")
     )
-    return Columns(image[0] if image else None, captions, group, id, language, bool(yfcc))
+    split = split_column(["" if index in image + captions else name for index, name in enumerate(header)])
+    return Columns(image[0] if image else None, captions, group, id, language, split, bool(yfcc))
 
 
 def yfcc_columns(header: Sequence[str], options: Options) -> list[int]:
@@ -145,22 +186,22 @@ def spread(lines: np.ndarray, cells: Sequence[pa.Array], columns: Columns) -> pa
     row, kind = np.nonzero(given)
     image, *others = (
         (blank if column is None else cells[column]).take(row)
-        for column in (columns.image, columns.group, columns.id, columns.language)
+        for column in (columns.image, columns.group, columns.id, columns.language, columns.split)
     )
     caption = pa.concat_arrays(captions).take(kind * len(lines) + row)
     return pa.table([lines[row], image, caption, *others, np.where(columns.yfcc, kind, -1)], schema=SCHEMA)
 
 
-def collect(path: Path, rows: Iterable[Row], options: Options) -> Pairs:
-    return collect_chunks(path, in_chunks(rows), options)
+def collect(path: Path, chunks: Iterable[pa.Table], options: Options) -> Pairs:
+    """The pairs of a table that names image files, of all its splits, with paths that start at the table."""
 
+    def cleaned(chunk: pa.Table) -> pa.Table:
+        refuse_urls(path, chunk["image"][0].as_py() if len(chunk) else "", options)
+        return chunk.set_column(1, "image", _clean(chunk["image"]))
 
-def collect_chunks(path: Path, chunks: Iterable[pa.Table], options: Options) -> Pairs:
-    """The pairs of a table that names image files."""
-    found = Collected(path, (chunk.set_column(1, "image", _clean(chunk["image"])) for chunk in chunks), options)
-    if re.match(r"(https?|s3):/", found.names[0].as_py()) and options.only != "caption":
-        raise InputError(f"{path} gives its pictures as URLs. Download them, and give the paths of the files.")
-    return found.pairs(image_files(str(path), _base(path, found.names), found.names, options.max_unreadable))
+    found = Collected(path, map(cleaned, chunks), options)
+    refuse_urls(path, found.names[0].as_py(), options)
+    return found.pairs(image_files(str(path), path.parent, found.names, options.max_unreadable))
 
 
 class Collected:
@@ -181,6 +222,9 @@ class Collected:
             if options.only == "caption":
                 names = pc.if_else(pc.equal(chunk["image"], ""), chunk["line"].cast(pa.large_string()), chunk["image"])
                 chunk = chunk.set_column(1, "image", names)
+            if "split" not in texts and pc.max(pc.binary_length(chunk["split"])).as_py():
+                texts["split"] = Strings()
+                texts["split"].add(pa.repeat(as_text([""])[0], kinds.count))
             for role, column in texts.items():
                 column.add(chunk[role])
             kinds.add(chunk["kind"].to_numpy())
@@ -196,31 +240,27 @@ class Collected:
         self.names, self.image = distinct(self._texts.pop("image"))
 
     def pairs(self, images: ImageSet) -> Pairs:
-        """`pictures` are those of `names`."""
-        captions, labels, ids, languages = map(self._texts.get, ("caption", "group", "id", "language"))
+        """`images` are those of `names`."""
+        captions, labels, ids, languages, splits = map(self._texts.get, ("caption", "group", "id", "language", "split"))
         group = np.arange(len(images)) if labels is None else groups_of(self._path, images, self.image, labels)
         kinds = self._kinds if self._kinds.max() >= 0 else None
-        return Pairs(images, self.image, captions, group, ids, languages, kinds)
+        return Pairs(images, self.image, captions, group, ids, languages, kinds, group_labels=labels, splits=splits)
 
 
 def _clean(names: pa.ChunkedArray) -> pa.Array:
     """One spelling for each path. Python sees only those that may need it."""
     names = names.combine_chunks()
-    odd = pc.match_substring_regex(names, r"\\|^~|//|(^|/)\.\.?(/|$)|/$")
+    odd = pc.match_substring_regex(names, r"\\|^~|//|(^|/)\.\.?(/|$)|/$|#\d+$|^\[")
     odd = pc.and_not(odd, pc.starts_with(names, "gs://"))
     return pc.replace_with_mask(names, odd, as_text(map(clean_path, names.filter(odd).to_pylist())))
 
 
 def clean_path(name: str) -> str:
+    if listed := re.fullmatch(r"""\[(["'])([^"']+)\1\]""", name):  # a list of one
+        name = listed[2]
+    if "#" in name and names_image(name):  # Flickr8k numbers the captions: 1.jpg#0
+        name = re.sub(r"#\d+$", "", name)
     return name if files.is_remote(name) else os.path.normpath(os.path.expanduser(name.replace("\\", "/")))
-
-
-def _base(path: Path, names: pa.Array) -> str:
-    """The table's folder or the working directory: whichever holds more of its images, and the first on a tie."""
-    if files.is_remote(path):
-        return str(path.parent)
-    sample = names[:: max(1, len(names) // 100)].to_pylist()
-    return max(str(path.parent), ".", key=lambda base: sum(os.path.exists(os.path.join(base, n)) for n in sample))
 
 
 def groups_of(path: object, images: ImageSet, image: np.ndarray, labels: pa.Array) -> np.ndarray:

@@ -28,8 +28,8 @@ def test_captions_beside_pictures(tmp_path, caplog):
 def test_pictures_alone_are_not_pairs(tmp_path):
     with pytest.raises(InputError, match=r"no picture with a caption.*a\.jpg"):
         read_pairs(fill(tmp_path, {"a.jpg": b"1"}), Options())
-    with pytest.raises(InputError, match=r"Name its table: .*pairs\.csv"):
-        read_pairs(fill(tmp_path, {"pairs.csv": b""}), Options())
+    with pytest.raises(InputError, match=r"several tables: b\.csv, c\.csv\. Name one"):
+        read_pairs(fill(tmp_path, {"b.csv": b"", "c.csv": b""}), Options())
 
 
 def test_pictures_that_the_metadata_lacks_are_named(tmp_path, caplog):
@@ -57,8 +57,9 @@ def test_karpathys_file(tmp_path):
     fill(tmp_path, {"dataset_coco.json": {"images": images}} | {f"d/{s}.jpg": s.encode() for s in splits})
     pairs = read_pairs(f"{tmp_path}/dataset_coco.json@karpathy_train", Options())
     assert pairs_of(pairs) == [(b"train", "train"), (b"restval", "restval")]
-    with pytest.raises(InputError, match="has the splits restval, test, train, val"):
-        read_pairs(f"{tmp_path}/dataset_coco.json", Options())
+    assert read_pairs(f"{tmp_path}/dataset_coco.json", Options()).digest() == pairs.digest()
+    with pytest.raises(InputError, match="has the splits restval, test, train, val, and no tset"):
+        read_pairs(f"{tmp_path}/dataset_coco.json@tset", Options())
 
 
 def test_class_folders_in_a_bucket(bucket):

@@ -26,8 +26,9 @@ def test_tfds_by_name_with_splits_slices_and_ids(tmp_path, monkeypatch, bucket):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     sliced = read_pairs("coco_captions/2014:1.*.*@restval[1:]+train[:1]", Options(format="tfds"))
     assert contents(sliced.images) == [SAMPLES[n][1] for n in (4, 5, 0)]
+    assert contents(read_pairs("tfds:coco_captions", Options()).images) == [image for _, image, _ in SAMPLES]
     for source, message in [
-        ("tfds:coco_captions", "has the splits .*restval.*Name one"),
+        ("tfds:coco_captions@val", "has the splits restval, train, and no val"),
         ("tfds:coco_captions@tset", "cannot give tset"),
         ("tfds:coco_captions:2.0.0@train", "not prepared .* has coco_captions/2014:1.1.0"),
     ]:
@@ -54,11 +55,13 @@ def test_tfds_labels_and_lists_of_labels(tmp_path, file_format):
     assert contents(classes.images) == [picture for _, picture, _ in SAMPLES]
     real = read_classes(str(folder), label_key="real_label", split="validation")
     assert real.label_sets.to_pylist() == sets and real.label.tolist() == [2, -1, 1, 0, -1, 2]
+    named = read_pairs(f"{folder}@val", Options(caption_column="label"))
+    assert named.captions.to_pylist() == [names[label] for label in classes.label]
     with pytest.raises(InputError, match="has the label '-1'"):
         read_classes(f"{folder}@test")
 
 
-def test_clip_benchmark(tmp_path):
+def test_clip_benchmark(tmp_path, caplog):
     (tmp_path / "test").mkdir()
     (tmp_path / "test/nshards.txt").write_text("3\n")
     (tmp_path / "classnames.txt").write_text("sea_lion\r\ncrane\r\ncrane\r\n")
@@ -67,11 +70,14 @@ def test_clip_benchmark(tmp_path):
         writers.tar(tmp_path / f"test/{shard}.tar", records)
     classes = read_classes(str(tmp_path))
     assert classes.names == ["sea_lion", "crane", "crane"] and classes.label.tolist() == [0, 1, 2] * 2
+    assert "same name, which prompts cannot tell apart: crane" in caplog.text
+    assert read_classes(str(tmp_path / "test")).names == classes.names
     with pytest.raises(InputError, match="classification, and has no captions"):
         read_pairs(str(tmp_path), Options())
     (tmp_path / "dataset_type.txt").write_text("retrieval\n")
     expected = [(picture, text) for key, picture, _ in SAMPLES for text in (f"a {key}", "b")]
-    assert writers.pairs_of(read_pairs(str(tmp_path), Options())) == expected
+    for source in ("", "test", "test/*.tar"):
+        assert writers.pairs_of(read_pairs(f"{tmp_path}/{source}", Options())) == expected
     (tmp_path / "test/1.tar").unlink()
     with pytest.raises(InputError, match=r"1\.tar does not exist"):
         read_pairs(str(tmp_path), Options())

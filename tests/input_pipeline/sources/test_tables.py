@@ -37,8 +37,11 @@ def listed(pairs):
         ",filepath,caption,,\n0,a.jpg,A dog,,\n1,b.jpg,Un niño\n",
         '"filepath", "caption"\n"a.jpg", "A dog" \n"b.jpg", "Un niño"  ',
         "\ufefffilepath,caption\na.jpg,A dog\n\ufefffilepath,caption\nb.jpg,Un niño\n",
+        "a.jpg#0\tA dog\nb.jpg#0\tUn niño\n",
+        "A dog,a.jpg\nUn niño,b.jpg\n",
+        "image_name| comment_number| comment\na.jpg| 0| A dog\nb.jpg| 0| Un niño\n",
     ],
-    ids=["plain", "spreadsheet", "swapped", "title", "spare columns", "spaces", "joined"],
+    ids=["plain", "spreadsheet", "swapped", "title", "spare columns", "spaces", "joined", "token", "bare", "kaggle"],
 )
 def test_tables_as_people_save_them(table, text):
     assert listed(table(text)) == CLEAN
@@ -120,7 +123,7 @@ def test_groups_that_only_look_alike_are_named(table, caplog):
     ("name", "content", "message"),
     [
         ("t.csv", "", "no header"),
-        ("t.csv", "a.jpg,A dog\n", "no header"),
+        ("t.csv", "a.jpg,0,A dog\n", "no header"),
         ("t.csv", "image,text\n", "no row"),
         ("t.csv", "image,words\na.jpg,x\n", "columns are: image, words.*caption_column=words"),
         ("t.csv", "image,title,caption\na.jpg,x,y\n", "several caption columns: title, caption"),
@@ -133,7 +136,18 @@ def test_groups_that_only_look_alike_are_named(table, caplog):
         pytest.param("t.csv", "image,text\na.jpg," + "x" * 200_000, "line 2 is over the limit", id="long line"),
         ("t.xlsx", "PK", "data.format"),
         ("t.jsonl", '{"image": "a.jpg", "text": "x"}\n{"image": "b.j', "line 2 is not a JSON object"),
-        ("t.jsonl", '{"image": "a.jpg", "text": {"en": "x"}}', "line 1 .* where text is expected"),
+        ("t.jsonl", '{"image": "a.jpg", "text": {"en": "x"}}', "caption_column=text/en"),
+        ("t.jsonl", '{"image": "a.jpg", "text": ["x", {"en": "x"}]}', "line 1 has a dict where text is expected"),
+        ("t.csv", "SCAN_1,A dog\n", "If those are a row, add a header"),
+        ("t.csv", "a.jpg,3\n", "no header"),
+        ("t.txt", "a.jpg#0 A dog\n", "no header"),
+        ("t.tsv", "A dog\thttp://localhost/1\n", "URLs"),
+        ("t.tsv", "http://localhost/1.jpg\tA dog\t7\n", "URLs"),
+        ("t.csv", "photo_url,caption\nhttp://localhost/1,A dog\n", "URLs"),
+        ("t.json", '[{"image": "http://localhost/1", "caption": "A dog"}]', "URLs"),
+        ("t.json", '[{"image": "a.jpg", "capt', "damaged or not JSON"),
+        ("t.json", '{"info": {}, "version": 1}', "the keys info, version"),
+        ("t.jsonl", '[\n{"image": "a.jpg", "caption": "x"}]', "format=json"),
     ],
 )
 def test_errors_name_their_cause(table, name, content, message):
