@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from contextlib import closing
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from input_pipeline.io import files
 from lit_jax import formats, sharding
 from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.formats import export as exports
-from lit_jax.training import initial_model, locked_towers
+from lit_jax.training import best, initial_model, locked_towers, metrics_writer
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.checkpoints import Checkpoints
 from lit_jax.training.data import open_data
@@ -33,6 +34,7 @@ def run(model: str, step: str | None, format: str, output: Path) -> None:
     else:
         bundle, facts = formats.load_model(model), _facts(path)
     if format == "lit_jax":
+        exports.check_finite(bundle)
         model_folder.write(bundle, output, facts)
         log.info("Wrote %s.", output)
     else:
@@ -48,6 +50,14 @@ def _facts(model: Path) -> model_card.Facts | None:
     return {"config": config, "scores": results["scores"], "step": results.get("model_step", results["step"])}
 
 
+def _best_step(workdir: Path, checkpoints: Checkpoints, best_score: str | None) -> int | None:
+    """0 if no checkpoint scores above the run's start, and None if nothing was scored."""
+    lines = metrics_writer.read(workdir)
+    before = {name: x for name, x in lines[0].items() if name != "step"} if lines and not lines[0]["step"] else {}
+    step, merit = checkpoints.best(best.merit(before, best_score))
+    return step if math.isfinite(merit) else None
+
+
 def at_step(workdir: Path, step: str) -> Bundle:
     return _checkpoint(workdir, step)[0]
 
@@ -56,19 +66,24 @@ def _checkpoint(workdir: Path, step: str) -> tuple[Bundle, int]:
     """A checkpoint has the trained weights. The rest come from the finished model, or from where the run got them."""
     if not ((workdir / "config.json").exists() and (workdir / "checkpoints").exists()):
         raise InputError(f"{workdir} has no checkpoints. With --step, --model names a run's workdir.")
-    with closing(Checkpoints(workdir / "checkpoints", read_only=True)) as checkpoints:
-        named = {"latest": max(checkpoints.steps, default=None), "best": checkpoints.best}
+    with closing(Checkpoints(workdir / "checkpoints")) as checkpoints:
+        config, _ = workdirs.read(workdir)
+        named = {"latest": max(checkpoints.steps, default=None), "0": 0}
+        if step == "best":
+            named["best"] = _best_step(workdir, checkpoints, config.best_score)
         number = ({str(saved): saved for saved in checkpoints.steps} | named).get(step)
         if number is None:
             saved = ", ".join(map(str, checkpoints.steps)) or "none"
             raise InputError(f"{workdir} has no checkpoint {step}. Its checkpoints are: {saved}.")
-        config, _ = workdirs.read(workdir)
-        if (workdir / "results.json").exists() and model_folder.is_one(workdir / "model"):  # else it may be stale
+        facts = _facts(workdir)  # without them, the model may be stale
+        if facts and model_folder.is_one(workdir / "model") and (number or facts["step"] == 0):
             start = model_folder.read(workdir / "model")
         else:
-            start = initial_model.assemble(config, open_data(config).train)
+            start = initial_model.assemble(config, open_data(config, workdir).train)
             workdirs.check(workdir, config, workdirs.model_digests(config, start))
-        trained, locked = locked_towers.split(config, start.spec, start.weights)
+        if not number:
+            return start, 0
+        trained, locked = locked_towers.lock(start.spec, start.weights, config.locking, config.image.trained_blocks)
         here = sharding.everywhere(sharding.make_mesh(jax.local_devices()[:1]))
         like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in trained.items()}
         return dataclasses.replace(start, weights=locked | jax.device_get(checkpoints.weights(number, like))), number

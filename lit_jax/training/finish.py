@@ -1,7 +1,7 @@
 """What a run writes once it has trained: the model, the least-aligned pairs, the report and results.json."""
 
-import dataclasses
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from input_pipeline.embeddings.store import Store
 from input_pipeline.io import files
-from lit_jax.config import Config
 from lit_jax.evaluation import alignment, metrics
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.formats import model_folder
@@ -18,65 +17,78 @@ from lit_jax.reports import report
 from lit_jax.runtime import hosts
 from lit_jax.training import metrics_writer
 from lit_jax.training.data import Data
-from lit_jax.training.workdir import last_saved
+from lit_jax.training.loop import Outcome
 
 log = logging.getLogger(__name__)
 
 Results = dict[str, Any]
 
 
-def write(
-    config: Config,
-    workdir: Path,
-    model: Model,
-    step: int,
-    evaluation: Evaluation,
-    data: Data,
-    store: Store | None,
-    saw_all: bool,
-) -> Results:
-    """`step` is the model's: the last, or the best."""
-    scores = evaluation.scores
-    if hosts.is_lead():
-        facts = {"config": dataclasses.asdict(config), "scores": scores, "step": step}
-        model_folder.write(model.bundle, workdir / "model", facts)
-    if count := (1000 * saw_all if config.least_aligned is None else config.least_aligned):
-        cosine = alignment.cosines(model, store, data.train)
-        if hosts.is_lead():
-            alignment.write_least_aligned(workdir / "least_aligned.csv", data.train, cosine, count)
-        evaluation.least_aligned["training pairs"] = alignment.least_aligned(data.train, cosine)
-        known = np.isfinite(cosine)
-        if data.shuffled is not None and 0 < data.shuffled[known].mean() < 1:
-            scores = scores | {"least_aligned_auroc": metrics.auroc(-cosine[known], data.shuffled[known])}
+def list_least_aligned(
+    path: Path, model: Model, data: Data, store: Store | None, count: int, evaluation: Evaluation
+) -> dict[str, float]:
+    """Writes the `count` training pairs that fit worst, and adds the first few to `evaluation` for the report.
 
-    hosts.wait_for_all_hosts("journal")
+    Returns:
+        How well a low cosine finds the captions that data.shuffled_captions made wrong, if it made any.
+    """
+    cosine = alignment.cosines(model, store, data.train)
+    if hosts.is_lead():
+        alignment.write_least_aligned(path, data.train, cosine, count)
+    evaluation.least_aligned["training pairs"] = alignment.least_aligned(data.train, cosine)
+    known = np.isfinite(cosine)
+    if data.shuffled is None or not 0 < data.shuffled[known].mean() < 1:
+        return {}
+    return {"least_aligned_auroc": metrics.auroc(-cosine[known], data.shuffled[known])}
+
+
+def write(
+    workdir: Path, model: Model, outcome: Outcome, more: Results, config: dict[str, Any], flat_config: Mapping[str, Any]
+) -> Results:
+    """Writes the model, the report and results.json, and returns what that holds.
+
+    Args:
+        workdir: the run's.
+        model: the model of `outcome`.
+        outcome: of the training loop.
+        more: further entries for results.json.
+        config: the run's settings by section, for the model card.
+        flat_config: the same by dotted name, for the report.
+    """
+    hosts.wait_for_all_hosts("metrics written")
     lines = metrics_writer.read(workdir)
-    first, last = (lines[0], lines[-1]) if lines else ({}, {})  # a run may have been ended before its first line
+    last = next((line for line in lines if line["step"] == outcome.step), {})
+    warning = f"The run ended worse than it began: {outcome.decline}."
+    if outcome.model_step != outcome.step:
+        warning += f" The model is that of step {outcome.model_step}, the best."
     results = {
         "format_version": 1,
-        "step": last_saved(workdir),
+        "step": outcome.step,
         **{name: last.get(name) for name in ("loss", "skipped_steps")},
-        "model_step": step,
+        "model_step": outcome.model_step,
         "precision": str(model.compute.dtype),
-        **evaluation.record(),
-        "scores": scores,
-        "scores_before": {name: first[name] for name in scores if name in first and first["step"] == 0},
-        "searches": data.tasks.search(model, store, config.searches),
-        "unreadable_pictures": count_unreadable(data),
+        **outcome.evaluation.record(),
+        "scores_before": outcome.scores_before,
+        "worse_than_start": bool(outcome.decline),
+        "warnings": [warning] if outcome.decline else [],
+        **more,
     }
     if hosts.is_lead():
-        report.write(workdir, results, evaluation, config, lines)
+        facts = {"config": config, "scores": outcome.evaluation.scores, "step": outcome.model_step}
+        model_folder.write(model.bundle, workdir / "model", facts)
+        report.write(workdir, results, outcome.evaluation, flat_config, lines)
         files.write_json(workdir / "results.json", results)  # last: it marks the run as finished
     hosts.wait_for_all_hosts("finished")
     return results
 
 
 def count_unreadable(data: Data) -> dict[str, int]:
+    """How many images of each source could not be read, on any host. Logs a warning for each such source."""
     counts = {}
     for images, _ in data.images():
         if count := len(hosts.union_over_hosts(images.unreadable.reasons)):
             counts[images.unreadable.source] = count
             log.warning(
-                "%s: %d of %d pictures were unreadable and left out.", images.unreadable.source, count, len(images)
+                "%s: %d of %d images were unreadable and left out.", images.unreadable.source, count, len(images)
             )
     return counts

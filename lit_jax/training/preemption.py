@@ -1,6 +1,7 @@
-"""Reasons to save that only one host may know of: a signal, or its clock. All hosts act on them at the same step."""
+"""Saving on a signal or by the clock. Only one host may notice either, but all act at the same step."""
 
 import collections
+import contextlib
 import logging
 import signal
 import threading
@@ -16,7 +17,7 @@ from lit_jax.training.monitor import LAG
 
 log = logging.getLogger(__name__)
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Stopped(KeyboardInterrupt):
@@ -39,7 +40,8 @@ class Preemption:
         self._due = self._next_due()
         # Only the main thread may handle signals.
         ours = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        self._handlers = {number: signal.signal(number, self._note) for number in ours}
+        nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+        self._handlers = {number: signal.signal(number, self._note) for number in ours if number not in nohup}
 
     def poll(self) -> Request:
         """Call it once a step. Several hosts hear of each other's requests a few steps late, so that none waits."""
@@ -53,8 +55,8 @@ class Preemption:
         number = next((number for number, seen in zip(SIGNALS, signalled, strict=True) if seen), None)
         return Request(number, bool(due or number))
 
-    def unanswered(self) -> int:
-        """A signal that came to any host too late for `poll`, or 0."""
+    def received(self) -> int:
+        """The signal that any host has received, even too late for `poll`, or 0."""
         return int(hosts.from_all_hosts(np.int32(self._received or 0)).max())
 
     def saved(self) -> None:
@@ -71,4 +73,5 @@ class Preemption:
         if self._received == number == signal.SIGINT:  # schedulers repeat SIGTERM without meaning anything by it
             raise Stopped(number)
         self._received = number
-        log.warning("Stopping once a checkpoint is saved. Ctrl-C twice stops at once.")
+        with contextlib.suppress(OSError):  # after SIGHUP the terminal is gone
+            log.warning("Stopping once a checkpoint is saved. Ctrl-C twice stops at once.")

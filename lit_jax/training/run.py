@@ -1,6 +1,8 @@
 """A whole run: check everything, embed, train, and write the model and its results."""
 
+import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,46 +10,85 @@ from jax.sharding import Mesh
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
+from lit_jax import config as configs
 from lit_jax import formats, sharding
 from lit_jax.config import Config
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.models.two_tower import Weights
 from lit_jax.runtime import hosts
-from lit_jax.training import build, finish, initial_model, loop, precompute, summary, workdir_lock
+from lit_jax.training import build, divergence, finish, initial_model, loop, precompute, summary, workdir_lock
 from lit_jax.training import workdir as workdirs
-from lit_jax.training.data import open_data
+from lit_jax.training.data import Data, open_data
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, workdir: Path, mesh: Mesh | None = None, *, accept_changes: bool = False) -> finish.Results:
-    """Starts or resumes the run in `workdir`, and returns the content of its results.json."""
+def train(
+    config: Config,
+    workdir: Path,
+    mesh: Mesh | None = None,
+    *,
+    accept_changes: bool = False,
+    callbacks: Sequence[loop.Callback] = (),
+    data: Data | None = None,
+    show: bool = True,
+) -> finish.Results:
+    """Starts or resumes the run in `workdir`.
+
+    Args:
+        config: the whole run's settings.
+        workdir: where the run keeps its checkpoints, model and results.
+        mesh: the devices to train on. By default, all of them.
+        accept_changes: resume although the config or the data has changed.
+        callbacks: functions `callback(step, metrics)`, called for each logged step and each evaluation. If one
+            returns True, the run finishes with that step's model, and a later call goes on from there.
+        data: stands in for the sources that the config names.
+        show: print the scores and where the model is. Warnings are logged either way.
+
+    Returns:
+        What results.json holds.
+
+    Raises:
+        InputError: for any fault that the user can mend, divergence and a full disk among them.
+        KeyboardInterrupt: after Ctrl-C, SIGTERM or SIGHUP, once a checkpoint is saved.
+    """
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError("callbacks must be a list of functions, each of which takes a step and its metrics.")
+    config = workdirs.with_recorded_size(workdir, config)
     # Before any download, what no consent can change. Consent is asked for below, when all changes are known.
     workdirs.check(workdir, config, {}, accept_changes=True)
-    run = build.Run(config, mesh, workdir)
+    run = build.Run(config, mesh, workdir, data)
     digests = _check(run, workdir, accept_changes)
     workdirs.check_shared(workdir)
     with workdir_lock.exclusive(workdir):
         changes = workdirs.check(workdir, config, digests, accept_changes)  # another run may just have ended
         if not changes and workdirs.is_finished(workdir, config):
             log.info("The run in %s has already finished.", workdir)
-            return summary.show(files.read_json(workdir / "results.json"), workdir)
-        for change in changes:
-            log.warning("Going on although %s.", change)
-        return summary.show(_train(run, workdir, digests), workdir)
+            results = files.read_json(workdir / "results.json")
+        else:
+            for change in changes:
+                log.warning("Going on although %s.", change)
+            _prepare(run, workdir, digests)
+            results = _finish(run, workdir, _fit(run, workdir, callbacks))
+    if hosts.is_lead():
+        if show:
+            summary.show(results, workdir)
+        for warning in results.get("warnings", ()):
+            log.warning(warning)
+    return results
 
 
 def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
     """Makes or extends the embedding store, and nothing else."""
     if reason := precompute.obstacle(config.data, config.augment, config.locking):
         raise InputError(f"This config uses no embedding store: {reason}.")
-    data = open_data(config)
+    data = open_data(config, workdir)
     tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
     store = precompute.open_store(config.data, config.augment, config.locking, workdir, tower)
     assert store is not None
     precompute.fill(store, tower, data.images(), config.precision, mesh or sharding.make_mesh())
     finish.count_unreadable(data)
-    log.info("%s holds %d pictures.", store.path, len(store))
+    log.info("%s holds %d images.", store.path, len(store))
 
 
 def _check(run: build.Run, workdir: Path, accept_changes: bool) -> workdirs.Digests:
@@ -64,27 +105,47 @@ def _check(run: build.Run, workdir: Path, accept_changes: bool) -> workdirs.Dige
     return digests
 
 
-def _train(run: build.Run, workdir: Path, digests: workdirs.Digests) -> finish.Results:
-    config, trainer, tasks = run.config, run.trainer, run.data.tasks
-    summary.announce(trainer, run.plan, run.trained, run.feeds[0].texts)
+def _prepare(run: build.Run, workdir: Path, digests: workdirs.Digests) -> None:
+    """Says what the run will do, fills its stores, and records it in the workdir."""
+    config = run.config
+    summary.describe(run.feeds[0].texts)
+    summary.announce(run.trainer, run.plan, run.trained, config.locking, config.loss.name, config.batch_size)
     summary.warn_of_leaks(run.data)
     run.precompute()
     hosts.wait_for_all_hosts("checked")
     if hosts.is_lead():
         workdirs.record(workdir, config, digests)
+        summary.write_parameters(workdir / "parameters.txt", run.trained, run.locked)
     hosts.wait_for_all_hosts("recorded")
-    evaluations: dict[int, Evaluation] = {}
 
-    def evaluate(weights: Weights, step: int) -> loop.Scores:
-        if not tasks:
-            return {}
-        if step < trainer.steps:
-            return tasks.scores(run.model(weights), run.store)
-        evaluations[step] = tasks.evaluate(run.model(weights), run.store)
-        return evaluations[step].scores
 
-    weights, step = loop.fit(trainer, run.trained, run.frozen(), run.batches, evaluate, workdir)
-    model = run.model(weights)
-    evaluation = evaluations.get(step) or tasks.evaluate(model, run.store)
-    saw_all = trainer.steps * config.batch_size >= run.plan.sampler.examples
-    return finish.write(config, workdir, model, step, evaluation, run.data, run.store, saw_all)
+def _fit(run: build.Run, workdir: Path, callbacks: Sequence[loop.Callback]) -> loop.Outcome:
+    config, tasks = run.config, run.data.tasks
+
+    def evaluate(weights: Weights, full: bool) -> Evaluation:
+        return tasks.evaluate(run.model(weights), run.store, full) if tasks else Evaluation()
+
+    settings = loop.Settings(*(getattr(config, field.name) for field in dataclasses.fields(loop.Settings)))
+    try:
+        return loop.Loop(run.trainer, settings, run.frozen(), run.batches, evaluate, callbacks).fit(
+            run.trained, workdir
+        )
+    except divergence.Diverged as error:
+        error.args = (f"{error} {divergence.advice(config.optimizer, workdirs.last_saved(workdir))}",)
+        raise
+
+
+def _finish(run: build.Run, workdir: Path, outcome: loop.Outcome) -> finish.Results:
+    """Uses the model before writing it, so that one whose embeddings are not finite is never written."""
+    config, data, model = run.config, run.data, run.model(outcome.weights)
+    scores, saw_all = outcome.evaluation.scores, outcome.step * config.batch_size >= run.plan.sampler.examples
+    if count := (1000 * saw_all if config.least_aligned is None else config.least_aligned):
+        path = workdir / "least_aligned.csv"
+        scores = scores | finish.list_least_aligned(path, model, data, run.store, count, outcome.evaluation)
+    more = {
+        "scores": scores,
+        "searches": data.tasks.search(model, run.store, config.searches),
+        "unreadable_pictures": finish.count_unreadable(data),
+        "stopped_early": outcome.step < run.trainer.steps,
+    }
+    return finish.write(workdir, model, outcome, more, dataclasses.asdict(config), configs.flatten(config))

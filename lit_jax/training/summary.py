@@ -1,5 +1,6 @@
 """What a run tells its user, before and after."""
 
+import importlib.util
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,10 @@ import numpy as np
 
 from input_pipeline.batches import Plan, Texts
 from input_pipeline.embeddings.identities import Index
+from input_pipeline.io import files
 from lit_jax.evaluation import scores
 from lit_jax.evaluation.scores import label
 from lit_jax.models.two_tower import Weights
-from lit_jax.runtime import hosts
 from lit_jax.training.data import Data
 from lit_jax.training.step import Trainer
 
@@ -21,12 +22,10 @@ log = logging.getLogger(__name__)
 MANY_UNKNOWN = 0.05
 
 
-def announce(trainer: Trainer, plan: Plan, trained: Weights, texts: Texts) -> None:
-    config = trainer.config
-    describe(texts)
+def announce(trainer: Trainer, plan: Plan, trained: Weights, locking: str, loss: str, batch_size: int) -> None:
     log.info(
-        f"Training {sum(weight.size for weight in trained.values()) / 1e6:.1f}M weights (locking {config.locking}, "
-        f"{config.loss.name} loss) on {len(plan.pairs):,} pairs: {trainer.steps:,} steps of {config.batch_size:,}, "
+        f"Training {sum(weight.size for weight in trained.values()) / 1e6:.1f}M weights (locking {locking}, "
+        f"{loss} loss) on {len(plan.pairs):,} pairs: {trainer.steps:,} steps of {batch_size:,}, "
         f"on {trainer.mesh.size} x {jax.devices()[0].device_kind}."
     )
 
@@ -65,10 +64,19 @@ def warn_of_leaks(data: Data) -> None:
             )
 
 
-def show(results: dict[str, Any], workdir: Path) -> dict[str, Any]:
-    """Prints a run's results, and hands them back."""
-    if not hosts.is_lead():
-        return results
+def write_parameters(path: Path, trained: Weights, locked: Weights) -> None:
+    """Writes tables of the trained and the locked weights, where clu is installed."""
+    if importlib.util.find_spec("clu"):
+        from clu.parameter_overview import get_parameter_overview
+
+        parts = {"Trained": trained, "Locked": locked}
+        tables = (f"{name}\n{get_parameter_overview(x, include_stats=False)}\n" for name, x in parts.items() if x)
+        with files.atomic_write(path) as file:
+            file.write("\n".join(tables).encode())
+
+
+def show(results: dict[str, Any], workdir: Path) -> None:
+    """Prints a run's results."""
     names = list(filter(scores.is_headline, results["scores"]))
     width = max([22, *(len(label(name)) for name in names)]) + 2
     if names:
@@ -81,6 +89,7 @@ def show(results: dict[str, Any], workdir: Path) -> dict[str, Any]:
         print("\nsearches among the held-out pictures")
     for query, names in results["searches"].items():
         print(f"  {query:<28}{'  '.join(names)}")
+    if results.get("stopped_early"):
+        print(f"\nA callback stopped the run at step {results['step']}. Without it, the same call goes on.")
     print(f"\nThe report: {workdir / 'report.html'}")
     print(f'The model: lit_jax.load("{workdir / "model"}")')
-    return results

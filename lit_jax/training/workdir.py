@@ -19,6 +19,7 @@ from lit_jax.config import Config
 from lit_jax.formats import Bundle, bundle
 from lit_jax.runtime import hosts
 from lit_jax.training import metrics_writer
+from lit_jax.training.checkpoints import saved_steps
 
 FORMAT_VERSION = 1
 OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "results.json", "least_aligned.csv", "report.html")
@@ -27,11 +28,12 @@ Digests = Mapping[str, str | None]
 
 _BY_DIGEST = {"data.train", "data.eval", "data.zero_shot", "init", "image.init", "text.init", "text.tokenizer"}
 _BY_DIGEST |= {"loss.teacher", "data.format", "data.image_column", "data.caption_column", "data.group_column"}
-_BY_DIGEST |= {"data.exclude", "data.id_column", "data.language_column"}
+_BY_DIGEST |= {"data.exclude", "data.id_column", "data.language_column", "data.split", "data.image_folder"}
 _BY_DIGEST |= {"eval.data_dir", "eval.prompts", "eval.class_names", "eval.templates", "eval.probe_train"}
 _FREE = {"microbatch_size", "fsdp", "remat", "scan_layers", "profile_step", "log_every", "eval_every", "searches"}
 _FREE |= {"checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "max_skipped_steps", "least_aligned"}
 _FREE |= {"final_model", "data.store", "data.max_unreadable", "sweep.variants", "sweep.seeds", "dedup.threshold"}
+_FREE |= {"kernels", "extra"}
 # A checkpoint means nothing under other values of these, so no consent can change them.
 _FIXED = {"seed", "locking", "image.trained_blocks", "optimizer.name", "the architecture", "best_score"}
 _FIXED |= {"init", "image.init", "text.init", "text.tokenizer"}
@@ -65,9 +67,7 @@ def check(workdir: Path, config: Config, digests: Digests, accept_changes: bool 
             raise InputError(f"{workdir} holds a {taken[0]} that no run of lit_jax recorded. Choose another --workdir.")
         return []
     earlier, recorded = read(workdir)
-    if not (
-        last_saved(workdir) or (workdir / "model").exists() or any(x["step"] for x in metrics_writer.read(workdir))
-    ):
+    if not has_started(workdir):
         return []  # it failed before its first step, perhaps for want of the very change that is now made
     there, here = configs.flatten(earlier), configs.flatten(config)
     changes = {
@@ -86,11 +86,23 @@ def check(workdir: Path, config: Config, digests: Digests, accept_changes: bool 
     return list(changes.values())
 
 
+def has_started(workdir: Path) -> bool:
+    """Whether a run in `workdir` has taken a step."""
+    if last_saved(workdir) or (workdir / "model").exists():
+        return True
+    return any(line["step"] for line in metrics_writer.read(workdir))
+
+
+def with_recorded_size(workdir: Path, config: Config) -> Config:
+    """A started run keeps its image size where the config names none: an older recipe may have set one."""
+    if config.image.size is not None or not ((workdir / "config.json").exists() and has_started(workdir)):
+        return config
+    return dataclasses.replace(config, image=dataclasses.replace(config.image, size=read(workdir)[0].image.size))
+
+
 def last_saved(workdir: Path) -> int:
-    folder = workdir / "checkpoints"
-    return (
-        max((int(step.name) for step in folder.iterdir() if step.name.isdigit()), default=0) if folder.exists() else 0
-    )
+    """The step of the latest checkpoint, or 0."""
+    return max(saved_steps(workdir / "checkpoints"), default=0)
 
 
 def record(workdir: Path, config: Config, digests: Digests) -> None:
@@ -103,16 +115,19 @@ def is_finished(workdir: Path, config: Config) -> bool:
     """Whether the run has made all that `config` asks for."""
     if not ((workdir / "results.json").exists() and (workdir / "model").exists()):
         return False
+    if files.read_json(workdir / "results.json").get("stopped_early"):
+        return False
     earlier, _ = read(workdir)
     return all(getattr(earlier, name) == getattr(config, name) for name in ("least_aligned", "searches", "final_model"))
 
 
 def check_shared(folder: Path) -> None:
     """Makes the folder, and refuses it unless all hosts see the same one."""
-    folder.mkdir(parents=True, exist_ok=True)
+    files.make_folder(folder)
     token = folder / f".hosts-{hosts.from_all_hosts(np.uint32(secrets.randbits(32)))[0]}"
     if hosts.is_lead():
-        token.write_bytes(b"")
+        with files.writing("to", folder):
+            token.write_bytes(b"")
     hosts.wait_for_all_hosts("token")
     seen = hosts.from_all_hosts(np.bool_(token.exists())).all()
     if hosts.is_lead():

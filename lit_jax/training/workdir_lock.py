@@ -29,7 +29,8 @@ def exclusive(workdir: Path) -> Iterator[None]:
 
 def _take(path: Path, stack: contextlib.ExitStack) -> bool:
     if not files.is_remote(path):
-        file = stack.enter_context(path.open("a"))
+        with files.writing("to", path.parent):
+            file = stack.enter_context(path.open("a"))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True

@@ -48,7 +48,7 @@ def test_a_run_killed_at_random_and_short_of_disk_ends_as_an_unbroken_one(tmp_pa
         toys.finish(toys.start([str(count), *toy.flags(tmp_path / name, **fields)], module="tests.training.faults"))
         for name, count in (("whole", 0), ("broken", kills))
     ]
-    assert "Resuming from step" in outputs[1] and "could not be written" in outputs[1]
+    assert "Resuming from step" in outputs[1] and "Cannot write" in outputs[1]
     np.testing.assert_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
     np.testing.assert_equal(stored(tmp_path / "broken"), stored(tmp_path / "whole"))
 

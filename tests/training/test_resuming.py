@@ -1,5 +1,6 @@
 """Checkpoints, signals, consent and the lock."""
 
+import contextlib
 import json
 import os
 import signal
@@ -12,8 +13,8 @@ import pytest
 import lit_jax
 from input_pipeline.io import files
 from lit_jax.modes import export
-from lit_jax.training import metrics_writer, monitor, run, workdir_lock
-from lit_jax.training.preemption import Stopped
+from lit_jax.training import best, build, metrics_writer, monitor, run, workdir_lock
+from lit_jax.training.preemption import Preemption, Stopped
 from tests import toys
 
 
@@ -59,12 +60,13 @@ def test_time_alone_brings_checkpoints_and_a_profile_is_captured(toy, tmp_path):
 
 
 def test_the_best_checkpoint_is_kept_through_a_restart_and_can_be_the_model(toy, tmp_path, monkeypatch):
-    from lit_jax.training import loop
+    ratings, known = iter([0, 0.1, 0.7, 0.7, 0.3, 0.5, 0.2]), {}
 
-    def merit(config, scores, ratings=iter([0, 0.1, 0.7, 0.7, 0.3, 0.5, 0.2])):  # noqa: B008
-        return next(ratings) if scores else None
+    def merit(scores, _):
+        loss = scores["validation_loss"]  # which tells the steps apart
+        return known[loss] if loss in known else known.setdefault(loss, next(ratings))
 
-    monkeypatch.setattr(loop, "merit", merit)
+    monkeypatch.setattr(best, "merit", merit)
     config = toy.config(data__eval=toy.table, eval_every=1, checkpoint_every=1, keep_checkpoints=1, final_model="best")
     during_step(monkeypatch, 3, lambda: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(Stopped):
@@ -75,14 +77,26 @@ def test_the_best_checkpoint_is_kept_through_a_restart_and_can_be_the_model(toy,
     np.testing.assert_equal(export.at_step(tmp_path, "best").weights, lit_jax.load(tmp_path).bundle.weights)
 
 
-def test_merit_is_the_mean_recall_unless_a_score_is_named(toy):
-    from lit_jax.training.loop import merit
-
+def test_merit_is_the_mean_recall_unless_a_score_is_named():
     scores = {"text_to_image_r1": 0.2, "image_to_text_r1": 0.4, "validation_loss": 2.0}
-    assert merit(toy.config(), scores) == pytest.approx(0.3)
-    assert merit(toy.config(best_score="validation_loss"), scores) == -2
+    assert best.merit(scores, None) == pytest.approx(0.3)
+    assert best.merit(scores, "validation_loss") == -2
     with pytest.raises(lit_jax.InputError, match="none of this run's scores: text_to_image_r1"):
-        merit(toy.config(best_score="accuracy"), scores)
+        best.merit(scores, "accuracy")
+
+
+@pytest.mark.parametrize(
+    ("handler", "wanted"), [(signal.SIG_DFL, (signal.SIGHUP, True)), (signal.SIG_IGN, (None, False))]
+)
+def test_a_hangup_saves_and_stops_unless_it_is_ignored(handler, wanted):
+    before = signal.signal(signal.SIGHUP, handler)
+    try:
+        with contextlib.closing(Preemption(toys.mesh(1), None)) as preemption:
+            signal.raise_signal(signal.SIGHUP)
+            assert preemption.poll() == wanted
+        assert signal.getsignal(signal.SIGHUP) == handler
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_a_changed_config_goes_on_only_with_consent_and_only_where_the_checkpoint_fits(toy, tmp_path):
@@ -125,12 +139,12 @@ def test_in_a_bucket_a_living_run_holds_its_lease_and_a_dead_ones_lapses(bucket,
 
 
 def test_slow_input_is_measured_and_warned_of(toy, tmp_path, monkeypatch, caplog):
-    def slowed(*arguments, real=run.batches):
+    def slowed(*arguments, real=build.batches):
         for batch in real(*arguments):
             time.sleep(0.1)
             yield batch
 
-    monkeypatch.setattr(run, "batches", slowed)
+    monkeypatch.setattr(build, "batches", slowed)
     monkeypatch.setattr(monitor, "PATIENCE", 0.1)
     train(toy.config(steps=14), tmp_path)
     assert (

@@ -11,7 +11,7 @@ import pytest
 from input_pipeline import sources
 from input_pipeline.errors import InputError
 from input_pipeline.sources import mixture
-from lit_jax.training import data, fitting
+from lit_jax.training import build, data
 from tests import toys
 
 
@@ -41,7 +41,7 @@ def test_a_picture_held_out_of_one_array_is_held_out_of_its_copy(toy, tmp_path):
 
 
 def test_given_embeddings_can_be_planned_and_mix_with_nothing_else(toy, tmp_path):
-    abstract = fitting.AbstractStep(toy.config(data__train=given(tmp_path)), toys.mesh(1))
+    abstract = build.abstract_step(toy.config(data__train=given(tmp_path)), toys.mesh(1))
     assert abstract.arguments[2].student.image.shape == (16, 16) and abstract.traced.out_info[1]["loss"].shape == ()
     with pytest.raises(InputError, match="pictures throughout"):
         mixture.read_all(f"{given(tmp_path)}::{toy.table}", sources.Options())
