@@ -43,7 +43,7 @@ def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
     store, mesh = _open_store(config.data, workdir, output, loaded), sharding.make_mesh()
     if store is not None:
         wanted = [(images, chosen) for images, chosen in tasks.wanted if external.store_of(images) is None]
-        precompute.fill(store, loaded.image, wanted, config.precision, mesh)
+        precompute.fill(store, loaded.image, wanted, config.precision, mesh, config.kernels)
     compute = Compute.choose(config.precision, kernels=config.kernels)
     evaluation = tasks.evaluate(Model(loaded, compute, mesh), store)
     results = {"format_version": FORMAT_VERSION, "lit_jax": __version__, "model": model, "weights": digest}

@@ -62,12 +62,12 @@ class Embedder:
             raise InputError(f"{images.unreadable.source} has {features.shape[1]} columns; the model takes {width}.")
         if not readable.any():
             raise InputError(f"None of the pictures to evaluate in {images.unreadable.source} can be read.")
-        return _finite(features), readable
+        return features, readable
 
     def images(self, images: ImageSet, chosen: Indices) -> tuple[Embeddings, Indices]:
         """The embeddings of the readable images among `chosen`, and those images' numbers."""
         features, readable = self.features(images, chosen)
-        return _finite(self.model.project("image", features)), chosen[readable]
+        return self.model.project("image", features), chosen[readable]
 
     def captions(self, captions: pa.Array) -> Embeddings:
         def encode(batch: Indices) -> Embeddings:
@@ -84,7 +84,7 @@ class Embedder:
 
     def _texts(self, key: Hashable, count: int, unit: str, at_once: int, encode: Callable[..., Any]) -> Embeddings:
         def batches(mine: Indices) -> Iterable[Arrays]:
-            return ([_finite(encode(mine[first : first + at_once]))] for first in range(0, len(mine), at_once))
+            return ([encode(mine[first : first + at_once])] for first in range(0, len(mine), at_once))
 
         empty = [np.zeros((0, self.model.bundle.spec.text_head.outputs), np.float32)]
         key = (key, self.model.compute)
@@ -113,9 +113,3 @@ class Embedder:
             return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
         return hosts.shared(count, work)
-
-
-def _finite(embeddings: Embeddings) -> Embeddings:
-    if not np.isfinite(embeddings).all():
-        raise InputError("The model's embeddings are not finite: its weights are damaged, or its rates too high.")
-    return embeddings

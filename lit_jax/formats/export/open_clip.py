@@ -18,7 +18,7 @@ from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
 from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import Unrepresentable, require, require_traits
 from lit_jax.formats.export.transformers_towers import Config
-from lit_jax.formats.huggingface_names import BLOCK
+from lit_jax.formats.huggingface.names import BLOCK
 from lit_jax.formats.layout import PATCHES, Layout, leading_ones, within
 from lit_jax.models import sizes
 from lit_jax.models.mixer import MixerSpec

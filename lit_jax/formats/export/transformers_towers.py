@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.text.tokenizer import Tokenizer
-from lit_jax.formats import huggingface_names as names
 from lit_jax.formats import layout
 from lit_jax.formats.export import fast_tokenizer
 from lit_jax.formats.export.target import require, require_traits
+from lit_jax.formats.huggingface import names
 from lit_jax.formats.layout import Layout
 from lit_jax.models.text import TextSpec
 from lit_jax.models.transformer import TransformerSpec
