@@ -19,6 +19,7 @@ from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax.formats import Bundle
 from lit_jax.formats.export import fast_tokenizer
 from lit_jax.models import sizes, two_tower
+from lit_jax.models.custom import CustomTextSpec
 from lit_jax.models.layers import Compute
 from lit_jax.models.mixer import MixerSpec
 from lit_jax.models.pooling import ProjectionSpec
@@ -77,6 +78,7 @@ def text_tower(name):
     pooled = {"more_poolings": ("first", "sqrt_mean", "weighted_mean"), "unpooled_prefix": 2, "projections": after}
     spec = {
         "modernbert": TextSpec(modern, pieces.size, 0, "max", **pooled),
+        "custom": CustomTextSpec("mine", pieces.size, 12, {}, 8),
         "mpnet": TextSpec(encoder(activation="gelu", relative_buckets=8, **bert), pieces.size, 16, "mean"),
         "prompted": TextSpec(encoder(activation="gelu", **bert), pieces.size, 16, "first"),
         "bert": TextSpec(encoder(activation="gelu", **bert), pieces.size, 16, "first", segments=2),

@@ -95,7 +95,8 @@ class Evaluation:
 
     def __repr__(self) -> str:
         """A table of the scores. Those of single languages are left to `scores`."""
-        shown = {name: estimate for name, estimate in self.estimates.items() if not name.startswith("language_")}
+        shown = scores.informative(self.estimates, self.tasks)
+        shown = {name: estimate for name, estimate in shown.items() if not name.startswith("language_")}
         width = max((len(scores.label(name)) for name in shown), default=0)
         lines = [f"{'':<{width}}{'score':>9}   95% interval"]
         for name, estimate in shown.items():

@@ -43,7 +43,9 @@ def evaluate(
 
 def open_alone(data: DataConfig, settings: EvalConfig) -> Tasks:
     """Opens the tasks of an evaluation that is not part of a training run."""
-    tasks = open_tasks(data, settings, mixture.read_all(data.eval, sources.Options.of(data)) if data.eval else None)
+    tasks = open_tasks(
+        data, settings, mixture.read_evaluation(data.eval, sources.Options.of(data)) if data.eval else None
+    )
     if not tasks:
         raise InputError(
             "Say what to evaluate on: pairs with --config.data.eval=TABLE, classes with "

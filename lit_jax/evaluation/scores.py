@@ -1,6 +1,8 @@
 """How to read and show a score. Its name is `measure`, or `part/measure` for a named task or a language."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 _WORDS = (("zero_shot", "zero-shot"), ("_top", " top-"), ("auroc", "AUROC"), ("_", " "))
 _DETAILS = ("_mean_rank", "_median_rank", "_mean_per_class")
@@ -20,6 +22,13 @@ def is_headline(name: str) -> bool:
     if name.startswith("language_"):
         return False
     return not name.endswith((*_DETAILS, "_r5", "_r10", "_top5") if "/" in name else _DETAILS)
+
+
+def informative(scores: Mapping[str, Any], tasks: Mapping[str, Any]) -> dict[str, Any]:
+    """The scores to show: all but top-5 among five classes or fewer. `tasks` is as in results.json."""
+    few = [task for task, record in tasks.items() if record.get("classes", 6) <= 5]
+    perfect = {"zero_shot_top5" if task == "zero_shot" else f"{task}/zero_shot_top5" for task in few}
+    return {name: value for name, value in scores.items() if name not in perfect}
 
 
 def label(name: str) -> str:

@@ -1,5 +1,6 @@
 """--mode=eval: scores any model, and writes results.json and report.html."""
 
+import dataclasses
 import itertools
 import logging
 from pathlib import Path
@@ -12,18 +13,22 @@ from input_pipeline.io import files
 from lit_jax import __version__, formats, sharding
 from lit_jax.config import Config, DataConfig
 from lit_jax.evaluation.run import open_alone
+from lit_jax.evaluation.tasks import Tasks
 from lit_jax.formats import Bundle, bundle
 from lit_jax.inference import Model
 from lit_jax.models.layers import Compute
 from lit_jax.reports import report
 from lit_jax.runtime import hosts
 from lit_jax.training import precompute
+from lit_jax.training import workdir as workdirs
 from lit_jax.training.data import open_data
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 OUTPUTS = ("results.json", "report.html")
+
+_TABLE = ("train", "format", "split", "image_folder", "image_column", "caption_column", "group_column", "yfcc")
 
 
 def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
@@ -32,7 +37,7 @@ def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
         raise InputError(f"The workdir {workdir} is a file.")
     output = workdir / "eval" if (workdir / "config.json").exists() else workdir  # a training run keeps its own
     earlier = _earlier_results(output)
-    tasks = open_data(config).tasks if config.data.eval_share else open_alone(config.data, config.eval)
+    tasks = _open_held_out(config, model, workdir) if config.data.eval_share else open_alone(config.data, config.eval)
     loaded = formats.load_model(model)
     digest = bundle.digest(loaded.weights)
     if earlier and earlier["weights"] != digest:
@@ -56,6 +61,21 @@ def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
         print(f"\n{evaluation}\n\nWrote {output / 'results.json'} and {output / 'report.html'}.")
     hosts.wait_for_all_hosts("evaluated")
     return results
+
+
+def _open_held_out(config: Config, model: str, workdir: Path) -> Tasks:
+    """Tasks with data.eval_share. Of a run that made `model`, or else lies in `workdir`, it takes that run's split."""
+    homes = (files.path(model), files.path(model).parent, workdir)
+    home = next((home for home in homes if (home / "config.json").exists() and (home / "checkpoints").exists()), None)
+    if home is None:
+        return open_data(config).tasks
+    trained, data = workdirs.read(home)[0], config.data
+    if data.train in (None, trained.data.train):
+        data = dataclasses.replace(data, **{x: getattr(data, x) or getattr(trained.data, x) for x in _TABLE})
+    for field in ("eval_share", "group_column"):
+        if getattr(data, field) != (own := getattr(trained.data, field)):
+            log.warning("The run in %s had data.%s=%s, so it may have trained on these pairs.", home, field, own)
+    return open_data(dataclasses.replace(config, seed=trained.seed, data=data), home).tasks
 
 
 def _earlier_results(output: Path) -> dict[str, Any] | None:

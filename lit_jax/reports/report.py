@@ -24,15 +24,17 @@ def write(
     settings, defaults = configs.flatten(settings), configs.flatten(Config())
     tasks = tables.by_task(results)
     languages = {task.removeprefix("language_"): tasks.pop(task) for task in [*tasks] if task.startswith("language_")}
+    names = [score.name for task in tasks.values() for score in task.values()]
     render.write(
         workdir / "report.html",
         "report.html",
         name=results.get("model", workdir),
+        warnings=results.get("warnings", ()),
         facts=_facts(results, settings),
         settings={name: value for name, value in settings.items() if value != defaults.get(name)},
         tasks=[(task, tables.data_of(results, task), list(scores.values())) for task, scores in tasks.items()],
         languages=languages,
-        curves=curves.training(metrics) + curves.held_out(metrics, list(results["scores"])),
+        curves=curves.training(metrics) + curves.held_out(metrics, names),
         similarities=[_histograms(task, counts) for task, counts in evaluation.similarities.items()],
         confusions={task: found for task, found in evaluation.confusions.items() if found.pairs},
         galleries=evaluation.galleries,

@@ -32,7 +32,7 @@ def by_task(results: Results) -> dict[str, dict[str, Score]]:
     """Task -> label -> score."""
     tasks: dict[str, dict[str, Score]] = {}
     intervals, before = results.get("intervals", {}), results.get("scores_before", {})
-    for name, value in results["scores"].items():
+    for name, value in scores.informative(results["scores"], results.get("tasks", {})).items():
         score = Score(name, value, intervals.get(name), before.get(name))
         tasks.setdefault(task_of(name), {})[score.label] = score
     return tasks

@@ -1,3 +1,6 @@
+import contextlib
+import random
+
 import pytest
 
 from input_pipeline.errors import InputError
@@ -41,6 +44,10 @@ def test_class_names_as_people_save_them(tmp_path, name, text):
         ("n.csv", "cat,a\ncat,z\nsea lion,b\ntrain,c", "both 'a' and 'z'"),
         ("n.json", "[1, 2, 3]", "must hold texts"),
         ("n.json", "[", "is not JSON"),
+        ("n.json", '{"cat": 0, "sea lion": 1, "train": 2}', "must hold texts"),
+        ("n.json", '["a", null, ["c"]]', "must hold texts"),
+        pytest.param("n.json", "[" * 100_000, "is not JSON", id="deep"),
+        pytest.param("n.json", "9" * 5000, "is not JSON", id="long number"),
     ],
 )
 def test_names_that_could_be_misread_are_refused(tmp_path, name, text, message):
@@ -56,3 +63,16 @@ def test_templates_take_either_placeholder(tmp_path):
             prompts.read_templates(write(tmp_path, "t.txt", text))
     with pytest.raises(InputError, match="cannot be read"):
         prompts.read_templates(tmp_path / "missing.txt")
+
+
+@pytest.mark.parametrize("suffix", ["txt", "csv", "json"])
+def test_any_file_gives_usable_prompts_or_an_input_error(tmp_path, suffix):
+    rng = random.Random(0)
+    parts = [*'[]{}",:;\t\n\n\r\0 7', '"a"', "{}", "{c}", "null", "\\ud800", "猫", *CLASSES]
+    for _ in range(300):
+        path = write(tmp_path, f"odd.{suffix}", "".join(rng.choices(parts, k=rng.randrange(12))))
+        with contextlib.suppress(InputError):
+            names = prompts.read_class_names(path, CLASSES)
+            assert len(names) == 3 and all(name.strip() for name in names)
+        with contextlib.suppress(InputError):
+            assert all("{}" in template for template in prompts.read_templates(path))

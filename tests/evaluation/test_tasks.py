@@ -68,6 +68,29 @@ def test_the_reports_data_agrees_with_the_embeddings(toy, model):
     assert found.tasks["zero_shot"]["templates"] == ["a {}"] and "zero-shot top-1" in repr(found)
 
 
+@pytest.mark.parametrize(
+    ("names", "template", "warning"),
+    [
+        ("blue green grey red", "a {}", None),
+        ("blue green red Red", "a {}", "repeats names, which prompts cannot tell apart: red."),
+        ("blue green 猫 狗", "a {}", "reads the classes '猫' and '狗' as the same tokens"),
+        ("blue green grey red", "very " * 12 + "{}", "too long for text.max_tokens"),
+    ],
+)
+def test_classes_that_cannot_be_told_apart_get_one_warning(toy, model, tmp_path, caplog, names, template, warning):
+    (tmp_path / "names.txt").write_text(names.replace(" ", "\n"), encoding="utf-8")
+    found = evaluate(model, classes=toy.folder / "classes", class_names=tmp_path / "names.txt", templates=template)
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+    assert found.scores["zero_shot_top5"] == 1 and "top-5" not in repr(found)
+
+
+def test_numbered_folders_get_a_warning(toy, tmp_path, caplog):
+    for number, colour in enumerate(toys.COLOURS):
+        shutil.copytree(toy.folder / "classes" / colour, tmp_path / str(number))
+    assert open_tasks(toy, data__zero_shot=tmp_path).tasks["data.zero_shot"].test.names == list("0123")
+    assert caplog.text.count("--config.eval.class_names") == 1
+
+
 def test_each_language_is_a_test_set_of_its_own(toy, model, tmp_path):
     rows = [(toy.folder / name, caption) for name, caption in toy.rows]
     parts = {"en": rows[::2], "de": rows[1:21:2]}
@@ -145,6 +168,10 @@ def test_own_names_templates_and_probes(toy, model, tmp_path):
         ({"class_names": "names.txt"}, "goes with test pictures"),
         ({"tasks": "cifar-1"}, r"Did you mean cifar10\?"),
         ({"tasks": "pets=nowhere"}, "is not a folder"),
+        ({"classes": [0, 1]}, "data.zero_shot"),
+        ({"classes": ".", "templates": [1, 2]}, "data.templates"),
+        ({"classes": ".", "templates": []}, "data.templates"),
+        ({"tasks": [10]}, "eval.tasks"),
         ({"tasks": "retrieval=."}, "cannot be called"),
     ],
 )

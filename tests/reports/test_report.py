@@ -9,6 +9,7 @@ import pytest
 import lit_jax
 from input_pipeline import sources
 from input_pipeline.dataset import ImageFiles
+from lit_jax.config import flatten
 from lit_jax.evaluation.results import Confusion, Confusions, Evaluation, Gallery, Hit, LeastAligned, Pair, Query
 from lit_jax.evaluation.tasks import open_tasks
 from lit_jax.reports import charts, report
@@ -20,12 +21,12 @@ def test_an_evaluation_fills_every_section(toy, tmp_path):
     config = toy.config(data__zero_shot=toy.folder / "classes")
     pairs = sources.read_pairs(str(toy.table), sources.Options())
     evaluation = open_tasks(config.data, config.eval, pairs).evaluate(lit_jax.load(toy.model), None)
-    journal = [
+    lines = [
         {"step": 0, **evaluation.scores},
         {"step": 1, "loss": None},
         {"step": 2, "loss": 2.5, **evaluation.scores},
     ]
-    report.write(tmp_path, evaluation.record(), evaluation, config, journal)
+    report.write(tmp_path, evaluation.record(), evaluation, flatten(config), lines)
 
     page = markup.Page(tmp_path / "report.html")
     value, low, high = (f"{100 * share:.1f}" for share in evaluation.estimates["text_to_image_r5"])
@@ -41,11 +42,15 @@ def test_an_evaluation_fills_every_section(toy, tmp_path):
         least.caption,
     ]
     assert page.is_inert() and len(page.all("img")) > 132 and "nan" not in page.texts
+    assert "top-1" in page.text and "top-5" not in page.text  # of four classes
 
 
-def test_a_run_with_nothing_held_out_says_so(tmp_path):
-    report.write(tmp_path, {"scores": {}}, Evaluation(), metrics=[{"step": 1, "loss": 0.0}])
-    assert "Nothing was held out" in markup.Page(tmp_path / "report.html").text
+def test_a_runs_warnings_come_first_and_a_lack_of_scores_is_explained(tmp_path):
+    report.write(
+        tmp_path, {"scores": {}, "warnings": ["It ended <worse>."]}, Evaluation(), metrics=[{"step": 1, "loss": 0.0}]
+    )
+    text = markup.Page(tmp_path / "report.html").text
+    assert text.index("It ended <worse>.") < text.index("Nothing was held out")
 
 
 @pytest.fixture
@@ -60,8 +65,8 @@ def hostile_page(toy, tmp_path):
     )
     scores = {f"{HOSTILE}/zero_shot_top1": 0.5, f"language_{HOSTILE}/text_to_image_r1": 0.5}
     results = {"model": HOSTILE, "scores": scores, "tasks": {HOSTILE: {"source": HOSTILE}}}
-    journal = [{"step": step, **scores} for step in (0, 1)]
-    report.write(tmp_path, results, evaluation, toy.config(data__train=HOSTILE), journal)
+    lines = [{"step": step, **scores} for step in (0, 1)]
+    report.write(tmp_path, results, evaluation, flatten(toy.config(data__train=HOSTILE)), lines)
     return tmp_path / "report.html"
 
 

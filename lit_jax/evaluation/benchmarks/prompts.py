@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,14 @@ _LIMIT = 16 << 20
 def plain(name: str) -> str:
     """A class name without case, underscores or extra spaces, for comparing spellings."""
     return " ".join(name.replace("_", " ").casefold().split())
+
+
+def alike(names: list[str], keys: Iterable[Hashable]) -> list[list[str]]:
+    """The groups of two or more names that share a key."""
+    groups: dict[Hashable, list[str]] = {}
+    for name, key in zip(names, keys, strict=True):
+        groups.setdefault(key, []).append(name)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def read_lines(path: Path) -> list[str]:
@@ -96,14 +105,14 @@ def _json(path: Path) -> Any:
     """A JSON file's content. CLIP_benchmark's files put it under a data set's name, which is dropped."""
     try:
         found = json.loads(_text(path))
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}.") from None
     return next(iter(found.values())) if isinstance(found, dict) and len(found) == 1 else found
 
 
 def _strings(found: Any, path: Path) -> list[str]:
     if not (isinstance(found, list) and all(isinstance(text, str) and text.strip() for text in found)):
-        raise InputError(f"{path} must hold texts, none of them empty, and for one data set only.")
+        raise InputError(f"{path} must hold texts in quotes, none of them empty, and for one data set only.")
     return [text.strip() for text in found]
 
 

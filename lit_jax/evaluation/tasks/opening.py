@@ -51,6 +51,8 @@ def own_classes(data: DataConfig, settings: EvalConfig) -> dict[str, Task]:
     if settings.class_names:
         names = prompts.read_class_names(files.path(settings.class_names), test.names)
         task = dataclasses.replace(task, test=test.renamed(names), names_from=settings.class_names)
+        if repeated := ", ".join(group[0] for group in prompts.alike(names, map(prompts.plain, names))[:10]):
+            log.warning("%s repeats names, which prompts cannot tell apart: %s.", settings.class_names, repeated)
     _warn_of_codes(task.test)
     tasks: dict[str, Task] = {"data.zero_shot": task}
     if settings.probe_train:
@@ -80,7 +82,8 @@ def named_tasks(settings: EvalConfig, max_unreadable: float) -> dict[str, Task]:
 def _open_named(name: str, root: Path, published: Published, settings: EvalConfig, limit: float) -> dict[str, Task]:
     benchmark, field, packed = BENCHMARKS.get(name, _UNKNOWN), f"the task {name}", layouts.is_webdataset(root)
     if packed and clip_benchmark.kind(root) == "retrieval":
-        return {field: Retrieval(sources.read_pairs(str(root), sources.Options(max_unreadable=limit)), "test", name)}
+        pairs = sources.read_pairs(str(root), sources.Options(max_unreadable=limit, split="test"))
+        return {field: Retrieval(pairs, "test", name)}
 
     probed, templates = bool(settings.few_shot or settings.linear_probe), _users_templates(settings)
     test, train = layouts.read(name, benchmark, root, probed, limit)
@@ -122,3 +125,6 @@ def _warn_of_codes(test: Labelled) -> None:
             "name them with --config.eval.class_names.",
             test.source,
         )
+    elif all(name.isdecimal() for name in test.names):
+        advice = "Unless its pictures show those numbers, name the classes with --config.eval.class_names"
+        log.warning("The classes of %s are called by numbers. %s.", test.source, advice)

@@ -7,6 +7,7 @@ someone teaches the formats about it and lists it here.
 
 import dataclasses
 from collections.abc import Collection
+from dataclasses import MISSING
 from typing import Any
 
 from input_pipeline.images import Preprocessing
@@ -63,7 +64,8 @@ def require_known(settings: Any, name: str = "") -> None:
     require(type(settings) in KNOWN, f"its {name} is of the kind {kind}")
     for field in dataclasses.fields(settings):
         value, path = getattr(settings, field.name), f"{name}.{field.name}".lstrip(".")
-        known = KNOWN[type(settings)].get(field.name, [field.default])
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        known = KNOWN[type(settings)].get(field.name, [default])
         require(known is None or value in known, f"it has {path}={value}")
         if dataclasses.is_dataclass(value):
             require_known(value, path)

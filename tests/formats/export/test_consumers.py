@@ -8,13 +8,17 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import lit_jax
 from lit_jax import config
 from lit_jax.formats import model_folder
 from lit_jax.formats.export import export
+from lit_jax.models import registry
+from lit_jax.models.custom import CustomImageSpec
 from lit_jax.training import initial_model
 from tests import exported
 
@@ -80,6 +84,57 @@ def test_onnx_is_valid_and_keeps_its_weights_outside(tiny, tmp_path):
         graph = onnx.load(tmp_path / f"out/{side}.onnx", load_external_data=False).graph
         outside |= {tensor.name for tensor in graph.initializer if tensor.external_data}
     assert outside == set(model.weights) - {"log_scale"}
+
+
+class ConvNet(nnx.Module):
+    def __init__(self, spec, rngs):
+        self.stem, self.norm = nnx.Conv(3, 8, (4, 4), strides=2, rngs=rngs), nnx.LayerNorm(8, rngs=rngs)
+        self.conv = nnx.Conv(8, 8, (3, 3), kernel_dilation=2, feature_group_count=4, rngs=rngs)
+        self.last = getattr(jnp, spec.options["last"])
+
+    def __call__(self, pixels, compute):
+        return self.last(self.conv(nnx.gelu(self.norm(self.stem(pixels / 127.5 - 1)))).mean(axis=(1, 2)))
+
+
+class BagOfWords(nnx.Module):
+    def __init__(self, spec, rngs):
+        self.spec, self.embed = spec, nnx.Embed(spec.vocab_size, 8, rngs=rngs)
+
+    def __call__(self, text, compute, dropout):
+        ids, mask = self.spec.unpack(text)
+        return self.embed(ids).mean(axis=1, where=mask[..., None])
+
+
+class Rectified(nnx.Module):
+    def __init__(self, spec, rngs):
+        self.out = nnx.Linear(spec.inputs, spec.outputs, rngs=rngs)
+
+    def __call__(self, features):
+        return self.out(nnx.relu(features))
+
+
+@pytest.fixture
+def users_model(monkeypatch):
+    monkeypatch.setitem(registry.IMAGE_TOWERS, "mine", ConvNet)
+    monkeypatch.setitem(registry.TEXT_TOWERS, "mine", BagOfWords)
+    monkeypatch.setitem(registry.HEADS, "mine", Rectified)
+    return lambda last: exported.model(CustomImageSpec("mine", 16, {"last": last}, 8), "custom", text_head="mine")
+
+
+@pytest.mark.parametrize("format", ["onnx", "stablehlo", pytest.param("savedmodel", marks=slow)])
+def test_a_graph_holds_the_users_own_modules(format, users_model, paths, tmp_path):
+    export(model := users_model("tanh"), format, tmp_path / "out")
+    expected = exported.embed(model, paths, exported.TEXTS)
+    assert exported.largest_difference(exported.consumer(format, tmp_path / "out"), paths, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("format", "reason"), [("onnx", "sort"), *((x, "kind custom") for x in ("open_clip", "transformers", "npz"))]
+)
+def test_what_a_format_lacks_of_the_users_modules_is_named(format, reason, users_model, tmp_path):
+    with pytest.raises(lit_jax.InputError, match=f"{reason}. These formats can: savedmodel, stablehlo"):
+        export(users_model("sort"), format, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
 
 
 def test_without_an_image_tower_the_graph_takes_features(tmp_path):
