@@ -91,6 +91,17 @@ def test_numbered_folders_get_a_warning(toy, tmp_path, caplog):
     assert caplog.text.count("--config.eval.class_names") == 1
 
 
+def test_a_folders_number_is_part_of_its_key_and_not_of_its_prompt(toy, model, tmp_path):
+    for number, colour in enumerate(toys.COLOURS):
+        shutil.copytree(toy.folder / "classes" / colour, tmp_path / f"set/val/00{number}.{colour}")
+    shutil.copytree(tmp_path / "set/val", tmp_path / "set/train")
+    record = evaluate(model, classes=tmp_path / "set").tasks["zero_shot"]
+    assert (record["class_names"], record["split"]) == (toys.COLOURS, "val")
+    (tmp_path / "names.csv").write_text("003.grey,cup\n002.blue,hat\n001.green,dog\n000.red,cat")
+    found = evaluate(model, classes=tmp_path / "set", class_names=tmp_path / "names.csv")
+    assert found.tasks["zero_shot"]["class_names"] == ["cat", "dog", "hat", "cup"]
+
+
 def test_each_language_is_a_test_set_of_its_own(toy, model, tmp_path):
     rows = [(toy.folder / name, caption) for name, caption in toy.rows]
     parts = {"en": rows[::2], "de": rows[1:21:2]}

@@ -19,15 +19,18 @@ class Labelled:
     images: ImageSet
     image: Int[np.ndarray, " answers"]
     label: Int[np.ndarray, " answers"]
-    names: list[str]
+    names: list[str]  # what the data calls each class, by which other files and splits are matched
     split: str
+    words: list[str] | None = None  # for prompts, where they differ: `Albatross` for the folder `001.Albatross`
 
     @classmethod
     def of(cls, classes: Classes, split: str) -> "Labelled":
         image, label = np.arange(len(classes.label)), classes.label
         if (sets := classes.label_sets) is not None:
             image, label = sets.value_parent_indices().to_numpy(), sets.flatten().to_numpy()
-        return cls(classes.images, image, label, list(classes.names), split).where(label >= 0)
+        names, words = list(classes.keys or classes.names), list(classes.names)
+        labelled = cls(classes.images, image, label, names, classes.split or split, words if words != names else None)
+        return labelled.where(label >= 0)
 
     @property
     def source(self) -> str:
@@ -45,7 +48,7 @@ class Labelled:
     def renamed(self, names: list[str], place: Int[np.ndarray, " classes"] | None = None) -> "Labelled":
         """Class `i` becomes `names[place[i]]`. A class whose place is -1 is dropped, with its images."""
         label = self.label if place is None else place[self.label]
-        return dataclasses.replace(self, names=names, label=label).where(label >= 0)
+        return dataclasses.replace(self, names=names, label=label, words=None).where(label >= 0)
 
     def digest(self) -> str:
         return hashlib.sha256(repr((self.names, self.label.tolist())).encode()).hexdigest()

@@ -76,7 +76,7 @@ class Published:
             if numbered := [name for name in test.names if name.isdecimal()]:
                 raise InputError(f"{test.source} has a class called {numbered[0]}, and {task} needs their real names.")
             words = [re.sub(r"^/\w/|[_/]", " ", name).strip() for name in test.names]  # /a/apse/indoor
-            return test if task == "objectnet" else test.renamed(words)  # whose names are words, some with a slash
+            return test if test.words or task == "objectnet" else test.renamed(words)  # ObjectNet's slashes stay
         if benchmark.names == IMAGENET:
             keys = self._wordnet_ids(None)
             members = np.searchsorted(keys, self._wordnet_ids(benchmark.subset)).tolist()

@@ -114,7 +114,8 @@ def _with_own_prompts(name: str, test: Labelled, root: Path, templates: Template
     """A task with the data set's own class names and, unless the user gave `templates`, its templates or ours."""
     if not templates and (root / _OWN_TEMPLATES).exists():
         templates = prompts.read_templates(root / _OWN_TEMPLATES), "the data set"
-    test = test if layouts.is_webdataset(root) else test.renamed([name.replace("_", " ") for name in test.names])
+    if not (test.words or layouts.is_webdataset(root)):
+        test = test.renamed([name.replace("_", " ") for name in test.names])
     return ZeroShot(test, *(templates or (TEMPLATES, "lit_jax")), "the data set", name)
 
 

@@ -31,6 +31,10 @@ class ZeroShot:
     name: str = ""
 
     @property
+    def class_names(self) -> list[str]:
+        return self.test.words or self.test.names
+
+    @property
     def wanted(self) -> list[tuple[ImageSet, Indices]]:
         return [self.test.wanted]
 
@@ -40,12 +44,14 @@ class ZeroShot:
     def evaluate(self, embedder: Embedder, full: bool) -> Evaluation:
         images, shown = embedder.images(*self.test.wanted)
         test = self.test.where(np.isin(self.test.image, shown))
-        image, classes = np.searchsorted(shown, test.image), embedder.classes(test.names, self.templates)
-        estimates, ranking = metrics.zero_shot(images, image, test.label, classes, test.names, embedder.model.mesh)
+        image, classes = np.searchsorted(shown, test.image), embedder.classes(self.class_names, self.templates)
+        estimates, ranking = metrics.zero_shot(
+            images, image, test.label, classes, self.class_names, embedder.model.mesh
+        )
 
         task = self.name or "zero_shot"
         used: dict[str, Any] = {"templates_from": self.templates_from, "templates": list(self.templates)}
-        used |= {"class_names_from": self.names_from, "class_names": test.names}
+        used |= {"class_names_from": self.names_from, "class_names": self.class_names}
         record = {"kind": "zero_shot"} | test.record(len(shown), len(self.test.wanted[1])) | used
         found = Evaluation(under(self.name, estimates), {task: record})
         if full:
@@ -59,7 +65,7 @@ class ZeroShot:
 
     def _warn_of_same_tokens(self, tokenizer: Tokenizer) -> None:
         """Such classes tie, and so are never right. Names that are spelled alike had their warning when read."""
-        names = list({prompts.plain(name): name for name in self.test.names}.values())
+        names = list({prompts.plain(name): name for name in self.class_names}.values())
         template = min(self.templates, key=lambda template: template.index("{}"))
         ids = tokenizer([template.replace("{}", name) for name in names]).ids
         if same := prompts.alike(names, map(bytes, ids)):
