@@ -181,7 +181,7 @@ class Config:
     profile_step: PositiveInt | None = None  # traces five steps from this one, into WORKDIR/profile
     log_every: PositiveInt = 10
     eval_every: PositiveInt | None = None  # besides the start and the end
-    checkpoint_every: PositiveInt | None = 500  # in steps, besides those by the clock
+    checkpoint_every: PositiveInt | None = None  # in steps, besides those by the clock
     checkpoint_minutes: Positive | None = 15.0  # the longest between two checkpoints
     keep_checkpoints: PositiveInt = 2  # besides the best
     best_score: str | None = None  # None: the mean of both R@1, or else the first score

@@ -150,7 +150,6 @@ def make_trainer(
         text_dropout=0.0 if config.locking[1] == "L" else config.text.dropout,
         seed=config.seed,
         steps=steps,
-        config=config,
     )
 
 

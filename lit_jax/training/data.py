@@ -20,6 +20,7 @@ from input_pipeline.sources import memory, mixture
 from input_pipeline.text import yfcc
 from lit_jax.config import Config, DataConfig
 from lit_jax.evaluation.tasks import Tasks, open_tasks
+from lit_jax.training import held_out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Data:
     train: Pairs
     tasks: Tasks
     shuffled: Bool[np.ndarray, " pairs"] | None  # the pairs that data.shuffled_captions made wrong
+    split: held_out.Split | None = None  # what data.eval_share drew
 
     def images(self) -> list[tuple[ImageSet, Int[np.ndarray, " used"]]]:
         """Every source's images, the training pairs' first, and which of them the run uses."""
@@ -55,7 +57,7 @@ def open_data(config: Config, workdir: Path | None = None, in_memory: Mapping[st
         train = memory.read(in_memory["train"], for_training, "the training pairs")
     else:
         train = mixture.read_all(data.train, for_training)
-    tested = shuffled = None
+    tested = shuffled = split = None
     if "eval" in in_memory:
         tested = memory.read(in_memory["eval"], dataclasses.replace(options, split=None, evaluation=True), "eval")
     elif data.eval:
@@ -63,7 +65,8 @@ def open_data(config: Config, workdir: Path | None = None, in_memory: Mapping[st
     if data.yfcc:
         train = yfcc.prepare(train, config.seed)
     if data.eval_share:
-        train, tested = train.hold_out(data.eval_share, config.seed)
+        split = held_out.split(train, data.eval_share, config.seed, workdir)
+        train, tested = split.train, split.held_out
     if data.share < 1:
         train = train.share(data.share, config.seed)
     if data.exclude:  # after the draws, which would otherwise differ from those that --mode=dedup checked
@@ -71,7 +74,7 @@ def open_data(config: Config, workdir: Path | None = None, in_memory: Mapping[st
     if data.shuffled_captions:
         train, shuffled = train.with_noise(data.shuffled_captions, config.seed)
     train.images.identities  # noqa: B018  (finds missing files now)
-    return Data(train, open_tasks(config.data, config.eval, tested), shuffled)
+    return Data(train, open_tasks(config.data, config.eval, tested), shuffled, split)
 
 
 def _check_external(config: Config) -> None:

@@ -4,7 +4,6 @@ Locked weights get no gradient, no decay and no optimizer state.
 """
 
 import re
-from typing import Any
 
 from input_pipeline.errors import InputError
 from lit_jax.models import two_tower
@@ -39,7 +38,3 @@ def _blocks(spec: ImageSpec) -> list[str]:
     """The prefix of each block's weight names, in order of depth. A ResNet's units count as blocks."""
     stems = {match[0] for name in two_tower.part_shapes("image", spec) if (match := _BLOCK.match(name))}
     return sorted(stems, key=lambda stem: [int(number) for number in re.findall(r"\d+", stem)])
-
-
-def split(config: Any, spec: TwoTowerSpec, weights: Weights) -> tuple[Weights, Weights]:
-    return lock(spec, weights, config.locking, config.image.trained_blocks)

@@ -58,7 +58,6 @@ class Trainer:
     text_dropout: float
     seed: int
     steps: int
-    config: Any = None
 
     def fresh_state(self, seed: UInt32[Array, ""], trained: Weights) -> State:
         return State(jnp.int32(0), seed, trained, self.optimizer.init(trained), jnp.int32(0), jnp.int32(0))
