@@ -1,6 +1,12 @@
 import json
+import os
 import shlex
+import subprocess
 import tarfile
+import tomllib
+import venv
+import zipfile
+from importlib import metadata
 
 import pytest
 
@@ -30,6 +36,77 @@ def execute(name, folder, monkeypatch, **parameters):
 def test_no_output_is_committed(name):
     cells = json.loads((NOTEBOOKS / name).read_text())["cells"]
     assert cells and not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+
+
+def install_cell(name):
+    cells = json.loads((NOTEBOOKS / name).read_text())["cells"]
+    (cell,) = [cell for cell in cells if "install" in cell["metadata"].get("tags", ())]
+    return "".join(cell["source"])
+
+
+def test_both_notebooks_install_alike():
+    assert install_cell("train.ipynb") == install_cell("evaluate.ipynb")
+
+
+def write_wheel(folder, name, version, *headers):
+    name = name.replace("-", "_")
+    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", *headers]
+    files = {"METADATA": "\n".join(lines), "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true", "top_level.txt": name}
+    files = {f"{name}-{version}.dist-info/{file}": text for file, text in (files | {"RECORD": ""}).items()}
+    files[f"{name}.py"] = ""
+    files[f"{name}-{version}.dist-info/RECORD"] = "".join(f"{file},,\n" for file in files)
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        for file, text in files.items():
+            wheel.writestr(file, text)
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    """Empty stand-ins that depend on each other as the real ones do, and a pip to install them with."""
+    folder = tmp_path_factory.mktemp("wheels")
+    plugins = {"cuda12": "jax-cuda12-plugin", "cuda13": "jax-cuda13-plugin", "tpu": "libtpu"}
+    for version in ("0.7.2", "0.10.1", "0.10.2", "0.12.1"):
+        extras = [f"Provides-Extra: {extra}" for extra in plugins]
+        extras += [f"Requires-Dist: {name}=={version}; extra == '{extra}'" for extra, name in plugins.items()]
+        write_wheel(folder, "jax", version, *extras)
+        for name in plugins.values():
+            write_wheel(folder, name, version)
+    needs = tomllib.loads((toys.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    write_wheel(folder, "lit_jax", "1", *(f"Requires-Dist: {need}" for need in needs if need.startswith("jax>")))
+    write_wheel(folder, "matplotlib", "1")
+    venv.create(folder / "pip", with_pip=True)
+    return folder
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("plugin", "before", "after", "loaded"),
+    [
+        ("jax_cuda12_plugin", "0.7.2", "0.12.1", False),
+        ("jax_cuda12_plugin", "0.10.1", "0.10.1", True),
+        ("jax_cuda13_plugin", "0.10.2", "0.12.1", False),
+        ("libtpu", "0.7.2", "0.12.1", True),
+    ],
+)
+def test_installing_keeps_jax_and_its_plugin_or_replaces_both(wheels, tmp_path, plugin, before, after, loaded):
+    venv.create(tmp_path)
+    (site,), (pip,) = (folder.glob("lib/*/site-packages") for folder in (tmp_path, wheels / "pip"))
+    for name in ("jax", plugin):
+        zipfile.ZipFile(wheels / f"{name}-{before}-py3-none-any.whl").extractall(site)
+    cell = f"REPOSITORY = {str(wheels / 'lit_jax-1-py3-none-any.whl')!r}\n" + install_cell("train.ipynb")
+    offline = {
+        "PYTHONPATH": str(pip),
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": str(wheels),
+        "PIP_CONFIG_FILE": os.devnull,
+    }
+    command = [tmp_path / "bin/python", "-c", "import jax\n" * loaded + cell]
+    done = subprocess.run(command, env=offline, cwd=tmp_path, capture_output=True, text=True)
+
+    found = {each.name: each.version for each in metadata.distributions(path=[str(site)])}
+    assert found == {"jax": after, plugin: after, "lit_jax": "1", "matplotlib": "1"}, done.stderr
+    stale = loaded and before != after
+    assert (done.returncode, "holds the old jax. Choose Runtime > Restart" in done.stderr) == (stale, stale)
 
 
 @pytest.mark.heavy
