@@ -1,1 +1,1 @@
-"""lit_jax's speed beside PyTorch's, on one device. See `python -m benchmarks.run --help`."""
+"""Is lit_jax right and fast on this device? See `python -m benchmarks.check --help`."""

@@ -1,70 +1,148 @@
-"""The product as a user starts it: its whole loop, and how long it takes to get going."""
+"""The product as a user starts it: the main job, a kill and a resume, and the speed of its whole loop."""
 
-import dataclasses
-import os
+import contextlib
+import json
+import math
+import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
-from benchmarks import captions
-from benchmarks.timing import Measurement
-from benchmarks.works import Job
+from benchmarks import pairs
+from benchmarks.worker import Figures, Job, wait_for_turn
+from lit_jax.config import Config, build, flatten, recipe
+from lit_jax.main import main
+from lit_jax.training import metrics_writer
 
-MAIN = [sys.executable, "-m", "lit_jax.main"]
-
-
-def startup() -> Iterator[str]:
-    def seconds(command: list[str]) -> float:
-        start = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True)
-        return time.perf_counter() - start
-
-    imported, helped = (min(map(seconds, [c] * 3)) for c in ([sys.executable, "-c", "import lit_jax"], [*MAIN, "-h"]))
-    yield f"`import lit_jax` takes {imported:.2f} s, and `--help` {helped:.2f} s."
-
-
-def measure_loop(job: Job) -> list[Measurement]:
-    """The first run fills the store and the compile cache. The second is measured, by its own metrics.jsonl."""
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-    os.environ["JAX_PLATFORMS"] = "cpu"  # this process only writes files, and leaves the accelerator to the runs
-    from lit_jax.training import metrics_writer, monitor
-
-    with tempfile.TemporaryDirectory() as name:
-        folder, steps = Path(name), 4 * job.calls + monitor.WINDOW
-        flags = [*_prepare(job, folder), f"--config.steps={steps}"]
-        environment["JAX_COMPILATION_CACHE_DIR"] = str(folder / "compiled")
-        for workdir in (folder / "cold", folder / "warm"):
-            start = time.perf_counter()
-            with subprocess.Popen([*MAIN, *flags, f"--workdir={workdir}"], env=environment, stdout=sys.stderr) as run:
-                while run.poll() is None and not metrics_writer.read(workdir):
-                    time.sleep(0.05)
-                first_step = time.perf_counter() - start
-            if run.returncode:
-                raise RuntimeError("The run failed.")
-        rates = [line["pairs_per_second"] for line in metrics_writer.read(workdir)][monitor.WINDOW : -monitor.LAG]
-    return [Measurement(job.work.batch / statistics.harmonic_mean(rates), first_step=first_step)]
+REPLAYED = 3  # steps that both runs take. The last one's loss depends on the optimizer's restored state.
+SMALL_TOWERS = {
+    "locking": "uu",
+    "image.variant": "Ti/8",
+    "image.size": 32,
+    "image.depth": 1,
+    "image.pooling": "mean",
+    "text.family": "bert",
+    "text.variant": "Ti",
+    "text.depth": 1,
+    "text.pooling": "mean",
+    "text.max_tokens": 24,
+    "text.tokenizer": "wordpiece",
+    "text.vocab_size": 2000,
+}
 
 
-def _prepare(job: Job, folder: Path) -> list[str]:
-    """A model of the work's size with random weights, and a table of as many small images as a batch has pairs."""
+def main_job(job: Job, folder: Path) -> Figures:
+    """Embed into a store, train, evaluate and write the model. Held-out R@10 must rise by more than luck would give."""
     from benchmarks import ours
-    from lit_jax.formats import model_folder
-    from lit_jax.training import initial_model
 
-    work = dataclasses.replace(job.work, pixels=job.work.patch)  # the store hides the image's size
-    pairs = captions.made_up(job)
-    model_folder.write(initial_model.assemble(ours.configure(work, str(folder)), pairs), folder / "start")
-    for number in range(len(pairs)):
-        Image.effect_noise((work.pixels, work.pixels), 64).save(folder / f"{number}.png")
-    rows = (f"{number}.png\t{caption}\n" for number, caption in enumerate(pairs.captions.to_pylist()))
+    fields = {"data.train": f"{job.data}/train.tsv", "data.eval": f"{job.data}/val.tsv", "least_aligned": 0}
+    if job.towers:
+        towers, image, text = "pretrained towers", *job.towers
+        config = build(recipe("lit_small"), fields | {"image.init": image, "text.init": text})
+    else:
+        towers = "a locked random image tower under a trained head, and a text tower from scratch"
+        config = build(
+            Config(), fields | SMALL_TOWERS | {"image.head": "mlp", "steps": 300, "optimizer.learning_rate": 2e-3}
+        )
+        config = ours.with_locked_image_tower(config, folder)
+    if job.shapes == "tiny":
+        config = build(config, {"steps": 60, "batch_size": 128})
+    if main(_flags(config, folder / "run")):
+        sys.exit(1)
+    results = json.loads((folder / "run/results.json").read_text())
+    before, after = (results[scores]["text_to_image_r10"] for scores in ("scores_before", "scores"))
+    images = len(pairs.real(job, "val").images)
+    luck = 2 * math.sqrt((before * (1 - before) + after * (1 - after)) / images)  # two standard errors
+    used = (
+        "drawn pairs, not real ones (give --data)"
+        if Path(job.data).parent == Path(job.scratch)
+        else Path(job.data).name
+    )
+    yield {name: results[name] for name in ("scores_before", "scores", "precision")}
+    recall = f"text-to-image R@10 from {before:.1%} to {after:.1%} among {images:,} images"
+    yield {"found": f"{recall}. On {used}, with {towers}"}
+    if not after - before > luck:
+        yield {"fault": f"recall must rise by {luck:.1%}"}
+
+
+def kill_and_resume(job: Job, folder: Path) -> Figures:
+    """A run that is killed past a checkpoint must go on from there, repeat its own losses, and stop at SIGTERM."""
+    fields = {"data.train": f"{job.data}/train.tsv", "data.share": 0.2, "augment.min_crop_area": 0.5, "batch_size": 16}
+    fields |= {"steps": 10**6, "optimizer.warmup_steps": 1, "checkpoint_every": 20, "log_every": 1}
+    workdir = folder / "run"
+    flags = _flags(build(Config(), SMALL_TOWERS | fields | {"precision": "float32"}), workdir)
+
+    def logged() -> dict[int, dict[str, Any]]:
+        return {line["step"]: line for line in metrics_writer.read(workdir)}
+
+    def is_past_a_checkpoint() -> bool:
+        saved = [int(path.name) for path in workdir.glob("checkpoints/*") if path.name.isdigit()]
+        return len(saved) > 0 and max(logged(), default=0) >= max(saved) + 2 * REPLAYED
+
+    with _running(flags, until=is_past_a_checkpoint):
+        pass
+    killed = logged()
+    with _running(flags, until=lambda: max(logged(), default=0) > max(killed)) as run:
+        run.terminate()
+        status = run.wait()
+    resumed = logged()
+    # A step that is taken again has new timings in its line.
+    replayed = [step for step in killed if killed[step] != resumed[step]][:REPLAYED]
+    error = max(abs(resumed[step]["loss"] / killed[step]["loss"] - 1) for step in replayed)
+    yield {"found": f"killed at step {max(killed)}, resumed from {replayed[0] - 1}, losses repeated within {error:.0e}"}
+    if replayed[0] <= 1 or not error <= 1e-4 or status != 128 + signal.SIGTERM:
+        yield {"fault": f"wants a resume, losses within 1e-4 and exit status 143 (it was {status})"}
+
+
+def loop(job: Job, folder: Path) -> Figures:
+    """The first run fills the store and the compile cache. The second is measured, by its own metrics.jsonl."""
+    import jax
+
+    from benchmarks import ours
+
+    jax.config.update("jax_platforms", "cpu")  # this process only writes files, and leaves the device to the runs
+    work, made_up = job.work, pairs.made_up(job, job.work)
+    for number in range(len(made_up)):
+        Image.effect_noise((work.patch, work.patch), 64).save(folder / f"{number}.png")
+    rows = (f"{number}.png\t{caption}\n" for number, caption in enumerate(made_up.captions.to_pylist()))
     (folder / "pairs.tsv").write_text("filepath\ttitle\n" + "".join(rows))
-    (folder / "recipe.py").write_text("from lit_jax.config import defaults as get_config\n")
-    fields = {"init": folder / "start", "data.train": folder / "pairs.tsv", "data.store": folder / "store"}
-    fields |= {"batch_size": work.batch, "log_every": 1, "least_aligned": 0}
-    return [f"--config={folder / 'recipe.py'}", *(f"--config.{name}={value}" for name, value in fields.items())]
+    fields = {"data.train": str(folder / "pairs.tsv"), "data.store": str(folder / "store"), "least_aligned": 0}
+    config = ours.with_locked_image_tower(ours.configure(work, folder), folder)
+    config = build(config, fields | {"steps": 5 * (job.repeats + 2), "log_every": 5} | job.fields)
+    with _running(_flags(config, folder / "cold"), until=lambda: bool(metrics_writer.read(folder / "cold"))):
+        pass
+    wait_for_turn()
+    start = time.perf_counter()
+    with _running(_flags(config, folder / "warm"), until=lambda: bool(metrics_writer.read(folder / "warm"))) as run:
+        first_line = time.perf_counter() - start
+        if run.wait():
+            sys.exit(1)
+    rates = [line["pairs_per_second"] for line in metrics_writer.read(folder / "warm")[1:-1]]
+    yield {"seconds": work.batch / statistics.harmonic_mean(rates), "seconds_to_step_5": first_line}
+
+
+def _flags(config: Config, workdir: Path) -> list[str]:
+    base, defaults = workdir.with_suffix(".py"), flatten(Config())
+    base.write_text("from lit_jax.config import defaults as get_config\n")
+    fields = [f"--config.{name}={value}" for name, value in flatten(config).items() if value != defaults[name]]
+    return [f"--config={base}", f"--workdir={workdir}", *fields]
+
+
+@contextlib.contextmanager
+def _running(flags: list[str], until: Callable[[], bool]) -> Iterator[subprocess.Popen]:
+    """The command line, once it has got that far. It is killed at the end of the block."""
+    with subprocess.Popen([sys.executable, "-m", "lit_jax.main", *flags], stdin=subprocess.DEVNULL) as run:
+        try:
+            while run.poll() is None and not until():
+                time.sleep(0.05)
+            if run.returncode:
+                sys.exit(1)  # it has said why
+            yield run
+        finally:
+            run.kill()

@@ -1,8 +1,12 @@
-"""The same works in PyTorch: open_clip's model and loss, or Transformers' BERT, in a bare loop."""
+"""The same works in PyTorch, in a bare loop: compiled on a GPU, and in both precisions on a CPU.
 
+A to G have open_clip's architecture and loss, written out in plain PyTorch. `lit_small`'s towers are Transformers'.
+"""
+
+import fcntl
 import math
-import timeit
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,210 +14,239 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks import captions
-from benchmarks.timing import Measurement, Step, medians
-from benchmarks.works import DINO, MINILM, WIDTHS, Job
+from benchmarks import pairs
+from benchmarks.timing import Step, medians
+from benchmarks.worker import Figures, Job
+from benchmarks.works import DINO, MINILM, WIDTHS, Work
 
 
-def measure(job: Job) -> list[Measurement]:
+def measure(job: Job, _: Path) -> Figures:
+    """The seconds of a call in the faster precision, and in each."""
     gpu = job.backend != "cpu"
     if gpu and not torch.cuda.is_available():
-        raise RuntimeError("PyTorch has no GPU")
+        raise RuntimeError("PyTorch has no GPU.")
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True  # as open_clip's trainer does
+    dtypes = ["float32", "bfloat16"] if not gpu else ["bfloat16" if torch.cuda.is_bf16_supported(False) else "float16"]
+    kinds = {"embed": _embed, "loss": _loss, "small": _small, "images": _images, "captions": _captions}
     with torch.device("cuda" if gpu else "cpu"):
-        kinds = {"embed": _embed, "loss": _loss, "small": _small, "clip": _scratch, "fill": _files, "encode": _files}
-        step = kinds.get(job.work.kind, _lit)(job)
-    (seconds,) = medians(job, lambda _: gpu and torch.cuda.synchronize(), step)
-    return [Measurement(seconds, torch.cuda.max_memory_allocated() if gpu else None)]
+        make = (kinds | {"product": _product}).get(job.work.kind, _train)
+        steps = {name: make(job, getattr(torch, name)) for name in dtypes}
+    seconds = medians(job, {name: _warmed_up(job, step) for name, step in steps.items()} if gpu else steps)
+    yield {"seconds": min(seconds.values()), "by_precision": seconds}
+    if gpu:
+        yield {"memory": torch.cuda.max_memory_allocated()}
 
 
-def product_rate(backend: str) -> float:
-    """As `hardware.local_flops` measures XLA's."""
-    size, device, dtype = (2048, "cpu", torch.float32) if backend == "cpu" else (8192, "cuda", torch.bfloat16)
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=50))
+def _warmed_up(job: Job, step: Step) -> Step:
+    """PyTorch compiles by running a step, which takes all of its memory. So peers do that one at a time."""
+    with Path(job.scratch, "peers.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        step(0)
+        torch.cuda.empty_cache()
+    return lambda call: (step(call), torch.cuda.synchronize())
 
 
-def _lit(job: Job) -> Step:
-    from open_clip.loss import ClipLoss
+class Block(nn.Module):
+    """A pre-norm transformer block. CLIP's has the quick GELU."""
 
-    work, model = job.work, _clip(job)
-    model.lock_image_tower()
-    update = _optimizer(model)
-    image_tower, text_tower = _ready(job, model.encode_image), _ready(job, model.encode_text)
-    loss = _ready(job, ClipLoss(cache_labels=True))
-    images = _pixels(job) if work.kind == "live" else torch.randn(work.batch, work.width)
-    ids = torch.randint(work.vocabulary, (work.batch, work.tokens))
+    def __init__(self, width: int, clip: bool, causal: bool) -> None:
+        super().__init__()
+        self.clip, self.causal = clip, causal
+        self.norm1, self.qkv, self.out = Norm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm2, self.up, self.down = Norm(width), nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
-    def backward(text: Tensor) -> None:
-        with torch.no_grad():
-            image = image_tower(images, True) if work.kind == "live" else functional.normalize(images)
-        loss(image, text, model.logit_scale.exp()).backward()
-
-    def whole(_: int) -> None:
-        backward(text_tower(ids, True))
-        update()
-
-    def cached(_: int) -> None:
-        """A gradient cache: the loss's gradient at the embeddings, then each part again with that as its seed."""
-        parts = ids.chunk(work.parts)
-        with torch.no_grad():
-            text = torch.cat([text_tower(part, True) for part in parts])
-        backward(text.requires_grad_())
-        for part, gradient in zip(parts, text.grad.chunk(work.parts), strict=True):
-            text_tower(part, True).backward(gradient)
-        update()
-
-    return whole if work.parts == 1 else cached
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self.qkv(self.norm1(x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        wide = self.up(self.norm2(x))
+        return x + self.down(
+            wide * (1.702 * wide).sigmoid() if self.clip else functional.gelu(wide, approximate="tanh")
+        )
 
 
-def _scratch(job: Job) -> Step:
-    from open_clip.loss import ClipLoss
-    from open_clip.model import CLIP, CLIPTextCfg, CLIPVisionCfg
-
-    work = job.work
-    image = CLIPVisionCfg(layers=work.depth, width=WIDTHS[work.image], patch_size=work.patch, image_size=work.pixels)
-    sizes = {"width": work.width, "heads": work.width // 64, "layers": work.depth}
-    text = CLIPTextCfg(context_length=work.tokens, vocab_size=work.vocabulary, **sizes)
-    model, contrast = CLIP(work.width, image, text, quick_gelu=True), ClipLoss(cache_labels=True)
-    update, pixels, ids = _optimizer(model), _pixels(job), torch.randint(work.vocabulary, (work.batch, work.tokens))
-
-    def forward() -> Tensor:
-        return contrast(model.encode_image(pixels, True), model.encode_text(ids, True), model.logit_scale.exp())
-
-    loss = _ready(job, forward)
-
-    def step(_: int) -> None:
-        loss().backward()
-        update()
-
-    return step
+class Norm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).to(x.dtype)  # or autocast would leave the residual stream in float32
 
 
-def _files(job: Job) -> Step:
-    from transformers import AutoImageProcessor, AutoModel
+class Patches(nn.Module):
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        width = WIDTHS[work.image]
+        self.convolution, self.first = nn.Conv2d(3, width, work.patch, work.patch), nn.Parameter(torch.randn(width))
+        self.positions = nn.Parameter(torch.randn((work.pixels // work.patch) ** 2 + 1, width))
+        self.norm = Norm(width) if work.kind == "clip" else nn.Identity()
 
-    work, images = job.work, captions.real(job).images
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = self.convolution(pixels).flatten(2).transpose(1, 2)
+        return self.norm(torch.cat([self.first.to(x.dtype).expand(len(x), 1, -1), x], 1) + self.positions.to(x.dtype))
+
+
+class Tokens(nn.Module):
+    def __init__(self, work: Work, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.table, self.dtype = nn.Embedding(work.vocabulary, work.width), dtype
+        self.positions = nn.Parameter(torch.randn(work.tokens, work.width))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return (self.table(ids) + self.positions).to(self.dtype)
+
+
+class Pool(nn.Module):
+    def __init__(self, token: int, width: int, outputs: int | None) -> None:
+        super().__init__()
+        self.token, self.norm = token, Norm(width)
+        self.head = nn.Linear(width, outputs, bias=False) if outputs else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.normalize(self.head(self.norm(x[:, self.token])))
+
+
+def contrastive_loss(image: Tensor, text: Tensor, scale: Tensor) -> Tensor:
+    logits, labels = scale * image @ text.T, torch.arange(len(image), device=image.device)
+    return (functional.cross_entropy(logits, labels) + functional.cross_entropy(logits.T, labels)) / 2
+
+
+def image_tower(work: Work) -> nn.Sequential:
+    width, clip = WIDTHS[work.image], work.kind == "clip"
+    blocks = (Block(width, clip, causal=False) for _ in range(work.depth))
+    return nn.Sequential(Patches(work), *blocks, Pool(0, width, work.width if clip else None))
+
+
+def text_tower(work: Work, dtype: torch.dtype) -> nn.Sequential:
+    blocks = (Block(work.width, work.kind == "clip", causal=work.kind == "clip") for _ in range(work.depth))
+    return nn.Sequential(Tokens(work, dtype), *blocks, Pool(-1, work.width, work.width))
+
+
+def _train(job: Job, dtype: torch.dtype) -> Step:
+    work, log_scale, loss = job.work, nn.Parameter(torch.tensor(math.log(10))), _compiled(job, contrastive_loss)
+    texts, ids = _by_layer(job, text_tower(work, dtype)), torch.randint(work.vocabulary, (work.batch, work.tokens))
+    if work.kind == "stored":
+        images, inputs = nn.Identity(), functional.normalize(torch.randn(work.batch, work.width))
+    else:
+        images, inputs = _by_layer(job, image_tower(work)), _pixels(work, dtype)
+    if work.kind == "live":
+        images.requires_grad_(False).to(dtype)
+    weights = [*images.parameters(), *texts.parameters(), log_scale]
+    return _updating(weights, dtype, lambda _: loss(images(inputs), texts(ids), log_scale.exp()))
+
+
+def _small(job: Job, dtype: torch.dtype) -> Step:
+    work, rng = job.work, torch.Generator().manual_seed(0)
+    (bert, tokenize), captions = _minilm(work), pairs.real(job).captions
+    drawn = torch.randint(len(captions), (job.calls, work.batch), generator=rng, device="cpu")
+    fed = [tokenize(captions.take(rows).to_pylist()) for rows in drawn.tolist()]
+    width = bert.config.hidden_size
+    head, log_scale = nn.Linear(width, width, bias=False), nn.Parameter(torch.tensor(math.log(10)))
+    images = functional.normalize(torch.randn(work.batch, width))
+
+    def forward(ids: Tensor, mask: Tensor) -> Tensor:
+        return contrastive_loss(images, functional.normalize(head(_mean_pooled(bert, ids, mask))), log_scale.exp())
+
+    loss = _compiled(job, forward, dynamic=True)
+    return _updating([*bert.parameters(), head.weight, log_scale], dtype, lambda call: loss(*fed[call]))
+
+
+def _embed(job: Job, dtype: torch.dtype) -> Step:
+    tower, pixels = _by_layer(job, image_tower(job.work).to(dtype)), _pixels(job.work, dtype)
+    return torch.no_grad()(lambda _: tower(pixels))
+
+
+def _loss(job: Job, dtype: torch.dtype) -> Step:
+    image, text = functional.normalize(torch.randn(2, job.work.batch, job.work.width), dim=-1).to(dtype)
+    inputs = [x.clone().requires_grad_() for x in (image, text, torch.tensor(10.0))]
+    loss = _autocast(dtype)(_compiled(job, contrastive_loss))
+    return lambda _: torch.autograd.grad(loss(*inputs), inputs)
+
+
+def _product(job: Job, dtype: torch.dtype) -> Step:
+    matrix = torch.randn(job.work.batch, job.work.batch, dtype=dtype)
+    return lambda _: matrix @ matrix.T
+
+
+def _images(job: Job, dtype: torch.dtype) -> Step:
+    from transformers import AutoConfig, AutoImageProcessor, AutoModel
+
+    work, images, size = job.work, pairs.real(job).images, 32 if job.backend == "cpu" else 256
     square = {"height": work.pixels, "width": work.pixels}
     processor = AutoImageProcessor.from_pretrained(DINO, size=square, do_center_crop=False)
-    with torch.device("cpu"):  # loading straight onto a GPU would need Accelerate
-        model = AutoModel.from_pretrained(DINO, attn_implementation="sdpa")
-    model.to(torch.get_default_device()).eval()
-    tower, size = _ready(job, lambda pixels: model(pixels).pooler_output), 32 if job.backend == "cpu" else 256
+    stages = {"num_hidden_layers": work.depth, "out_features": None, "out_indices": None}
+    model = AutoModel.from_config(AutoConfig.from_pretrained(DINO, **stages), dtype=dtype).eval()
+    tower = _compiled(job, lambda pixels: model(pixels).pooler_output)
 
     @torch.inference_mode()
     def step(_: int) -> None:
         for first in range(0, work.batch, size):
             opened = [Image.open(images.open(i % len(images))) for i in range(first, min(first + size, work.batch))]
-            tower(processor(opened, return_tensors="pt")["pixel_values"].to(model.device)).cpu()
+            tower(processor(opened, return_tensors="pt")["pixel_values"].to(model.device, dtype)).cpu()
 
     return step
 
 
-def _embed(job: Job) -> Step:
-    tower, pixels = _ready(job, _clip(job).eval().encode_image), _pixels(job)
-    return torch.no_grad()(lambda _: tower(pixels))
+def _captions(job: Job, dtype: torch.dtype) -> Step:
+    """Sorted by length, as Sentence Transformers does it."""
+    (bert, tokenize), size = _minilm(job.work), 64 if job.backend == "cpu" else 1024
+    captions, pooled = pairs.real(job).captions[: job.work.batch].to_pylist(), _compiled(job, _mean_pooled, True)
+    captions = (captions * job.work.batch)[: job.work.batch]
+    bert.to(dtype).eval()
+
+    @torch.inference_mode()
+    def step(_: int) -> None:
+        ordered = sorted(captions, key=len)
+        for first in range(0, len(ordered), size):
+            pooled(bert, *tokenize(ordered[first : first + size])).cpu()
+
+    return step
 
 
-def _loss(job: Job) -> Step:
-    from open_clip.loss import ClipLoss
-
-    loss, shape = _ready(job, ClipLoss(cache_labels=True)), (job.work.batch, job.work.width)
-    image, text = (functional.normalize(torch.randn(shape)).to(_dtype(job)) for _ in range(2))
-    inputs = [x.requires_grad_() for x in (image, text, torch.tensor(10.0))]
-    return lambda _: torch.autograd.grad(loss(*inputs), inputs)
-
-
-def _small(job: Job) -> Step:
+def _minilm(work: Work) -> tuple[nn.Module, Callable[[list[str]], list[Tensor]]]:
+    """The model, and a function from captions to their ids and mask, padded to the longest."""
     from transformers import AutoTokenizer, BertConfig, BertModel
 
-    work, plan, tokenizer = job.work, captions.plan(job), AutoTokenizer.from_pretrained(MINILM)
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     config = BertConfig.from_pretrained(MINILM, num_hidden_layers=work.depth, attn_implementation="sdpa", **no_dropout)
-    bert, head = BertModel(config, add_pooling_layer=False), nn.Linear(work.width, work.width, bias=False)
-    log_scale = nn.Parameter(torch.tensor(math.log(10)))
-    update = _optimizer(nn.ModuleList([bert, head, nn.ParameterList([log_scale])]))
-    images, labels = torch.randn(work.batch, work.width), torch.arange(work.batch)
+    bert, tokenizer = BertModel(config, add_pooling_layer=False), AutoTokenizer.from_pretrained(MINILM)
 
-    def batch(call: int) -> tuple[Tensor, Tensor]:
-        texts = plan.pairs.captions.take(plan.sampler(call).pair).to_pylist()
-        tokens = tokenizer(texts, padding="longest", truncation=True, max_length=work.tokens)
-        return torch.tensor(tokens["input_ids"]), torch.tensor(tokens["attention_mask"])
+    def tokenize(captions: list[str]) -> list[Tensor]:
+        tokens = tokenizer(captions, padding="longest", truncation=True, max_length=work.tokens)
+        return [torch.tensor(tokens[name], device=bert.device) for name in ("input_ids", "attention_mask")]
 
-    def forward(ids: Tensor, mask: Tensor) -> Tensor:
-        states = bert(input_ids=ids, attention_mask=mask).last_hidden_state
-        text = head((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
-        logits = log_scale.exp() * functional.normalize(images) @ functional.normalize(text).T
-        return (functional.cross_entropy(logits, labels) + functional.cross_entropy(logits.T, labels)) / 2
-
-    fed, loss = [batch(call) for call in range(job.calls)], _ready(job, forward)
-
-    def step(call: int) -> None:
-        loss(*fed[call]).backward()
-        update()
-
-    return step
+    return bert, tokenize
 
 
-def _clip(job: Job) -> nn.Module:
-    """open_clip's towers, set to match our `vit` and `plain` families."""
-    from open_clip.model import CLIP, CLIPTextCfg, CLIPVisionCfg
-
-    work, gelu = job.work, {"approximate": "tanh"}
-    image = CLIPVisionCfg(
-        layers=work.depth if work.kind != "stored" else 1,  # beside stored embeddings it never runs
-        width=WIDTHS[work.image],
-        patch_size=work.patch,
-        image_size=work.pixels,
-        no_ln_pre=True,
-        final_ln_after_pool=True,
-        act_kwargs=gelu,
-    )
-    text = CLIPTextCfg(
-        context_length=work.tokens,
-        vocab_size=work.vocabulary,
-        width=work.width,
-        heads=work.width // 64,
-        layers=work.depth,
-        no_causal_mask=True,
-        pool_type="last",
-        act_kwargs=gelu,
-    )
-    model = CLIP(work.width, image, text, init_logit_scale=math.log(10))
-    model.visual.proj = None  # LiT has no image head
-    return model
+def _mean_pooled(bert: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
+    return (bert(input_ids=ids, attention_mask=mask).last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, True)
 
 
-def _optimizer(model: nn.Module) -> Callable[[], None]:
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
+def _updating(weights: list[nn.Parameter], dtype: torch.dtype, loss: Callable[[int], Tensor]) -> Step:
+    """A step of AdamW with clipping, on float32 weights."""
+    trained, loss = [weight for weight in weights if weight.requires_grad], _autocast(dtype)(loss)
     adamw = torch.optim.AdamW(trained, lr=1e-5, weight_decay=0.05, fused=True)
 
-    def update() -> None:
+    def step(call: int) -> None:
+        loss(call).backward()
         nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         adamw.step()
         adamw.zero_grad()
 
-    return update
+    return step
 
 
-def _ready(job: Job, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Compiled if the job says so, and in bfloat16 on a GPU. Backward passes must stay outside autocast."""
-    function = torch.compile(forward) if job.side == "compiled" else forward
-    if job.backend == "cpu":
-        return function
-
-    def in_bfloat16(*inputs: Any) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16):
-            return function(*inputs)
-
-    return in_bfloat16
+def _autocast(dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(torch.get_default_device().type, dtype, enabled=dtype != torch.float32)
 
 
-def _pixels(job: Job) -> Tensor:
+def _compiled(job: Job, function: Any, dynamic: bool = False) -> Any:
+    return function if job.backend == "cpu" else torch.compile(function, dynamic=dynamic)
+
+
+def _by_layer(job: Job, tower: nn.Sequential) -> nn.Sequential:
+    """Compiled a layer at a time, so that the blocks share one compilation. Whole towers would overrun the budget."""
+    return nn.Sequential(*(_compiled(job, layer) for layer in tower))
+
+
+def _pixels(work: Work, dtype: torch.dtype) -> Tensor:
     """Already normalised, which our side does within its step."""
-    return torch.randn(job.work.batch, 3, job.work.pixels, job.work.pixels, dtype=_dtype(job))
-
-
-def _dtype(job: Job) -> torch.dtype:
-    return torch.float32 if job.backend == "cpu" else torch.bfloat16
+    return torch.randn(work.batch, 3, work.pixels, work.pixels, dtype=dtype)

@@ -3,27 +3,27 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from benchmarks.works import Job
+from benchmarks.worker import Job, wait_for_turn
 
-Step = Callable[[int], Any]  # takes the number of the call
-
-
-class Measurement(NamedTuple):
-    seconds: float
-    memory: int | None = None  # bytes: XLA's temporary allocation, or PyTorch's peak on a GPU
-    flops: float | None = None  # of the matrix products that were run
-    tokens: float | None = None  # of a caption, on average
-    first_step: float | None = None  # seconds from the start of the process
+Step = Callable[[int], Any]  # takes the number of the call, and returns when the device is done
+HOPELESS = 3  # times the best step's time
 
 
-def medians(job: Job, wait: Callable[[Any], Any], *steps: Step) -> list[float]:
-    """Each step's median seconds. Steps take turns, so that a machine whose speed drifts favours none."""
-    times: list[list[float]] = [[] for _ in steps]
+def medians(job: Job, steps: dict[str, Step]) -> dict[str, float]:
+    """Waits for the job's turn, then gives each step's median seconds.
+
+    The steps alternate, so that a machine whose speed drifts favours none. One that takes over a second and is far
+    behind is not called again: without the units for it, bfloat16 can take a minute.
+    """
+    wait_for_turn()
+    times: dict[str, list[float]] = {name: [] for name in steps}
     for call in range(job.calls):
-        for step, seconds in zip(steps, times, strict=True):
+        for name, step in steps.items():
             start = time.perf_counter()
-            wait(step(call))
-            seconds.append(time.perf_counter() - start)
-    return [statistics.median(seconds[job.warmup :]) for seconds in times]
+            step(call)
+            times[name].append(time.perf_counter() - start)
+        limit = max(1, HOPELESS * min(times[name][-1] for name in steps))
+        steps = {name: step for name, step in steps.items() if times[name][-1] <= limit}
+    return {name: statistics.median(seconds[job.warmup :] or seconds[-1:]) for name, seconds in times.items()}

@@ -8,6 +8,7 @@ import dataclasses
 import math
 import re
 import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +20,9 @@ from benchmarks.works import SHAPES, Work
 from lit_jax import losses, sharding
 from lit_jax.config import build
 from lit_jax.planning import cost
-from lit_jax.training import fitting
+from lit_jax.training.build import abstract_step
 
-WORKS = ("A", "B", "C", "C_million", "E", "G", "psd")
+WORKS = ("A", "B", "C", "C_million", "E", "G")
 H100 = """
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
 runtime_version { major: 13 } dnn_version_info { major: 9 minor: 22 }
@@ -45,7 +46,7 @@ def main() -> None:
     mesh = sharding.make_mesh(topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1").devices)
     print("| Work | Memory | Products | Other kernels move |\n|---|---|---|---|")
     for name in names:
-        traced = _trace(SHAPES["gpu"][name], mesh)
+        traced = _trace(SHAPES["device"][name], mesh)
         compiled = traced.lower().compile(UNTUNED)
         moved = _moved(compiled.as_text())
         cells = [name, f"{sum(cost.memory(compiled)) / 2**30:.1f} GiB", f"{cost.flops(traced.jaxpr) / 1e12:,.1f} TFLOP"]
@@ -58,10 +59,8 @@ def _trace(work: Work, mesh: Mesh) -> jax.stages.Traced:
         loss = jax.value_and_grad(lambda image, text: losses.softmax_loss(image, text, 10.0, mesh=mesh), (0, 1))
         return jax.jit(loss).trace(side, side)
     with tempfile.TemporaryDirectory() as folder:
-        changes = {"live": {"data.store": "off"}, "psd": {"loss.name": "psd"}}.get(work.kind, {})
-        config = build(ours.configure(work, folder), changes)
-        locking = "Lu" if work.kind in ("live", "stored") else "uu"
-        return fitting.AbstractStep(dataclasses.replace(config, locking=locking), mesh).traced
+        config = build(ours.configure(work, Path(folder)), {"data.store": "off"} if work.kind == "live" else {})
+        return abstract_step(dataclasses.replace(config, locking="uu" if work.kind == "clip" else "Lu"), mesh).traced
 
 
 def _moved(program: str) -> int | None:

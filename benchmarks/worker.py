@@ -1,84 +1,81 @@
-"""Each job in a process of its own, so that JAX and PyTorch never share threads or a GPU's memory."""
+"""A job's own process. It sends its figures to `scheduler.py` as lines of JSON, and waits for its turn to be timed."""
 
-import dataclasses
+import importlib
 import json
-import re
-import signal
-import subprocess
+import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.timing import Measurement
-from benchmarks.works import Job, Work
+from benchmarks.works import SHAPES, Work
 from lit_jax.runtime.allocator import keep_freed_memory
 
-Outcome = Measurement | str  # or why there is none
+Figures = Iterator[dict[str, Any]]  # what a job yields, as it goes. A "fault" among them fails it.
+READY = "ready"
 
 
-def measure(job: Job) -> list[Outcome]:
-    answer = _ask(dataclasses.asdict(job))
-    return [answer] if isinstance(answer, str) else [Measurement(*each) for each in answer]
+@dataclass(frozen=True)
+class Job:
+    """One row of the check."""
+
+    name: str
+    function: str  # "module:function" in benchmarks/. It takes the job and an empty folder, and yields Figures.
+    scratch: str  # a folder that all jobs share
+    setting: str = ""  # such as `remat=true`, `compute.position_major=false` or an XLA flag
+    shapes: str = "tiny"
+    backend: str = "cpu"  # JAX's name for it, which the peer follows
+    data: str = ""  # a folder with train.tsv and val.tsv
+    towers: tuple[str, ...] = ()  # pretrained, for the main job: image, text
+    repeats: int = 1
+
+    @property
+    def work(self) -> Work:
+        return SHAPES[self.shapes][self.name]
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """The setting as a change to the config."""
+        name, _, value = self.setting.partition("=")
+        return {name: value} if name and not name.startswith(("--", "compute.")) else {}
+
+    @property
+    def switches(self) -> dict[str, bool]:
+        """The setting as a change to `Compute`, for what no config field sets."""
+        name, _, value = self.setting.partition("=")
+        return {name.removeprefix("compute."): value.lower() == "true"} if name.startswith("compute.") else {}
+
+    @property
+    def warmup(self) -> int:
+        """Untimed calls. PyTorch's CUDA allocator is still settling in the second."""
+        return 1 if self.backend == "cpu" else 3
+
+    @property
+    def calls(self) -> int:
+        return self.warmup + self.repeats
 
 
-def find_device() -> tuple[str, str, float]:
-    """JAX's backend, its first device, and that one's rate of matrix products.
-
-    Asking in this process would take the GPU's memory for good.
-    """
-    answer = _ask(None)
-    if isinstance(answer, str):
-        raise SystemExit(f"JAX did not start: {answer}.")
-    return answer[0], answer[1], answer[2]
+def wait_for_turn() -> None:
+    """Returns when no other job is running. None runs again until this one ends."""
+    _send(READY)
+    if not sys.stdin.readline():
+        sys.exit("The check has ended.")
 
 
-def peer_rate(backend: str) -> float | None:
-    """PyTorch's rate of matrix products, which on some CPUs is far from XLA's and explains much of a ratio."""
-    answer = _ask(backend)
-    return None if isinstance(answer, str) else answer
+def _send(message: Any) -> None:
+    os.write(int(sys.argv[2]), json.dumps(message).encode() + b"\n")
 
 
-def _ask(request: dict[str, Any] | str | None) -> Any:
-    command = [sys.executable, "-m", "benchmarks.worker", json.dumps(request)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
-    if done.returncode == 0:
-        return json.loads(done.stdout.splitlines()[-1])
-    print(done.stderr[-3000:], file=sys.stderr)
-    if re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory|MemoryError|can't allocate memory", done.stderr):
-        return "out of memory"
-    if done.returncode == -signal.SIGKILL:
-        return "killed (out of memory?)"
-    if missing := re.search(r"ModuleNotFoundError: No module named '(\w+)'\s*$", done.stderr):
-        return f"{missing[1]} is not installed"
-    return "failed: " + (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1][:80].replace("|", "/")
-
-
-def _answer(request: dict[str, Any] | str | None) -> Any:
+def main() -> None:
+    job = Job(**json.loads(sys.argv[1]))
     keep_freed_memory()  # as our command line does; the peer gets the same benefit
-    if request is None:
-        import jax
-
-        from lit_jax.models.layers import Compute
-        from lit_jax.planning import hardware
-
-        return jax.default_backend(), jax.devices()[0].device_kind, hardware.local_flops(Compute.choose().dtype)
-    if isinstance(request, str):
-        from benchmarks import peers
-
-        return peers.product_rate(request)
-    job = Job(**request | {"work": Work(**request["work"])})
-    if job.work.kind == "loop":
-        from benchmarks import command_line
-
-        return command_line.measure_loop(job)
-    if job.side == "ours":
-        from benchmarks import ours
-
-        return ours.measure(job)
-    from benchmarks import peers
-
-    return peers.measure(job)
+    module, _, function = job.function.partition(":")
+    folder = Path(tempfile.mkdtemp(dir=job.scratch))
+    for figures in getattr(importlib.import_module(f"benchmarks.{module}"), function)(job, folder):
+        _send(figures)
 
 
 if __name__ == "__main__":
-    print(json.dumps(_answer(json.loads(sys.argv[1]))))
+    main()

@@ -1,0 +1,123 @@
+"""Does the device compute what the CPU does, and a fused kernel what the plain one does?"""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from benchmarks import ours, pairs
+from benchmarks.worker import Figures, Job, wait_for_turn
+from benchmarks.works import Work
+from lit_jax import sharding
+from lit_jax.config import build
+from lit_jax.formats import model_folder
+from lit_jax.losses.tiled import TILE
+from lit_jax.models.attention import plain
+from lit_jax.runtime import fused_attention, kernels
+from lit_jax.training import initial_model
+
+MOST_ERROR = 1e-4  # in float32
+LEAST_COSINE = 0.99  # in bfloat16
+
+# The attention of D, of a trained ViT-B/16, of B and of E's two towers, as a GPU lays them out.
+_SHORT = {"masked": True, "gradient": True, "position_major": True}
+CASES = [
+    kernels.Case(1024, 197, 12, 64),
+    kernels.Case(1024, 197, 12, 64, gradient=True),
+    kernels.Case(4096, 16, 12, 64, **_SHORT),
+    kernels.Case(1024, 56, 12, 64, **_SHORT),
+    kernels.Case(1024, 80, 8, 64, **_SHORT),
+]
+
+Gradients = dict[str, np.ndarray]
+
+
+def gradients(job: Job, folder: Path) -> Figures:
+    """One loss's gradients, through two small towers, against those of the CPU's float32 step on the whole batch."""
+    loss, device, cpu = job.name.split()[0], jax.devices()[0], jax.devices("cpu")[0]
+    batch = TILE + 512 if job.shapes == "device" else 32  # more than a tile, and not a multiple
+    work = Work("clip", batch, "Ti", "Ti", 2 if job.shapes == "device" else 1, 32, vocabulary=500, real_lengths=True)
+    config, train = build(ours.configure(work, folder), {"image.pooling": "mean"}), pairs.made_up(job, work)
+    fields = {"loss.name": loss}
+    if loss == "distill":
+        model_folder.write(initial_model.assemble(build(config, {"seed": 1}), train), folder / "teacher")
+        fields["loss.teacher"] = str(folder / "teacher")
+    # Flat patches, since noise would average out and make all embeddings alike.
+    pixels = np.random.default_rng(0).integers(0, 256, (batch, 2, 2, 3), np.uint8).repeat(16, 1).repeat(16, 2)
+
+    def compute(device: jax.Device, precision: str, microbatches: int, kernel: str) -> Gradients:
+        how = {"precision": precision, "microbatch_size": batch // microbatches, "kernels": kernel}
+        # A CPU has its own way with bfloat16. It takes a GPU's once, so that both are rehearsed.
+        as_a_gpu = (device, precision, microbatches) == (cpu, "bfloat16", 1)
+        switches = {"float32_activations": False, "position_major": True} if as_a_gpu else {}
+        run = ours.open_run(build(config, fields | how), train, sharding.make_mesh([device]), **switches)
+        state, (fed,) = run.trainer.initial_state(run.trained), ours.fed_by_hand(run, pixels)
+        found, _ = jax.jit(jax.grad(run.trainer.loss, has_aux=True))(state.weights, state, run.frozen(), fed)
+        return {name: np.asarray(x, np.float64) for name, x in found.items()}
+
+    wanted = compute(cpu, "float32", 1, "plain")
+    ways = [("float32", 1, "auto")] * (device != cpu) + [("float32", 4, "auto"), ("bfloat16", 4, "auto")]
+    ways += [("bfloat16", 1, kernel) for kernel in ("plain", *kernels.candidates(device, "bfloat16"))]
+    errors, cosines = {}, {}
+    for precision, microbatches, kernel in ways:
+        got, name = compute(device, precision, microbatches, kernel), f"microbatches={microbatches}, kernels={kernel}"
+        if precision == "float32":
+            errors[name] = error(got, wanted)
+        else:
+            cosines[name] = cosine(got, wanted)
+        yield {"float32_errors": errors, "bfloat16_cosines": cosines}
+    worst, least = np.max(list(errors.values())), np.min(list(cosines.values()))
+    yield {"found": f"error {worst:.1e} in float32, cosine {least:.4f} in bfloat16"}
+    if not (worst <= MOST_ERROR and least >= LEAST_COSINE):
+        yield {"fault": f"wants an error of {MOST_ERROR:.0e} and a cosine of {LEAST_COSINE}"}
+
+
+def error(got: Gradients, wanted: Gradients) -> float:
+    """The worst weight's relative error. The floor is for those whose gradient is 0 but for rounding: keys' biases."""
+    norms = {name: np.linalg.norm(x) for name, x in wanted.items()}
+    floor = 1e-2 * max(norms.values())
+    return float(np.max([np.linalg.norm(got[name] - x) / max(norms[name], floor) for name, x in wanted.items()]))
+
+
+def cosine(got: Gradients, wanted: Gradients) -> float:
+    """That of the worst tower or head."""
+    cosines = []
+    for part in {name.split(".")[0] for name in wanted if "." in name}:
+        a, b = (
+            np.concatenate([x[name].ravel() for name in wanted if name.startswith(f"{part}.")]) for x in (got, wanted)
+        )
+        cosines.append(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
+    return float(np.min(cosines))
+
+
+def fused_kernels(job: Job, _: Path) -> Figures:
+    """Each candidate's output and gradients against the plain kernel's, and their times."""
+    device, cases, note = jax.devices()[0], CASES, ""
+    if job.shapes != "device":
+        cases = [case._replace(rows=2, heads=2) for case in CASES[-1:]]
+    if not kernels.candidates(device, "bfloat16"):
+        note, fused_attention.KERNELS["xla"] = "No fused kernel suits this device, so JAX's own stands in. ", _STAND_IN
+        cases = [case._replace(rows=min(case.rows, 64)) for case in cases]
+    for case in cases:
+        kernels.compare(case, plain, device)  # compiles, beside the other jobs
+    wait_for_turn()
+    trials = {}
+    for case in cases:
+        trials[str(case)] = {name: trial._asdict() for name, trial in kernels.compare(case, plain, device).items()}
+        yield {"trials": trials}
+        # Fills the cache of choices on a quiet device. The works are traced beside each other.
+        kernels.Kernels.on(device, np.dtype(case.dtype)).choose(case, plain)
+    fused = [(case, name, trial) for case, each in trials.items() for name, trial in each.items() if name != "plain"]
+    yield {"found": f"{note}{len(fused)} trials, worst error {max(trial['error'] or 0 for *_, trial in fused):.1e}"}
+    if faults := [f"{name} on {case} {trial['fault']}" for case, name, trial in fused if trial["fault"]]:
+        yield {"fault": "; ".join(faults)}
+
+
+def _jax_attention(
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None, scale: float
+) -> jax.Array:
+    by_head = None if mask is None else mask[:, None]
+    return jax.nn.dot_product_attention(query, key, value, mask=by_head, scale=scale, implementation="xla")
+
+
+_STAND_IN = fused_attention.Kernel(lambda device, dtype: True, _jax_attention, _jax_attention)
