@@ -25,7 +25,9 @@ def tokenize_all(tokenizer: Tokenizer, captions: pa.Array) -> RaggedTokens:
         tokens = tokenize(captions[rows])
         offsets.add(ids.count + tokens.offsets[:-1])
         ids.add(tokens.ids)
-    offsets.add([ids.count, ids.count])
+    offsets.add([ids.count])
+    ids.add(tokenizer.tokenize([""]).ids)
+    offsets.add([ids.count])
     return RaggedTokens(ids.finish(), offsets.finish())
 
 

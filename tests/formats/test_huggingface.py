@@ -17,7 +17,7 @@ from lit_jax.formats import layout, model_folder
 from lit_jax.formats.huggingface import names
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
-from lit_jax.training import initial_model
+from lit_jax.training import initial_model, run
 from tests import towers, toys
 
 TINY = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "layer_norm_eps": 1e-3}
@@ -39,7 +39,7 @@ def their_image_features(model, pixels):
     kind = model.config.model_type
     resized = {"interpolate_pos_encoding": True} if kind in ("vit", "clip", "siglip") else {}
     output = getattr(model, "vision_model", model)(pixels, **resized)
-    return (output.last_hidden_state[:, 0] if kind in ("vit", "dinov2") else output.pooler_output).flatten(1).detach()
+    return (output.last_hidden_state[:, 0] if kind == "vit" else output.pooler_output).flatten(1).detach()
 
 
 def check_image_tower(toy, name, size):
@@ -49,7 +49,7 @@ def check_image_tower(toy, name, size):
     np.testing.assert_allclose(towers.features(tower, pixels), theirs, atol=1e-4)
 
 
-def check_text_tower(name, tokenizer, pooling, texts=TEXTS, width=24):
+def check_text_tower(name, tokenizer, pooling, texts=TEXTS, width=24, compute=Compute()):  # noqa: B008
     """From raw text, packed on our side and padded on theirs. Gradients too."""
     tower, model = formats.load_text_tower(name), transformers.AutoModel.from_pretrained(name)
     model = model.encoder if "t5" in model.config.model_type else model
@@ -61,7 +61,7 @@ def check_text_tower(name, tokenizer, pooling, texts=TEXTS, width=24):
     assert len(text.ids) < len(texts)
 
     def features(table, weights):
-        ours = two_tower.text_features(tower.spec, weights | {"text.tokens": table}, text, Compute())
+        ours = two_tower.text_features(tower.spec, weights | {"text.tokens": table}, text, compute)
         return ours[:, 0].sum(), ours
 
     gradient, ours = jax.jit(jax.grad(features, has_aux=True))(tower.weights["text.tokens"], tower.weights)
@@ -90,7 +90,8 @@ def check_whole_model(model, name, processor, texts):
         ("ViTModel", {"intermediate_size": 40}, 32),
         ("ViTForImageClassification", {"intermediate_size": 40, "hidden_act": "quick_gelu", "qkv_bias": False}, 56),
         ("Dinov2Model", {"hidden_act": "gelu_new"}, 27),
-        ("Dinov2Model", {"use_swiglu_ffn": True}, 40),
+        ("Dinov2WithRegistersModel", {"use_swiglu_ffn": True}, 24),
+        ("DINOv3ViTModel", {"num_register_tokens": 2, "use_gated_mlp": True, "intermediate_size": 40}, 40),
     ],
 )
 def test_random_vits_equal_transformers(toy, tmp_path, kind, settings, size):
@@ -117,14 +118,40 @@ def test_random_resnets_equal_transformers(toy, tmp_path, kind, settings):
     ("kind", "settings"),
     [
         ("BertForMaskedLM", {}),
-        ("BertForMaskedLM", {"is_decoder": True}),
+        ("MPNetForMaskedLM", {}),
         pytest.param("XLMRobertaForMaskedLM", {"pad_token_id": 0, "type_vocab_size": 1}, marks=heavy),
     ],
 )
 def test_random_berts_equal_transformers(tmp_path, kind, settings):
     model = getattr(transformers, kind)
     name = save(model(model.config_class(vocab_size=300, intermediate_size=40, **TINY, **settings)), tmp_path)
+    towers.edit(tmp_path / "tokenizer_config.json", tokenizer_class="BertTokenizer", unk_token="[MASK]")
     check_text_tower(name, transformers.BertTokenizer.from_pretrained(name), "first")
+
+
+def test_a_random_modernbert_equals_transformers_when_scanned_and_recomputed(tmp_path):
+    sizes = TINY | {"num_hidden_layers": 5, "intermediate_size": 40, "local_attention": 4, "pad_token_id": 0}
+    name = save(transformers.ModernBertForMaskedLM(transformers.ModernBertConfig(vocab_size=300, **sizes)), tmp_path)
+    check_text_tower(
+        name, transformers.BertTokenizer.from_pretrained(name), "first", compute=Compute(remat=True, scan=True)
+    )
+
+
+@heavy
+def test_the_rotary_towers_train_at_another_size_and_come_back_from_the_model_folder(toy, tmp_path):
+    sizes = TINY | {"num_hidden_layers": 4, "intermediate_size": 40}
+    image = transformers.DINOv3ViTModel(transformers.DINOv3ViTConfig(patch_size=8, num_register_tokens=2, **sizes))
+    text = transformers.ModernBertModel(transformers.ModernBertConfig(vocab_size=300, pad_token_id=0, **sizes))
+    starts = {"image__init": save(image, tmp_path / "image"), "text__init": save(text, tmp_path / "text")}
+    config = toy.config(**starts, image__size=16, text__prefix="a photo ", locking="UU", scan_layers=True, remat=True)
+    run.train(config, tmp_path / "run")
+    model = lit_jax.load(tmp_path / "run")
+    start = (
+        formats.load_image_tower(starts["image__init"]).weights | formats.load_text_tower(starts["text__init"]).weights
+    )
+    assert all(np.abs(model.bundle.weights[name] - x).max() > 0 for name, x in start.items())
+    assert (model.bundle.preprocessing.size, model.bundle.tokenizer.framing.prefix) == (16, "a photo ")
+    assert np.isfinite(model.encode_images(towers.STRIPES) @ model.encode_texts(TEXTS).T).all()
 
 
 @pytest.mark.parametrize("kind", ["MT5ForConditionalGeneration", pytest.param("T5EncoderModel", marks=heavy)])
@@ -177,7 +204,15 @@ def test_a_real_dinov2_equals_transformers_at_another_size(toy):
 
 
 @slow
-@pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "facebook/dinov2-small",
+        "facebook/dinov2-with-registers-small",
+        "google/vit-base-patch16-224",
+        "microsoft/resnet-50",
+    ],
+)
 def test_real_image_towers_equal_transformers_from_a_picture(toy, name):
     tower = initial_model.image_tower(toy.config(image__init=name), None)
     pixels = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")(towers.STRIPES, return_tensors="pt")
@@ -193,6 +228,9 @@ def test_real_image_towers_equal_transformers_from_a_picture(toy, name):
         pytest.param("google-bert/bert-base-uncased", "first", marks=slow),
         pytest.param("google-bert/bert-base-multilingual-cased", "first", marks=slow),
         pytest.param("FacebookAI/xlm-roberta-base", "first", marks=slow),
+        pytest.param("distilbert/distilbert-base-uncased", "first", marks=slow),
+        pytest.param("sentence-transformers/all-mpnet-base-v2", "mean", marks=slow),
+        pytest.param("answerdotai/ModernBERT-base", "first", marks=slow),
         pytest.param("google-t5/t5-small", "mean", marks=slow),
         pytest.param("google/flan-t5-small", "mean", marks=slow),
     ],

@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 import pytest
-from PIL import ImageOps
 
 from input_pipeline.errors import InputError
 from lit_jax import formats
@@ -41,7 +40,7 @@ def check(tower, model, size):
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [("vit_base_patch16_224", 56), ("vit_base_patch32_clip_quickgelu_224", 24), ("vit_small_patch14_dinov2", 32)],
+    [("vit_base_patch16_224", 56), ("vit_base_patch32_clip_quickgelu_224", 24), ("vit_small_patch14_reg4_dinov2", 40)],
 )
 def test_random_vits_equal_timm_at_other_sizes(timm, toy, tmp_path, name, size):
     model = towers.disturb(timm.create_model(name, **TINY_VIT))
@@ -70,9 +69,8 @@ def test_random_mixers_and_resnets_equal_timm(timm, tmp_path, name, size):
 def test_real_resnets_equal_timm_from_a_picture(timm, name):
     tower, model = formats.load_image_tower(name), timm.create_model(f"hf-hub:{name}", True, num_classes=0).eval()
     picture = towers.STRIPES.crop((0, 0, 452, 301))
-    # The crop leaves 11 rows over. timm cuts 6 of them from the top and we cut 5, as it does from the bottom.
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    theirs = model(transform(ImageOps.flip(picture)).flip(1)[None])
+    theirs = model(transform(picture)[None])
     np.testing.assert_allclose(towers.features(tower, tower.preprocessing(picture)[None]), theirs.detach(), atol=1e-4)
 
 
@@ -83,6 +81,7 @@ def test_every_architecture_that_we_accept_has_timms_shapes_and_settings(timm, t
     accepted = []
     for name in timm.list_models(["vit_*", "mixer_*", "resnet*"]):
         data = dataclasses.asdict(timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg())
+        del data["state_dict"]
         (tmp_path / "config.json").write_text(json.dumps({"architecture": name, "pretrained_cfg": data}))
         try:
             spec = formats.load_image_tower(str(tmp_path), weights=False).spec
@@ -92,6 +91,8 @@ def test_every_architecture_that_we_accept_has_timms_shapes_and_settings(timm, t
             model = timm.create_model(name)
         names = getattr(our_timm, spec.kind.upper())
         theirs = {key: np.broadcast_to(np.float32(0), x.shape) for key, x in model.state_dict().items()}
+        if getattr(model, "no_embed_class", False):
+            theirs["pos_embed"] = np.pad(theirs["pos_embed"], [(0, 0), (1, 0), (0, 0)])
         assert {key: x.shape for key, x in names.select(theirs).items()} == {
             key: like.shape for key, like in layout.their_shapes(names.places("image", spec)).items()
         }, name
@@ -102,6 +103,36 @@ def test_every_architecture_that_we_accept_has_timms_shapes_and_settings(timm, t
             assert (ours.heads, ours.norm_epsilon, ours.activation, model.global_pool) == wanted, name
         accepted.append(name)
     assert len(accepted) > 50
+
+
+@pytest.mark.parametrize(
+    "change", [{"qkv_bias": False, "act_layer": "relu", "mlp_ratio": 1.5}, {"pre_norm": True, "init_values": 0.1}]
+)
+def test_changes_to_an_architecture_are_followed(timm, tmp_path, change):
+    model = towers.disturb(timm.create_model("vit_tiny_patch16_224", **TINY_VIT, **change))
+    check(formats.load_image_tower(save(timm, model, tmp_path, **TINY_VIT, **change)), model, 32)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"crop_pct": 0.95},
+        {"crop_pct": 1.15},
+        {"crop_mode": "squash"},
+        {"crop_mode": "squash", "crop_pct": 1},
+        {"interpolation": "lanczos"},
+        {"input_size": [3, 97, 97]},
+        {"mean": [0.3], "std": [0.1, 0.2, 0.3]},
+    ],
+    ids=str,
+)
+def test_images_are_prepared_as_by_timm(timm, tmp_path, change):
+    towers.edit(tmp_path / "config.json", architecture="resnet18", pretrained_cfg=change | {"tag": "x"})
+    tower = formats.load_image_tower(str(tmp_path), weights=False)
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=change | {"tag": "x"}))
+    ours = towers.for_torch(tower.preprocessing(towers.STRIPES)[None], tower.spec.mean, tower.spec.std)
+    np.testing.assert_allclose(ours[0], transform(towers.STRIPES), atol=1e-5)
 
 
 def test_timm_reads_an_augreg_file_as_we_do(timm, tmp_path):
@@ -132,6 +163,7 @@ def test_timm_reads_a_bit_file_as_we_do(timm, tmp_path):
         ({"architecture": "resnet50d"}, "architecture=resnet50d"),
         ({"architecture": "vit_base_patch16_224", "global_pool": "avg"}, "global_pool=avg"),
         ({"architecture": "resnet50", "model_args": {"output_stride": 8}}, "output_stride=8"),
+        ({"architecture": "resnet50", "model_args": {"global_pool": "max"}}, "global_pool=max"),
     ],
 )
 def test_other_architectures_are_refused(tmp_path, config, message):

@@ -22,8 +22,8 @@ def test_a_source_is_tokenized_as_its_captions_are_one_by_one(monkeypatch, kind)
     for module, name, value in [(columns, "CHUNK", 90), (columns, "IN_MEMORY", 500), (corpus, "FEW", 0)]:
         monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(corpus, "MOST_WORDS", 300)
-    for cleaning in "none", "lower", "canonical":
-        tokenizer = Tokenizer(pieces, Framing(8, cleaning=cleaning))
+    for cleaning, prefix in ("none", ""), ("lower", "A b"), ("canonical", "b: "):
+        tokenizer = Tokenizer(pieces, Framing(8, cleaning=cleaning, prefix=prefix))
         got, wanted = corpus.tokenize_all(tokenizer, columns.as_text(captions)), tokenizer.tokenize([*captions, ""])
         np.testing.assert_array_equal(got.ids, wanted.ids)
         np.testing.assert_array_equal(got.offsets, wanted.offsets)

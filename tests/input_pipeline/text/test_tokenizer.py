@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from input_pipeline.errors import InputError
-from input_pipeline.text.tokenizer import Framing, Tokenizer
+from input_pipeline.text.learn_vocabulary import learn_sentencepiece, learn_wordpiece
+from input_pipeline.text.tokenizer import MAX_CHARACTERS, Framing, Tokenizer
 
 
 class Numbers:
@@ -45,3 +46,21 @@ def test_edges():
     np.testing.assert_array_equal(ids[:, 0], np.arange(20_000))
     with pytest.raises(InputError, match="no room"):
         Tokenizer(Numbers(), Framing(2, (1,), (2,)))
+
+
+def test_a_prefix_starts_each_text_and_each_random_window():
+    words = learn_wordpiece(["query: a b c d e"], 100)
+    plain = Tokenizer(words, Framing(6, words.start, words.end))
+    prefixed = plain.with_prefix("query: ")
+    np.testing.assert_equal(prefixed(["a b c", ""]), plain(["query: a b c", "query:"]))
+    last_window = prefixed.frame(prefixed.tokenize(["a b c d e"]), np.array([0]), np.array([0.99]))
+    np.testing.assert_equal(last_window, plain(["query: d e"]))
+    with pytest.raises(InputError, match="no room beside the prefix"):
+        plain.with_prefix("a b c d ")
+
+
+@pytest.mark.parametrize("learn", [learn_wordpiece, learn_sentencepiece])
+def test_huge_texts_and_lone_surrogates_are_read(learn):
+    tokenizer = Tokenizer(learn(["a dog and a cat"], 30), Framing(8))
+    assert len(tokenizer.tokenize(["a " * 26_000_000]).ids) <= MAX_CHARACTERS
+    np.testing.assert_equal(tokenizer(["a \ud83d dog"]), tokenizer(["a \ufffd dog"]))
