@@ -117,7 +117,8 @@ def read(path: Path) -> Vocabulary:
         if path.suffix == ".json":
             return HuggingFaceVocabulary(tokenizers.Tokenizer.from_file(str(path)))
         if path.suffix == ".gz":
-            return HuggingFaceVocabulary(_clip_bpe(gzip.decompress(path.read_bytes()).decode()))
+            with gzip.open(path, "rt", encoding="utf-8") as file:
+                return HuggingFaceVocabulary(_clip_bpe(file.read(1 << 24)))
         if path.suffix == ".txt":
             ids = models.WordPiece.read_file(str(path))
             return HuggingFaceVocabulary(wordpiece(ids, normalizers.BertNormalizer()))

@@ -9,7 +9,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.images import Preprocessing
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.models.text import TextSpec
-from lit_jax.models.two_tower import ImageSpec, TwoTowerSpec, Weights, part_of
+from lit_jax.models.two_tower import AnyTextSpec, ImageSpec, TwoTowerSpec, Weights, part_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,14 +21,14 @@ class ImageTower:
 
 @dataclasses.dataclass(frozen=True)
 class TextTower:
-    spec: TextSpec
+    spec: AnyTextSpec
     weights: Weights
     tokenizer: Tokenizer
 
     def with_prefix(self, prefix: str) -> "TextTower":
         """The same tower, reading `prefix` before each text. If its pooling leaves out a prefix, it is now this one."""
         tokenizer, spec = self.tokenizer.with_prefix(prefix), self.spec
-        if getattr(spec, "unpooled_prefix", None) is not None:
+        if isinstance(spec, TextSpec) and spec.unpooled_prefix is not None:
             count = len(tokenizer.framing.start) + len(tokenizer.tokenize([""]).ids) if prefix else 0
             spec = dataclasses.replace(spec, unpooled_prefix=count)
         return TextTower(spec, self.weights, tokenizer)

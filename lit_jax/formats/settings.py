@@ -5,7 +5,8 @@
         config.require(num_channels=3)                 # followed only at this value
         config.ignore("*dropout* architectures")       # harmless
 
-Leaving the block refuses each key that was left over. A null counts as absent.
+Leaving the block refuses each key that was left over. A null counts as absent, or as false for a flag that is
+usually on, as it does in Python.
 """
 
 import functools
@@ -68,6 +69,7 @@ class Settings:
             raise InputError(f"{path} has {reprlib.repr(values)} where {within.rstrip('.') or 'settings'} should be.")
         self.path, self._within = path, within
         self._values = {key: value for key, value in values.items() if value is not None}
+        self._nulls = values.keys() - self._values.keys()
         self._seen: set[str] = set()
         self._harmless = os.environ.get(IGNORE, "").replace(",", " ").split()
         self._sections: list[Settings] = []
@@ -99,14 +101,14 @@ class Settings:
         if key not in self._values:
             if default is _NEEDED:
                 raise InputError(f"{self.path} does not give {self._within}{key}.")
-            return default
+            return False if kind is Flag and default is True and key in self._nulls else default
         try:
             return _adapter(kind).validate_python(self._values[key], strict=True)
         except ValueError as error:
             self.refuse(key, error.errors()[0]["msg"].removeprefix("Value error, ").lower())  # type: ignore[attr-defined]
 
     def one_of(self, key: str, known: Collection[Any], default: Any = _NEEDED) -> Any:
-        value = self.get(key, Any, default)
+        value = self.get(key, Flag if isinstance(default, bool) else Any, default)
         if value not in list(known):
             self.refuse(key, f"here lit_jax reads {', '.join(map(str, known))}")
         return value
@@ -129,7 +131,7 @@ class Settings:
         raise InputError(f"{self.path} has {self._show(key)}, but {reason}.")
 
     def _show(self, key: str) -> str:
-        value = self._values.get(key, "(the default)")
+        value = self._values.get(key, "null" if key in self._nulls else "(the default)")
         shown = value[:80] if isinstance(value, str) else reprlib.repr(value)
         return json.dumps(f"{self._within}{key[:60]}={shown}")[1:-1]  # on one line, and safe to print
 

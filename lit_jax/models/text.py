@@ -63,7 +63,7 @@ class TextTransformer(nnx.Module):
         skipped = jnp.minimum(spec.unpooled_prefix, length - 1) if spec.unpooled_prefix else 0
         ends = {"first": start + skipped, "last": start + length - 1}
         only = None if spec.more_poolings else ends.get(spec.pooling)
-        x = self.encoder(x.astype(compute.dtype), rows, mask, dropout, only, compute, coordinates)
+        x = self.encoder(x, rows, mask, dropout, only, compute, coordinates)
         if only is None:
             taken = same_caption
             if spec.unpooled_prefix:

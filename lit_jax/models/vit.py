@@ -83,7 +83,7 @@ class ViT(nnx.Module):
             registers = jnp.broadcast_to(self.registers[...], (count, spec.registers, spec.width))
             x = jnp.concatenate([x[:, : -(spec.grid**2)], registers, x[:, -(spec.grid**2) :]], axis=1)
         length = x.shape[1]
-        x = x.astype(compute.dtype).reshape(count * length, -1)
+        x = x.reshape(count * length, -1)
 
         coordinates = _patch_centres(spec.grid, length) if self.positions is None else None
         only = jnp.arange(count) * length if spec.pooling == "first" else None

@@ -20,10 +20,10 @@ IMAGE, TEXT = SIZES | {"image_size": 16, "patch_size": 8}, SIZES | {"vocab_size"
 DINO = {key: value for key, value in IMAGE.items() if key != "intermediate_size"}
 STAGES = {"depths": [1, 1], "hidden_sizes": [32, 64], "embedding_size": 8}
 ARCHITECTURES = {
-    "DistilBertModel": {"dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 24, "vocab_size": 30},
     "ModernBertModel": TEXT | {"local_attention": 4, "pad_token_id": 0},
-    "DINOv3ViTModel": IMAGE,
     # The rest are slow.
+    "DINOv3ViTModel": IMAGE,
+    "DistilBertModel": {"dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 24, "vocab_size": 30},
     "MPNetModel": TEXT,
     "BertModel": TEXT,
     "RobertaModel": TEXT | {"pad_token_id": 0},
@@ -54,7 +54,7 @@ def other_value(key, value):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=heavy if place < 3 else slow) for place, kind in enumerate(ARCHITECTURES)]
+    "kind", [pytest.param(kind, marks=heavy if place < 1 else slow) for place, kind in enumerate(ARCHITECTURES)]
 )
 def test_each_key_of_config_json_is_followed_or_refused_by_name(tmp_path, kind):
     architecture, folder = getattr(transformers, kind), towers.copy_case("do_lower_case_overrides", tmp_path / "model")
@@ -91,10 +91,11 @@ def test_each_key_of_config_json_is_followed_or_refused_by_name(tmp_path, kind):
 
 PROCESSOR_CHANGES = [
     {},
-    *({"size": size} for size in (40, [40, 40], {"height": 40, "width": 40}, {"shortest_edge": 40}, 400, None)),
+    *({"size": size} for size in (40, [40, 40], {"height": 40, "width": 40}, {"shortest_edge": 40}, 400)),
     *({"do_center_crop": True, "crop_size": 32, "size": size} for size in (41, [45, 36], {"shortest_edge": 29})),
     *({"resample": number} for number in range(6)),
     {"do_center_crop": False},
+    {"do_center_crop": None, "size": [32, 32]},
     {"do_center_crop": True, "crop_size": [32, 32]},
     {"do_rescale": False},
     {"do_rescale": None, "do_normalize": None},

@@ -25,7 +25,7 @@ _GENERATION = """
     max_length min_length num_beams num_beam_groups num_return_sequences output_scores prefix remove_invalid_values
     return_dict_in_generate task_specific_params temperature top_k top_p typical_p
 """
-_LEFT_BY_CONVERTERS = "directionality n_positions"
+_LEFT_BY_CONVERTERS = "directionality n_positions model_max_length max_seq_length conv_layer stem_type"
 MODEL = _RECORDS + _TRAINING + _HOW_TO_RUN + _HEADS + _GENERATION + " " + _LEFT_BY_CONVERTERS
 
 # preprocessor_config.json. Images are always RGB here, and all of one size.
@@ -36,7 +36,7 @@ PROCESSOR = """
 
 # tokenizer_config.json: where it came from, decoding, batching, and options that AutoTokenizer does not read either.
 TOKENIZER = """
-    _* *_file name_or_path is_local local_files_only backend processor_class from_slow use_fast legacy
+    _* *_file name_or_path is_local local_files_only backend processor_class from_slow use_fast legacy *_version
     chat_template use_default_system_prompt clean_up_tokenization_spaces spaces_between_special_tokens errors
     trim_offsets max_length stride truncation truncation_strategy padding pad_to_multiple_of pad_token_type_id
     padding_side model_input_names do_basic_tokenize never_split add_bos_token add_eos_token keep_accents

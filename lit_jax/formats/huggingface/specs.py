@@ -186,7 +186,8 @@ def _mpnet(config: Settings) -> tuple[TextSpec, Layout]:
 
 
 def _modernbert(config: Settings) -> tuple[TextSpec, Layout]:
-    config.ignore("layer_norm_eps position_embedding_type max_position_embeddings")  # the architecture has none
+    config.ignore("layer_norm_eps position_embedding_type max_position_embeddings masked_prediction")  # never read
+    config.require(is_causal=False, causal_mask=False)
     sizes, every = (
         _sizes(config, _MODERNBERT, depth=22, mlp_width=1152),
         config.get("global_attn_every_n_layers", Count, 3),

@@ -93,7 +93,7 @@ def _class(config: Settings, model: Settings) -> str:
     if usual != "MPNet" and (folder / "vocab.txt").exists() and not (folder / "tokenizer.json").exists():
         usual = "Bert"
     name = config.get("tokenizer_class", str, model.get("tokenizer_class", str, usual))
-    if kind == "modernbert":  # Transformers overrules the file here too
+    if kind == "modernbert" and (folder / "tokenizer.json").exists():  # Transformers overrules the file here too
         return "PreTrained"
     return re.sub("Tokenizer(Fast)?$", "", name)
 
