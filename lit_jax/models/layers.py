@@ -29,14 +29,16 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _round_dense_inputs = jax.make_user_context(False)  # unlike a variable of ours, JAX's caches of traces know of it
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def activate(name: Activation, x: Array) -> Array:
-    """In float32: in bfloat16, 1 + erf would cancel to 0 from -3 down."""
+    """Applies an activation function in float32: in bfloat16, GELU's 1 + erf would cancel to 0 from -3 down."""
+    return ACTIVATIONS[name](x.astype(jnp.float32)).astype(x.dtype)
 
-    def in_float32(x: Array) -> Array:
-        return ACTIVATIONS[name](x.astype(jnp.float32)).astype(x.dtype)
 
-    # Computing it again for the gradient is cheaper than keeping a tower's widest arrays in float32.
-    return in_float32(x) if x.dtype == jnp.float32 else jax.checkpoint(in_float32)(x)
+@activate.defjvp
+def _from_the_input_alone(name: Activation, inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Computing it again for the gradient is cheaper than keeping more of a tower's widest arrays."""
+    return jax.jvp(jax.checkpoint(functools.partial(activate.fun, name)), inputs, tangents)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,48 @@
+import os
+import platform
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from lit_jax.runtime import startup
+
+STEPS = """
+import ctypes
+from lit_jax.runtime import allocator
+
+allocator.restart_with_tunables()
+allocator.keep_freed_memory()
+libc, places = ctypes.CDLL(None), []
+libc.aligned_alloc.restype = ctypes.c_void_p
+for step in range(6):
+    places.append(libc.aligned_alloc(64, 200 << 20))  # as XLA asks for its scratch memory
+    libc.malloc(3 << 20)  # a batch that is made during a step
+    libc.free(ctypes.c_void_p(places[-1]))
+    libc.malloc(3 << 20)  # and one between two steps
+libc.sbrk.restype = ctypes.c_void_p
+print(max(places) - min(places), libc.sbrk(0) - max(places))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or platform.libc_ver()[1] < "2.35", reason="needs glibc 2.35")
+def test_the_command_line_keeps_one_scratch_block_and_no_other_program_is_restarted(tmp_path):
+    def spread_and_room(name):
+        (tmp_path / name).write_text(STEPS)
+        environment = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+        return map(int, subprocess.check_output([sys.executable, tmp_path / name, "--flag"], env=environment).split())
+
+    spread, room = spread_and_room("lit-jax")
+    assert spread < 4096 and 200 << 20 <= room < 201 << 20  # the same place, at the top of the heap
+    _, room = spread_and_room("users_program.py")
+    assert room < 0  # mapped, as by default
+
+
+@pytest.mark.parametrize("users", [{}, {"XLA_CLIENT_MEM_FRACTION": ".5"}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}])
+def test_a_program_takes_most_of_a_gpus_memory_unless_the_user_has_set_a_share(monkeypatch, users):
+    monkeypatch.setattr(startup, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(os, "environ", dict(users))
+    cache = jax.config.jax_compilation_cache_dir
+    startup.prepare_process()
+    assert os.environ == (users or {"XLA_CLIENT_MEM_FRACTION": "0.9"}) and jax.config.jax_compilation_cache_dir == cache
