@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from lit_jax.modes import evaluate
@@ -73,6 +74,23 @@ def work(toy, out):
             run.train(toy.config(**RESUMED), out / "resumed", toys.mesh(devices, 4))
         except Stopped as stop:
             print("stopped at", stop.saved)
+    if jax.process_count() > 1:
+        stop_and_fall_back(toy.config(**RESUMED, checkpoint_every=2), out / "fallen", toys.mesh(devices, 4))
+
+
+def stop_and_fall_back(config, workdir, mesh):
+    """Only the second host has a callback, and then only it cannot read the last checkpoint."""
+    results = run.train(config, workdir, mesh, callbacks=[] if hosts.is_lead() else [lambda step, _: step == 3])
+    print("called off at", results["step"])
+
+    def restore(self, folder, real=ocp.PyTreeCheckpointHandler.restore, **keywords):
+        if folder.parent.name == "3" and not hosts.is_lead():
+            raise OSError("a bad sector")
+        return real(self, folder, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ocp.PyTreeCheckpointHandler, "restore", restore)
+        run.train(config, workdir, mesh)
 
 
 if __name__ == "__main__":

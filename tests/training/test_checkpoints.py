@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import resource
 import shutil
 
 import jax
@@ -20,6 +19,7 @@ from lit_jax.training.divergence import Diverged
 from lit_jax.training.orbax_settings import OrbaxSettings
 from lit_jax.training.step import State
 from tests import toys
+from tests.damage import file_size_limit
 
 
 def state(step, mesh=None, **weights):
@@ -123,20 +123,10 @@ def test_a_plainly_broken_state_is_not_saved(tmp_path, name, value):
     assert not names(tmp_path)
 
 
-@contextlib.contextmanager
-def full_disk(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
 @pytest.mark.parametrize("room", [0, 1000])
 def test_a_full_disk_gives_one_line_and_keeps_the_checkpoints(two, tmp_path, caplog, room):
     folder = shutil.copytree(two, tmp_path / "checkpoints")
-    with pytest.raises(InputError) as error, full_disk(room):
+    with pytest.raises(InputError) as error, file_size_limit(room):
         save(folder, {3: None}, keep=1, mesh=toys.mesh(4, 4))
     assert str(error.value) == (
         f"Cannot write a checkpoint to {folder}: File too large. Make room. The same command then resumes."
@@ -147,7 +137,7 @@ def test_a_full_disk_gives_one_line_and_keeps_the_checkpoints(two, tmp_path, cap
 def test_metrics_on_a_full_disk_give_one_line(tmp_path):
     writer = metrics_writer.MetricsWriter(tmp_path, 0)
     one_line = pytest.raises(InputError, match=r"^Cannot write the metrics to .*: File too large")
-    with one_line, full_disk(300), contextlib.closing(writer):
+    with one_line, file_size_limit(300), contextlib.closing(writer):
         for step in range(100):
             writer.write(step, {"loss": 1.0})
 

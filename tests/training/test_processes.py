@@ -30,7 +30,7 @@ def stored(workdir):
     return store.read(store.find(ids[np.argsort(ids[:, 0])]))
 
 
-def assert_same_journal(got, wanted):
+def assert_same_metrics(got, wanted):
     for one, other in zip(outcome(got)[0], outcome(wanted)[0], strict=True):
         assert_close(one, other)
 
@@ -97,7 +97,7 @@ class TestTwoHostsOfTwoDevices:
         _, one, two, _ = done
         assert len(list((two / name / "store").glob("*.ids.npy"))) >= 2
         np.testing.assert_allclose(stored(two / name), stored(one / name), atol=1e-5)
-        assert_same_journal(two / name, one / name)
+        assert_same_metrics(two / name, one / name)
         listed = [(folder / name / "least_aligned.csv").read_text().splitlines() for folder in (one, two)]
         assert [line.rsplit(",", 1)[0] for line in listed[0]] == [line.rsplit(",", 1)[0] for line in listed[1]]
 
@@ -108,6 +108,12 @@ class TestTwoHostsOfTwoDevices:
     def test_the_eval_mode_scores_alike(self, done):
         assert_close(*(json.loads((folder / "eval/results.json").read_text())["scores"] for folder in done[1:3]))
 
+    def test_one_hosts_callback_stops_both_and_one_hosts_damaged_shard_sends_both_back(self, done):
+        _, one, two, outputs = done
+        assert all("called off at 3" in output for output in outputs)
+        assert sorted(path.name for path in (two / "fallen/checkpoints").iterdir()) == ["10", "3.damaged", "8"]
+        assert_same_metrics(two / "fallen", one / "resumed")
+
     @pytest.mark.parametrize("devices", [1, 8])
     def test_sigterm_to_one_host_saves_on_both_and_other_devices_continue(self, done, tmp_path, devices):
         from tests.training import host
@@ -116,4 +122,4 @@ class TestTwoHostsOfTwoDevices:
         assert all("stopped at 5" in output for output in outputs)
         workdir = shutil.copytree(two / "resumed", tmp_path / "run")
         run.train(toy.config(**host.RESUMED), workdir, toys.mesh(devices, 4))
-        assert_same_journal(workdir, one / "resumed")
+        assert_same_metrics(workdir, one / "resumed")
