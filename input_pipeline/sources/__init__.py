@@ -42,7 +42,7 @@ def read_pairs(source: str, options: Options) -> Pairs:
     data = read(source, options)
     if isinstance(data, Pairs):
         return captions.tidy(source, data, options)
-    return memory.read(data, options, source, split_done=True)
+    return memory.read(data, splits.as_met(options), source)
 
 
 def read_classes(

@@ -72,13 +72,15 @@ def _split_folder(source: str, folders: dict[str, list[str]], options: Options) 
 def _unnumbered(folders: list[str]) -> list[str]:
     """001.Albatross and n02085620-Chihuahua without their numbers. 5_euros and 10_euros keep theirs."""
     parts = [
-        match for folder in folders if (match := re.fullmatch(r"(n\d{8}|\d{1,9})([-._) ]+)(.*[^\W\d_].*)", folder))
+        match
+        for folder in folders
+        if (match := re.fullmatch(r"(n\d{8}|\d{1,9})(?!\.\d)([-._) ]+)(.*[^\W\d_].*)", folder))
     ]
     if len(parts) < len(folders) or len({part[1] for part in parts}) < len(parts):
         return folders
     numbers, names = sorted(int(part[1].lstrip("n")) for part in parts), [part[3] for part in parts]
     padded = any(part[1][0] in "0n" and len(part[1]) > 1 for part in parts)
-    dotted = all(part[2][0] in ".)" and not part[3][0].isdigit() for part in parts)
+    dotted = all(part[2][0] in ".)" for part in parts)
     counted = numbers[0] <= 1 and numbers[-1] - numbers[0] == len(numbers) - 1
     distinct = len({name.lower().removesuffix("s") for name in names}) == len(names)
     return names if dotted or (distinct and (padded or counted)) else folders

@@ -31,7 +31,7 @@ _BYTES = (bytes, bytearray, memoryview, pa.Buffer)
 _TAKES = "a list of (image, caption), a pandas or Arrow table, or a Hugging Face Dataset"
 
 
-def read(data: Any, options: Options, name: str = "the pairs", *, split_done: bool = False) -> Pairs:
+def read(data: Any, options: Options, name: str = "the pairs") -> Pairs:
     """Opens pairs in memory.
 
     Args:
@@ -40,7 +40,6 @@ def read(data: Any, options: Options, name: str = "the pairs", *, split_done: bo
             `Pairs` are returned as they are.
         options: Which columns and which split to take, as for a file.
         name: What messages call the data.
-        split_done: Whoever made the data has seen `options.split`, so it is no error if the data shows no splits.
 
     Returns:
         The pairs. Images that are not files are identified by content, so equal ones are one image.
@@ -58,8 +57,7 @@ def read(data: Any, options: Options, name: str = "the pairs", *, split_done: bo
     kept = _Kept(name, options, copy=not hasattr(parts[0], "__len__"))
     rows = enumerate(row for part in parts for row in _rows(part, options, name))
     pairs = records.read_unindexed(name, itertools.starmap(kept.record, rows), options, kept.image_set)
-    if pairs.splits is not None or not split_done:
-        pairs = splits.select(name, pairs, options)
+    pairs = splits.select(name, pairs, options)
     if options.image_folder and kept.only_paths:
         pairs = image_folder.find(Path(name.replace("/", " ")), pairs, options)
     return captions.tidy(name, pairs, options)

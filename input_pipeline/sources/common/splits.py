@@ -32,6 +32,10 @@ _WORD = f"(?:{'|'.join(ROLES.values())})(?:set)?"
 _WITHIN = f"(?i)(?:^|[^a-z])(?P<word>{_WORD})(?:[^a-z]|$)"  # train2014, flickr_test
 
 
+class Met(str):
+    """A split that the choice of files, or the user's own reader, may have met already. Only a column can narrow it."""
+
+
 def role_of(name: str) -> str | None:
     """`training`, `validation` or `test`, by the first such word in a name."""
     found = re.search(_WITHIN, name)
@@ -138,13 +142,17 @@ def choose_files(source: object, paths: Sequence[str], options: Options) -> tupl
     labels = of_paths(as_text(path.encode(errors="replace").decode() for path in paths), options.split)
     refuse_unclear(source, paths, labels, options)
     names = [] if labels is None else labels.unique().to_pylist()
-    if len(names) < 2 and not (names and options.split and _called(options.split, names)):
-        if options.evaluation and _roles(names) == {"training"}:
+    if labels is None or len(names) < 2:  # a column may still tell: Flickr30k on the Hub has all its splits in test-*
+        if options.evaluation and not options.split and _roles(names) == {"training"}:
             log.warning("%s has only a training split, unless its rows say otherwise.", source)
-        return list(paths), options  # a column may still tell: Flickr30k on the Hub has all its splits in test-*
+        return list(paths), as_met(options) if _called(options.split or ALL, names) else options
     chosen = choose(source, names, options)
-    kept = [path for path, label in zip(paths, labels.to_pylist(), strict=True) if label in chosen]  # type: ignore[union-attr]
+    kept = [path for path, label in zip(paths, labels.to_pylist(), strict=True) if label in chosen]
     return kept, options if len(names) == len(chosen) and not options.split else within(chosen, options)
+
+
+def as_met(options: Options) -> Options:
+    return dataclasses.replace(options, split=options.split and Met(options.split))
 
 
 def within(chosen: Sequence[str], options: Options) -> Options:
@@ -157,9 +165,12 @@ def select(source: object, pairs: Pairs, options: Options, by_path: pa.Array | N
     """The pairs of the wanted split, told by their column or else `by_path`, which has each image's split."""
     labels = pairs.splits
     names = [] if labels is None else labels.unique().to_pylist()
-    if by_path is not None and not _roles(names) and options.split not in names:
-        labels = by_path.take(pairs.image)
-        names = labels.unique().to_pylist()
+    if not _roles(names) and options.split not in names:
+        if isinstance(options.split, Met):
+            return dataclasses.replace(pairs, splits=None)
+        if by_path is not None:
+            labels = by_path.take(pairs.image)
+            names = labels.unique().to_pylist()
     chosen = choose(source, names, options)
     if len(chosen) == len(names):
         return dataclasses.replace(pairs, splits=None)

@@ -5,14 +5,7 @@ import pytest
 from input_pipeline.errors import InputError
 from input_pipeline.images import decode
 from input_pipeline.sources import Options, read_classes, read_pairs
-from tests.input_pipeline.sources.writers import pairs_of
-
-
-def fill(root, contents):
-    for name, content in contents.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-    return str(root)
+from tests.input_pipeline.sources.writers import fill, pairs_of
 
 
 def test_captions_beside_pictures(tmp_path, caplog):

@@ -4,15 +4,17 @@ import functools
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from input_pipeline import images
 from input_pipeline.batches import Feed, LiveImages, Plan, Texts, batches
+from input_pipeline.dataset import read_many
 from input_pipeline.errors import BucketError, InputError
 from input_pipeline.sampler import Sampler
-from input_pipeline.sources import Options, read_pairs
+from input_pipeline.sources import Options, mixture, read_pairs
 from tests import toys
 from tests.input_pipeline.sources import writers
 
@@ -47,6 +49,15 @@ def test_the_same_pairs_from_disk_and_from_a_failing_bucket(writer, written, buc
     assert local.digest() == remote.digest() and remote.images.identities.any(axis=1).all()
     if writer is not writers.img2dataset_files:  # there, each caption has a file of its own
         assert local.image.tolist() == np.repeat(range(len(SAMPLES)), 2).tolist()
+
+
+@pytest.mark.parametrize("writer", [writers.coco, *SHARDED])
+def test_images_in_bulk_are_those_opened_alone(writer, written):
+    source = "{}/{}".format(*written(writer))
+    pairs = mixture.read_all(f"{source}::{source}", Options()).filter(np.arange(2 * len(EXPECTED)) % 24 > 3)
+    found = read_many(pairs.images, pairs.image[::-1], 1 << 20)[::-1]
+    assert [Path(x).read_bytes() if isinstance(x, str) else x for x in found] == [x for x, _ in EXPECTED[4:]] * 2
+    assert writer is writers.coco or read_many(pairs.images, pairs.image[:1], 10) == [None]
 
 
 @pytest.mark.parametrize("writer", SHARDED)

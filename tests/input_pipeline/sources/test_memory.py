@@ -127,6 +127,8 @@ def test_a_reader_of_ones_own(monkeypatch):
     database.executemany("INSERT INTO photos VALUES (?, ?)", rows)
     register_source("sqlite")(lambda query, options: database.execute(query))
     assert content(read_pairs("SELECT * FROM photos -- db://me@home", Options(format="sqlite"))) == EXPECTED
+    register_source("sqlite")(lambda source, options: [(b"image", f"{source} {options.split}")])
+    assert read_pairs("shop@val", Options(format="sqlite", split="train")).captions.to_pylist() == ["shop val"]
     with pytest.raises(InputError, match=r"no source named 'sqlit'.*csv, .*sqlite"):
         read_pairs("photos", Options(format="sqlit"))
     database.close()

@@ -15,17 +15,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.sources import Options, read_pairs, tar
 from input_pipeline.sources.common import shards
-from tests.input_pipeline.sources.writers import pairs_of
-
-
-def pack(members, tar_format=tarfile.PAX_FORMAT):
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=tar_format) as archive:
-        for name, content in members:
-            member = tarfile.TarInfo(name)
-            member.size, member.mtime = len(content or ""), 0.5
-            member.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
-            archive.addfile(member, io.BytesIO(content or b""))
-    return file.getvalue()
+from tests.input_pipeline.sources.writers import pack, pairs_of
 
 
 def numbered(numbers, size=1):

@@ -6,6 +6,7 @@ A sample is (key, JPEG bytes, captions). Each writer fills a folder, and returns
 import csv
 import io
 import json
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -220,3 +221,42 @@ def tfds_array_record(folder, samples):
 LOOSE = [img2dataset_files, parquet_of_paths, metadata_csv, metadata_jsonl, coco]
 LIGHT = [img2dataset_parquet, hugging_face_parquet]
 HEAVY = [webdataset, webdataset_gzipped, img2dataset_webdataset, img2dataset_tfrecord, tfds_tfrecord, tfds_array_record]
+
+
+def fill(root, contents):
+    """Writes files: bytes as they are, and anything else as JSON."""
+    for name, content in contents.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    return str(root)
+
+
+def pack(members, tar_format=tarfile.PAX_FORMAT):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=tar_format) as archive:
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = len(content or ""), 0.5
+            member.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
+            archive.addfile(member, io.BytesIO(content or b""))
+    return file.getvalue()
+
+
+def table(suffix, rows):
+    """The bytes of a table of dicts."""
+    file = io.BytesIO()
+    if suffix in ("csv", "tsv"):
+        writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), delimiter=",\t"[suffix == "tsv"])
+        writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue().encode()
+    if suffix in ("json", "jsonl"):
+        return (json.dumps(rows) if suffix == "json" else "\n".join(map(json.dumps, rows))).encode()
+    if suffix == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), file, write_page_checksum=True)
+    else:
+        with pa.ipc.new_stream(file, (whole := pa.Table.from_pylist(rows)).schema) as writer:
+            writer.write_table(whole, max_chunksize=2)
+    return file.getvalue()
+
+
+TABLES = ["csv", "tsv", "jsonl", "json", "parquet", "arrow"]
