@@ -1,6 +1,8 @@
 """A whole source's captions, tokenized before training."""
 
+import itertools
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,13 +22,15 @@ def tokenize_all(tokenizer: Tokenizer, captions: pa.Array) -> RaggedTokens:
     """As `tokenizer.tokenize`, plus an empty caption at the end, which stands in where a text is missing."""
     by_word = len(captions) > FEW and _splits_at_whitespace(tokenizer.vocabulary)
     tokenize = _Words(tokenizer) if by_word else lambda texts: tokenizer.tokenize(texts.to_pylist())
+    return join(tokenizer, (tokenize(captions[rows]) for rows in columns.chunks(len(captions))))
+
+
+def join(tokenizer: Tokenizer, chunks: Iterable[RaggedTokens]) -> RaggedTokens:
+    """The chunks end to end, and then the empty caption."""
     ids, offsets = columns.Numbers(np.min_scalar_type(tokenizer.vocabulary.size)), columns.Numbers(np.int64)
-    for rows in columns.chunks(len(captions)):
-        tokens = tokenize(captions[rows])
+    for tokens in itertools.chain(chunks, [tokenizer.tokenize([""])]):
         offsets.add(ids.count + tokens.offsets[:-1])
         ids.add(tokens.ids)
-    offsets.add([ids.count])
-    ids.add(tokenizer.tokenize([""]).ids)
     offsets.add([ids.count])
     return RaggedTokens(ids.finish(), offsets.finish())
 

@@ -1,10 +1,10 @@
 """The tokenizer's twin in TensorFlow operations, for tf.data streams and SavedModels.
 
 tensorflow-text's ready-made BERT tokenizers normalise by other rules than ours. So the steps of a tokenizer.json are
-translated one by one, and only the cutting of words is left to tensorflow-text.
+translated one by one, and only the splitting of words is left to tensorflow-text.
 
 Known differences, all with Unigram models: a literal `<unk>` beside unknown letters, NUL, and a choice between
-two cuts of equal score, as in a run of dashes.
+two splits of equal score, as in a run of dashes.
 """
 
 import base64
@@ -59,27 +59,27 @@ class GraphTokenizer:
         self.resources: list[Any] = []  # a SavedModel has to track these
         content = tokenizer.vocabulary.to_bytes()
         is_json = tokenizer.vocabulary.file_name == "tokenizer.json"
-        cut = self._translate(json.loads(content)) if is_json else self._sentencepiece(content)
+        encode = self._translate(json.loads(content)) if is_json else self._sentencepiece(content)
         # AutoGraph would take seconds to change nothing.
-        self._cut = self.tf.autograph.experimental.do_not_convert(_chain([*self._cleaning(), cut]))
+        self._encode = self.tf.autograph.experimental.do_not_convert(_chain([*self._cleaning(), encode]))
 
     def __call__(self, texts: Any) -> tuple[Any, Any]:
         """int32 ids [n, max_tokens], with 0 past each caption's length, and int32 lengths [n]."""
         return self.frame(self.tokenize(texts))
 
     def tokenize(self, texts: Any) -> Any:
-        """Each text's pieces, with no special tokens: ragged int32 [n, pieces]. Invalid UTF-8 reads as U+FFFD."""
+        """Each text's tokens, with no special tokens: ragged int32 [n, tokens]. Invalid UTF-8 reads as U+FFFD."""
         texts = self.tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
         texts = self.framing.prefix + self.tf.strings.substr(texts, 0, MAX_CHARACTERS, unit="UTF8_CHAR")
         texts = self._replace(r"\x00", "\x01")(texts)  # several operations would end a text at NUL
-        return self.tf.cast(self._cut(texts), self.tf.int32)
+        return self.tf.cast(self._encode(texts), self.tf.int32)
 
-    def frame(self, pieces: Any) -> tuple[Any, Any]:
+    def frame(self, tokens: Any) -> tuple[Any, Any]:
         tf, framing = self.tf, self.framing
         start, end = (
-            tf.tile(tf.constant([special], tf.int32), [pieces.nrows(), 1]) for special in (framing.start, framing.end)
+            tf.tile(tf.constant([special], tf.int32), [tokens.nrows(), 1]) for special in (framing.start, framing.end)
         )
-        framed = tf.concat([start, pieces[:, : framing.room], end], axis=1)
+        framed = tf.concat([start, tokens[:, : framing.room], end], axis=1)
         least = 1 if framing.fill is None else framing.max_tokens
         lengths = tf.maximum(tf.cast(framed.row_lengths(), tf.int32), least)
         return framed.to_tensor(framing.fill or 0, shape=[None, framing.max_tokens]), lengths
@@ -93,17 +93,16 @@ class GraphTokenizer:
     def _translate(self, settings: dict[str, Any]) -> Step:
         normalise = _chain([self._normaliser(step) for step in _steps(settings["normalizer"], "normalizers")])
         splitters = [self._splitter(step) for step in _steps(settings["pre_tokenizer"], "pretokenizers")]
-        cut_words = {"WordPiece": self._wordpiece, "Unigram": self._unigram}[settings["model"]["type"]](
-            settings["model"]
-        )
+        model = settings["model"]
+        encode_words = self._wordpiece(model) if model["type"] == "WordPiece" else self._unigram(model)
 
-        def cut(texts: Any) -> Any:
+        def encode(texts: Any) -> Any:
             parts = self.tf.RaggedTensor.from_row_lengths(normalise(texts), self.tf.ones_like(texts, self.tf.int64))
-            for step in [*splitters, cut_words]:
+            for step in [*splitters, encode_words]:
                 parts = parts.with_values(step(parts.values)).merge_dims(1, 2)
             return parts
 
-        return cut
+        return encode
 
     def _normaliser(self, step: dict[str, Any]) -> Step:
         match step:
@@ -145,7 +144,7 @@ class GraphTokenizer:
 
     def _wordpiece(self, model: dict[str, Any]) -> Step:
         ids, longest = model["vocab"], model["max_input_chars_per_word"]
-        cutter = self.text.FastWordpieceTokenizer(
+        wordpiece = self.text.FastWordpieceTokenizer(
             list(ids),
             model["continuing_subword_prefix"],
             max_bytes_per_word=4 * longest,
@@ -153,13 +152,13 @@ class GraphTokenizer:
             no_pretokenization=True,
         )
 
-        def cut(words: Any) -> Any:
+        def encode(words: Any) -> Any:
             # Its limit is in bytes and ours in letters, so a word past ours gives way to one past its own.
             too_long = self.tf.strings.length(words, unit="UTF8_CHAR") > longest
-            places = cutter.tokenize(self.tf.where(too_long, "x" * (4 * longest + 1), words))
+            places = wordpiece.tokenize(self.tf.where(too_long, "x" * (4 * longest + 1), words))
             return self.tf.gather(self.tf.constant(list(ids.values())), places)
 
-        return cut
+        return encode
 
     def _unigram(self, model: dict[str, Any]) -> Step:
         proto = _bare_sentencepiece()
@@ -167,9 +166,9 @@ class GraphTokenizer:
         for piece, score in model["vocab"]:
             is_byte = fallback and re.fullmatch("<0x[0-9A-F]{2}>", piece)
             proto.pieces.add(piece=piece, score=score, type="BYTE" if is_byte else "NORMAL")
-        cut = self._sentencepiece(proto.SerializeToString())
+        encode = self._sentencepiece(proto.SerializeToString())
         return lambda words: self.tf.ragged.map_flat_values(
-            lambda ids: self.tf.where(ids == 0, model["unk_id"] or 0, ids - 1), cut(words)
+            lambda ids: self.tf.where(ids == 0, model["unk_id"] or 0, ids - 1), encode(words)
         )
 
     def _character_map(self, table: bytes) -> Step:

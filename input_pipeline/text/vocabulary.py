@@ -84,7 +84,7 @@ class SentencePieceVocabulary:
 
 @dataclasses.dataclass
 class Placeholder:
-    """What decides a model's shapes, of a vocabulary that has not been fetched or learned."""
+    """Stands in for a vocabulary that has not been fetched or learned, with only what decides a model's shapes."""
 
     size: int
     start: tuple[int, ...] = ()

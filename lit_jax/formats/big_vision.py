@@ -53,10 +53,10 @@ def read_model(path: Path) -> Bundle:
     beside = path.with_suffix(vocabulary_suffix(text))
     if not beside.is_file():
         raise InputError(f"{path} needs its vocabulary beside it, as {beside.name}.")
-    pieces = vocabulary.read(beside)
-    if pieces.size > text.vocab_size:
-        raise InputError(f"{beside} has {pieces.size} ids, but the text tower in {path.name} only {text.vocab_size}.")
-    return Bundle(spec, weights, preprocessing(spec.image), tokenizer(text, pieces))
+    vocab = vocabulary.read(beside)
+    if vocab.size > text.vocab_size:
+        raise InputError(f"{beside} has {vocab.size} ids, but the text tower in {path.name} only {text.vocab_size}.")
+    return Bundle(spec, weights, preprocessing(spec.image), tokenizer(text, vocab))
 
 
 def model_spec(source: object, theirs: Weights) -> TwoTowerSpec:
@@ -65,7 +65,7 @@ def model_spec(source: object, theirs: Weights) -> TwoTowerSpec:
     image, text = _image_spec(source, under("img/", theirs)), _text_spec(source, under("txt/", theirs))
     heads = _head(theirs, "img", image.width), _head(theirs, "txt", text.width)
     if heads[0].outputs != heads[1].outputs:
-        raise InputError(f"In {source}, pictures come out {heads[0].outputs} wide and texts {heads[1].outputs}.")
+        raise InputError(f"In {source}, images come out {heads[0].outputs} wide and texts {heads[1].outputs}.")
     return TwoTowerSpec(image, text, *heads, logit_bias="b" in theirs)
 
 
@@ -78,11 +78,11 @@ def vocabulary_suffix(spec: TextSpec) -> str:
     return ".txt" if spec.encoder.post_norm else ".model"
 
 
-def tokenizer(spec: TextSpec, pieces: vocabulary.Vocabulary) -> Tokenizer:
+def tokenizer(spec: TextSpec, vocab: vocabulary.Vocabulary) -> Tokenizer:
     """LiT's BERT reads 16 tokens and no [SEP]. Its plain transformer reads the end token in every spare slot."""
     if spec.encoder.post_norm:
-        return Tokenizer(pieces, Framing(min(16, spec.positions), pieces.start))
-    return Tokenizer(pieces, Framing(spec.positions, (), pieces.end, fill=(0, *pieces.end)[-1], cleaning="lower"))
+        return Tokenizer(vocab, Framing(min(16, spec.positions), vocab.start))
+    return Tokenizer(vocab, Framing(spec.positions, (), vocab.end, fill=(0, *vocab.end)[-1], cleaning="lower"))
 
 
 def preprocessing(spec: ImageSpec) -> Preprocessing:
@@ -90,7 +90,7 @@ def preprocessing(spec: ImageSpec) -> Preprocessing:
 
 
 def _is_our_export(path: Path) -> bool:
-    """Which has its settings beside it."""
+    """True for an .npz that lit_jax exported, which has its settings beside it."""
     return path.name == EXPORT and model_folder.is_one(path.parent)
 
 

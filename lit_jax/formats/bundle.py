@@ -1,4 +1,4 @@
-"""Weights never travel without the settings that give them meaning."""
+"""Towers and whole models: weights together with their specs, preprocessing and tokenizer."""
 
 import dataclasses
 import hashlib
@@ -53,7 +53,7 @@ class Bundle:
 
 
 def digest(weights: Weights) -> str:
-    """Depends on the names and values, not on the file or place that they came from."""
+    """A hash of the weights' names and values, whatever file they came from."""
     hasher = hashlib.sha256()
     for name in sorted(weights):
         hasher.update(name.encode())

@@ -21,7 +21,7 @@ _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.npz"]
 
 
 def locate(name: str, weights: bool = True) -> Path:
-    """A run's workdir stands for its model."""
+    """The local folder of the model `name`, fetched if need be. A run's workdir stands for its model."""
     path, wanted = files.path(name), _SETTINGS + _WEIGHTS * weights
     wanted += [f"[0-9]*_*/{pattern}" for pattern in wanted]  # Sentence Transformers' modules, such as 2_Dense
     if path.name in ("model.safetensors", "model.npz", "model.json", "config.json") and path.is_file():

@@ -46,7 +46,7 @@ def render(model: Bundle, facts: Facts | None = None, usage: str = _USAGE, libra
     sections = [
         f"---\nlibrary_name: {library}\npipeline_tag: zero-shot-image-classification\ntags:\n- lit_jax\n---",
         "# An image-text model",
-        f"It embeds pictures and texts in one space of {model.spec.text_head.outputs} dimensions, for search and "
+        f"It embeds images and texts in one space of {model.spec.text_head.outputs} dimensions, for search and "
         f"zero-shot classification. Written by lit_jax {__version__}.",
         f"## Use\n\n{usage}",
         _table("Model", ("", ""), _architecture(model)),

@@ -74,8 +74,8 @@ def outline_model(name: str) -> Bundle | None:
     if not (lit := _lit_name(name)):
         return None
     spec = LIT[lit]
-    pieces = Placeholder(spec.text.vocab_size, *(((101,), (102,)) if spec.text.encoder.post_norm else ((), (1,))))
-    return Bundle(spec, {}, big_vision.preprocessing(spec.image), big_vision.tokenizer(spec.text, pieces))
+    vocab = Placeholder(spec.text.vocab_size, *(((101,), (102,)) if spec.text.encoder.post_norm else ((), (1,))))
+    return Bundle(spec, {}, big_vision.preprocessing(spec.image), big_vision.tokenizer(spec.text, vocab))
 
 
 def outline_image_tower(name: str) -> ImageTower | None:

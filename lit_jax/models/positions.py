@@ -11,7 +11,7 @@ Mix = Float[np.ndarray, "new old"]  # each new position as a weighted sum of the
 
 
 def resize_grid(positions: Float[np.ndarray, "old width"], spec: ViTSpec) -> Float[np.ndarray, "new width"]:
-    """For `spec`'s grid. The class token keeps its own."""
+    """Resizes a ViT's position embeddings to `spec`'s grid. The class token keeps its own."""
     if len(positions) == spec.length:
         return positions
     kept, patches = np.split(positions, [int(spec.class_token)])
@@ -22,7 +22,7 @@ def resize_grid(positions: Float[np.ndarray, "old width"], spec: ViTSpec) -> Flo
 
 
 def stretch(positions: Float[np.ndarray, "old width"], length: int) -> Float[np.ndarray, "length width"]:
-    """For longer texts: linear, as in open_clip. Transformers and big_vision have no rule for text."""
+    """Stretches a text tower's positions linearly, as in open_clip. Transformers and big_vision have no rule for text."""
     return (_linear(_centres(len(positions), length), len(positions)) @ positions).astype(np.float32)
 
 
