@@ -13,9 +13,9 @@ from jaxtyping import Bool, Int, Shaped
 from input_pipeline.augment import Augmentation
 from input_pipeline.dataset import Pairs
 from input_pipeline.embeddings.store import Store
-from input_pipeline.images import Pixels, Preprocessing
+from input_pipeline.images import Preprocessing
 from input_pipeline.io import columns
-from input_pipeline.loader import load_batches
+from input_pipeline.loader import Request, load_batches
 from input_pipeline.sampler import MixtureSampler, Purpose, Sampler, generator
 from input_pipeline.text import packing, yfcc
 from input_pipeline.text.corpus import tokenize_all
@@ -114,17 +114,14 @@ class LiveImages:
     augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
 
     def __call__(self, plan: Plan, steps: range) -> Iterator[tuple[Images, Readable]]:
-        images, count = plan.pairs.images, plan.sampler.batch_size // plan.hosts
-        drawn = functools.lru_cache(8)(plan.images)
+        def request(step: int) -> Request:
+            rng = generator(plan.sampler.seed, Purpose.AUGMENTATION, step)
+            return Request(plan.images(step), self.augmentation.draw(rng, plan.rows))
 
-        def load(index: int) -> Pixels:
-            step, row = steps[index // count], index % count
-            rng = generator(plan.sampler.seed, Purpose.AUGMENTATION, step, plan.rows.start + row)
-            return self.augmentation(images.open(drawn(step)[row]), self.preprocessing, rng)
-
-        loaded = load_batches(load, len(steps) * count, count, self.preprocessing.size)
+        images = plan.pairs.images
+        loaded = load_batches(images, map(request, steps), self.preprocessing, self.augmentation)
         for step, (pixels, faults) in zip(steps, loaded, strict=True):
-            yield pixels, images.unreadable.sift(drawn(step), faults)
+            yield pixels, images.unreadable.sift(plan.images(step), faults)
 
 
 class Texts:

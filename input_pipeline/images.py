@@ -17,6 +17,7 @@ from input_pipeline.errors import InputError
 
 MAX_PIXELS = 120_000_000  # of one image, and of all the large images that a process is decoding at one time
 MAX_SIDE = 100_000  # a filter's weights take memory by the side, not by the area
+MAX_ASPECT = 16  # beyond it, an image is a thin strip
 LARGE = 1 << 21  # pixels. A smaller image takes a few megabytes, and a core holds one at a time.
 SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 # Pillow's other readers include ones that start outside programs.
@@ -241,7 +242,7 @@ class Preprocessing:
         if self.resize == "squash_crop":
             width, height = round(shorter * self.aspect), shorter
         left, top = self._margin(width), self._margin(height)
-        if width * height > 16 * shorter**2:  # a thin strip, enlarged whole, could take gigabytes
+        if width * height > MAX_ASPECT * shorter**2:  # a thin strip, enlarged whole, could take gigabytes
             x, y = image.width / width, image.height / height
             x0, y0, x1, y1 = max(left, 0), max(top, 0), min(left + self.size, width), min(top + self.size, height)
             box = (x0 * x, y0 * y, min(x1 * x, image.width), min(y1 * y, image.height))

@@ -1,17 +1,43 @@
-"""Images decoded in parallel, in a fixed order, ahead of their use."""
+"""Batches of images, decoded on all cores, in a fixed order and ahead of their use.
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+A batch is split into chunks, and each image goes to the first of three decoders that takes it:
+
+1. tf.data takes ordinary JPEGs and PNGs (tf_loader.py).
+2. Worker processes take any other file that is not large, once there have been many (workers.py).
+3. This process's threads take the rest, and word every fault.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Int, UInt8
 
+from input_pipeline.augment import Augmentation, Draws
+from input_pipeline.dataset import ImageSet
 from input_pipeline.errors import BucketError, InputError
-from input_pipeline.images import Pixels
-from input_pipeline.io.tf import cores, map_on_all_cores, tensorflow
+from input_pipeline.images import ImageLike, Preprocessing
+from input_pipeline.io.tf import cores, tensorflow
+from input_pipeline.workers import Workers
 
-Load = Callable[[int], Pixels]
+FEW = 512  # images that are decoded sooner than TensorFlow or a process starts
+CHUNK = 64  # images at most that are handed over at once,
+CHUNK_BYTES = 10 << 20  # and the most that their pixels take
+SMALL_FILE = 1 << 20  # bytes. A larger file is never read ahead.
+
+Result = TypeVar("Result")
+
+
+class Request(NamedTuple):
+    """A batch to load."""
+
+    indices: Int[np.ndarray, " batch"]
+    draws: Draws | None = None  # for augmentation
 
 
 class Loaded(NamedTuple):
@@ -19,51 +45,155 @@ class Loaded(NamedTuple):
     faults: list[str]  # empty where readable
 
 
-def load_batches(load: Load, count: int, batch_size: int, size: int) -> Iterator[Loaded]:
-    """`load(0)` to `load(count - 1)` in batches, through tf.data. The last batch may be short."""
-    tf = tensorflow() if count else None
-    if tf is None:
-        yield from load_batches_in_threads(load, count, batch_size, size)
-        return
+def load_batches(
+    images: ImageSet,
+    requests: Iterable[Request],
+    preprocessing: Preprocessing,
+    augmentation: Augmentation | None = None,
+) -> Iterator[Loaded]:
+    """Loads batches of a source's images.
 
-    errors: list[Exception] = []
+    Args:
+        images: The source's images.
+        requests: The batches, none of them empty. They are read ahead, possibly on another thread.
+        preprocessing: How to resize.
+        augmentation: Random changes, which each request then brings the draws for.
 
-    def load_one(index: np.int64) -> tuple[Pixels, bytes]:
-        try:
-            pixels, fault = _attempt(load, int(index), size)
-        except Exception as error:  # tf.data would bury it in one of its own
-            errors.append(error)
-            return np.zeros((size, size, 3), np.uint8), b"stopped"
-        return pixels, fault.encode(errors="replace")
-
-    dataset = map_on_all_cores(
-        tf.data.Dataset.range(count),
-        lambda index: tuple(tf.numpy_function(load_one, [index], (tf.uint8, tf.string), stateful=False)),
-    )
-    for pixels, faults in dataset.batch(batch_size).prefetch(2).as_numpy_iterator():
-        if errors:
-            raise errors[0]
-        yield Loaded(pixels, [fault.decode() for fault in faults])
+    Raises:
+        BucketError: A bucket refused. Any other unreadable image is a fault in its batch.
+    """
+    # The decoders may round differently, so the choice depends on the source and not on how much is left to load.
+    with_tf = len(images) >= FEW and preprocessing.interpolation in ("bilinear", "bicubic") and tensorflow() is not None
+    return _Loader(images, preprocessing, augmentation or Augmentation()).load(requests, with_tf)
 
 
-def load_batches_in_threads(load: Load, count: int, batch_size: int, size: int) -> Iterator[Loaded]:
-    """The same batches without TensorFlow, for inference."""
-    with ThreadPoolExecutor(cores()) as pool:
-
-        def start(first: int) -> Iterator[tuple[Pixels, str]]:
-            return pool.map(lambda index: _attempt(load, index, size), range(first, min(first + batch_size, count)))
-
-        ahead = start(0)
-        for first in range(0, count, batch_size):
-            current, ahead = ahead, start(first + batch_size)
-            pixels, faults = zip(*current, strict=True)
-            yield Loaded(np.stack(pixels), list(faults))
+def load_images(images: Sequence[ImageLike], preprocessing: Preprocessing, batch_size: int) -> Iterator[Loaded]:
+    """Loads a list of images in batches, of which the last may be short. This never imports TensorFlow."""
+    requests = in_batches(np.arange(len(images)), batch_size)
+    return _Loader(_Listed(images), preprocessing, Augmentation()).load(requests, with_tf=False)
 
 
-def _attempt(load: Load, index: int, size: int) -> tuple[Pixels, str]:
-    try:
-        return load(index), ""
-    except BucketError:
-        raise
-    except InputError as error:
-        return np.zeros((size, size, 3), np.uint8), str(error)
+def in_batches(indices: Int[np.ndarray, " n"], batch_size: int) -> Iterator[Request]:
+    return (Request(indices[first : first + batch_size]) for first in range(0, len(indices), batch_size))
+
+
+class _Listed:
+    def __init__(self, images: Sequence[ImageLike]) -> None:
+        self.open = images.__getitem__
+
+    def read_many(self, indices: Int[np.ndarray, " n"], limit: int) -> list[str | bytes | None]:
+        def file(image: ImageLike) -> str | bytes | None:
+            if isinstance(image, str | os.PathLike):
+                return str(os.fsdecode(image))  # not a subclass, such as NumPy's
+            return image if isinstance(image, bytes) and len(image) <= limit else None
+
+        return [file(self.open(index)) for index in indices.tolist()]
+
+
+@dataclasses.dataclass
+class _Chunk:
+    batch: Loaded  # which it is decoded into,
+    first: int  # from this row on
+    indices: Int[np.ndarray, " n"]
+    draws: Draws
+    files: Sequence[str | bytes | None] = ()  # paths or contents, where the source has them at hand
+
+
+class _Loader:
+    def __init__(self, images: ImageSet | _Listed, preprocessing: Preprocessing, augmentation: Augmentation) -> None:
+        self.images, self.preprocessing, self.augmentation = images, preprocessing, augmentation
+        self.pool, self.workers = ThreadPoolExecutor(cores()), Workers(preprocessing, augmentation)
+        self.given_to_pillow = 0
+
+    def load(self, requests: Iterable[Request], with_tf: bool) -> Iterator[Loaded]:
+        with contextlib.ExitStack() as stack:  # which unwinds from the last stage to the first
+            stack.callback(self.workers.close)
+            stack.callback(self.pool.shutdown, cancel_futures=True)
+            chunks = ((chunk,) for chunk in self._split(requests))
+            if with_tf:
+                from input_pipeline.tf_loader import decode_chunks
+
+                decoded = decode_chunks(self._ahead(self._read_for_tf, chunks), self.preprocessing, self.augmentation)
+                finished = self._ahead(self._finish, stack.enter_context(contextlib.closing(decoded)), whole_batch=True)
+            else:
+                finished = self._ahead(lambda chunk: self._finish(self._read(chunk)), chunks, whole_batch=True)
+            for chunk in finished:
+                if chunk.first + len(chunk.indices) == len(chunk.batch.faults):
+                    yield chunk.batch
+
+    def _split(self, requests: Iterable[Request]) -> Iterator[_Chunk]:
+        """Chunks start small and grow, so that even a few images keep every core busy."""
+        size, threads, seen = self.preprocessing.size, cores(), 0
+        for indices, draws in requests:
+            batch = Loaded(np.empty((len(indices), size, size, 3), np.uint8), [""] * len(indices))
+            draws, first = np.empty((len(indices), 0)) if draws is None else draws, 0
+            while first < len(indices):
+                count = max(1, min(seen // (4 * threads), CHUNK, CHUNK_BYTES // (3 * size**2), len(indices) - first))
+                yield _Chunk(batch, first, indices[first : first + count], draws[first : first + count])
+                first, seen = first + count, seen + count
+
+    def _ahead(
+        self, work: Callable[..., Result], tasks: Iterable[tuple], whole_batch: bool = False
+    ) -> Iterator[Result]:
+        """Runs tasks, which begin with their chunk, in order: two for each core ahead, and a whole batch if asked."""
+        running: collections.deque[tuple[Future[Result], int]] = collections.deque()
+        rows, depth = 0, 2 * cores()
+        for task in tasks:
+            rows += len(task[0].indices)
+            running.append((self.pool.submit(work, *task), rows))
+            while len(running) > depth and rows - running[0][1] >= whole_batch * len(task[0].batch.faults):
+                yield running.popleft()[0].result()
+        while running:
+            yield running.popleft()[0].result()
+
+    def _read(self, chunk: _Chunk) -> _Chunk:
+        read_many = getattr(self.images, "read_many", None)
+        chunk.files = read_many(chunk.indices, SMALL_FILE) if read_many else [None] * len(chunk.indices)
+        return chunk
+
+    def _read_for_tf(self, chunk: _Chunk) -> tuple[_Chunk, np.ndarray, Draws]:
+        files = np.full((len(chunk.indices), 2), b"", object)
+        for row, file in enumerate(self._read(chunk).files):
+            if isinstance(file, bytes):
+                files[row, 1] = file
+            elif file is not None:
+                try:  # noqa: SIM105
+                    if 0 < os.stat(path := os.fsencode(file)).st_size <= SMALL_FILE:  # TensorFlow reads a file whole
+                        files[row, 0] = path
+                except (OSError, ValueError):  # Pillow will say what is wrong
+                    pass
+        return chunk, files, chunk.draws
+
+    def _finish(self, chunk: _Chunk, rows: np.ndarray | None = None, decoded: np.ndarray | None = None) -> _Chunk:
+        """Fills in a chunk: these rows, which tf.data has decoded, and the others by Pillow."""
+        pixels, left = chunk.batch.pixels[chunk.first :], np.ones(len(chunk.indices), bool)
+        if rows is not None:
+            pixels[rows], left[rows] = decoded, False
+        files = {row: file for row in np.flatnonzero(left).tolist() if (file := chunk.files[row]) is not None}
+        self.given_to_pillow += len(files)
+        if files and self.given_to_pillow > FEW:
+            done = self.workers.decode(list(files.values()), chunk.draws[list(files)], [pixels[row] for row in files])
+            left[list(files)] = np.logical_not(done)
+        for row in np.flatnonzero(left).tolist():
+            try:
+                image = self.images.open(int(chunk.indices[row]))
+                pixels[row] = self.augmentation(image, self.preprocessing, chunk.draws[row])
+            except BucketError:
+                raise
+            except InputError as error:
+                pixels[row], chunk.batch.faults[chunk.first + row] = 0, str(error)
+        return chunk
+
+
+def load_batches_in_threads(
+    load: Callable[[int], np.ndarray], count: int, batch_size: int, size: int
+) -> Iterator[Loaded]:
+    """Superseded by `load_images`."""
+
+    class Lazy:
+        def __getitem__(self, index: int) -> np.ndarray:
+            return load(index)
+
+    loader = _Loader(_Listed(Lazy()), Preprocessing(size), Augmentation())
+    loader.images.read_many = None
+    return loader.load(in_batches(np.arange(count), batch_size), with_tf=False)

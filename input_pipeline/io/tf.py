@@ -16,19 +16,20 @@ def tensorflow() -> ModuleType | None:
     """TensorFlow, or None on a machine without it."""
     if importlib.util.find_spec("tensorflow") is None:
         return None
+    settings = {"TF_ENABLE_ONEDNN_OPTS": os.environ.get("TF_ENABLE_ONEDNN_OPTS", "0")}  # oneDNN prints a banner
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # JAX sets 1, at which tf.data complains of any slow step
-        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # it computes nothing here, and oneDNN prints a banner
-    import tensorflow as tf
+        settings["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    with _environment(settings):
+        import tensorflow as tf
 
-    try:
-        with _silence():  # looking for a GPU prints a CUDA error on every machine that has none
-            tf.config.set_visible_devices([], "GPU")
-    except RuntimeError:
-        raise InputError(
-            "TensorFlow already holds a GPU, whose memory JAX needs. "
-            'Call tf.config.set_visible_devices([], "GPU") before its first operation.'
-        ) from None
+        try:
+            with _silence():  # looking for a GPU prints a CUDA error on every machine that has none
+                tf.config.set_visible_devices([], "GPU")
+        except RuntimeError:
+            raise InputError(
+                "TensorFlow already holds a GPU, whose memory JAX needs. "
+                'Call tf.config.set_visible_devices([], "GPU") before its first operation.'
+            ) from None
     return tf
 
 
@@ -44,6 +45,19 @@ def map_on_all_cores(dataset: Any, function: Callable[..., Any]) -> Any:
     options = tf.data.Options()
     options.autotune.enabled = False
     return dataset.map(function, num_parallel_calls=cores(), deterministic=True).with_options(options)
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    """Sets environment variables for a while. TensorFlow reads them once, and programs started later should not."""
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextlib.contextmanager

@@ -19,10 +19,8 @@ def run_tower(
     encoder: ImageEncoder, images: ImageSet, chosen: Indices
 ) -> Iterator[tuple[Indices, Float[np.ndarray, "n width"], Readable]]:
     """Batches of `chosen` with their features. All have one shape, so an image's result depends on no other."""
-    preprocessing, size = encoder.tower.preprocessing, encoder.batch_size
-    batches = loader.load_batches(
-        lambda index: preprocessing(images.open(chosen[index])), len(chosen), size, preprocessing.size
-    )
+    size = encoder.batch_size
+    batches = loader.load_batches(images, loader.in_batches(chosen, size), encoder.tower.preprocessing)
     for first, (features, faults) in zip(range(0, len(chosen), size), encoder(batches, pad_to=size), strict=True):
         batch = chosen[first : first + size]
         yield batch, features, images.unreadable.sift(batch, faults)

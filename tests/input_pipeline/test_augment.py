@@ -5,11 +5,12 @@ from PIL import Image
 from input_pipeline.augment import OPERATIONS, Augmentation, random_box
 from input_pipeline.images import Preprocessing
 
-PICTURE = np.random.default_rng(0).integers(40, 200, (32, 48, 3), np.uint8)
+IMAGE = np.random.default_rng(0).integers(40, 200, (32, 48, 3), np.uint8)
 
 
 def augmented(augmentation, seed):
-    return augmentation(PICTURE, Preprocessing(16), np.random.default_rng(seed)).tobytes()
+    (draws,) = augmentation.draw(np.random.default_rng(seed), slice(0, 1))
+    return augmentation(IMAGE, Preprocessing(16), draws).tobytes()
 
 
 def test_the_seed_alone_decides():
@@ -18,7 +19,7 @@ def test_the_seed_alone_decides():
 
 
 def test_the_default_only_preprocesses_and_a_flip_only_mirrors():
-    plain = Preprocessing(16)(PICTURE)
+    plain = Preprocessing(16)(IMAGE)
     assert not Augmentation() and augmented(Augmentation(), 0) == plain.tobytes()
     flips = {augmented(Augmentation(flip=True), seed) for seed in range(20)}
     assert flips == {plain.tobytes(), plain[:, ::-1].tobytes()}
@@ -28,7 +29,7 @@ def test_the_default_only_preprocesses_and_a_flip_only_mirrors():
 def test_boxes_stay_inside(width, height):
     rng = np.random.default_rng(0)
     for _ in range(200):
-        left, top, right, bottom = random_box(width, height, 0.3, rng)
+        left, top, right, bottom = random_box(width, height, 0.3, rng.random(22))
         assert 0 <= left < right <= width and 0 <= top < bottom <= height
         assert 0.749 < (right - left) / (bottom - top) < 1.334
         assert 3 in (width, height) or (right - left) * (bottom - top) > 0.299 * width * height
@@ -36,7 +37,7 @@ def test_boxes_stay_inside(width, height):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_operations(name):
-    low, zero, high = (np.asarray(OPERATIONS[name](Image.fromarray(PICTURE), level)) for level in (-1.0, 0.0, 1.0))
+    low, zero, high = (np.asarray(OPERATIONS[name](Image.fromarray(IMAGE), level)) for level in (-1.0, 0.0, 1.0))
     for changed in low, high:
-        assert changed.shape == PICTURE.shape and (changed == PICTURE).all() == (name == "identity")
-    assert (zero == PICTURE).all() == (name not in ("autocontrast", "equalize"))
+        assert changed.shape == IMAGE.shape and (changed == IMAGE).all() == (name == "identity")
+    assert (zero == IMAGE).all() == (name not in ("autocontrast", "equalize"))

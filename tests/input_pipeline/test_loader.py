@@ -1,29 +1,230 @@
+"""Every decoder is held to `Preprocessing` and `Augmentation`, called on one image at a time."""
+
+import io
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 from pathlib import Path
 
+import numpy as np
+import pytest
+from PIL import Image, PngImagePlugin
 
-def test_tf_data_and_threads_give_the_same_batches():
-    # In a process of its own, because TensorFlow imports JAX where it can, and the pipeline must work without it.
-    script = """
-        import sys
-        sys.modules["jax"] = sys.modules["keras"] = None
-        import numpy as np
-        from input_pipeline import loader
-        from input_pipeline.errors import InputError
+from input_pipeline import augment, images, loader, workers
+from input_pipeline.augment import Augmentation
+from input_pipeline.errors import BucketError, InputError
+from input_pipeline.images import Preprocessing
 
-        def load(index):
-            if index == 5:
-                raise InputError("niño.jpg: broken")
-            return np.full((2, 2, 3), index + 1, np.uint8)
+heavy = pytest.mark.heavy
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, of damaged files
 
-        assert loader.tensorflow() is not None
-        for route in loader.load_batches, loader.load_batches_in_threads:
-            pixels, faults = zip(*route(load, 7, 3, 2))
-            assert [batch[:, 1, 1, 2].tolist() for batch in pixels] == [[1, 2, 3], [4, 5, 0], [7]]
-            assert pixels[0].shape == (3, 2, 2, 3) and pixels[0].dtype == np.uint8
-            assert faults == (["", "", ""], ["", "", "niño.jpg: broken"], [""])
-            assert not list(route(load, 0, 3, 2))
+
+class Source:
+    """Paths and contents. `opened` is what reached this process's Pillow."""
+
+    def __init__(self, files):
+        self.files, self.opened = files, set()
+
+    def __len__(self):
+        return len(self.files)
+
+    def open(self, index):
+        self.opened.add(index)
+        return self.files[index]
+
+    def read_many(self, indices, limit):
+        return [self.files[index] for index in indices]
+
+
+def photo(seed, width=45, height=34):
+    coarse = np.random.default_rng(seed).integers(20, 230, (height // 4 + 1, width // 4 + 1, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height))
+
+
+def saved(image, format, **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def exif(orientation, endian="<"):
+    tags = Image.Exif()
+    tags.endian, tags[0x0112] = endian, orientation
+    return tags
+
+
+def ordinary():
+    files = [saved(photo(0, *size), "PNG") for size in [(1, 1), (20, 20), (31, 20), (7, 40), (300, 211), (20, 23)]]
+    files += [saved(photo(1).convert(mode), "PNG") for mode in "LP"] + [saved(photo(2).convert("L"), "JPEG")]
+    options = [{}, {"progressive": True}, {"subsampling": 0}, {"exif": exif(1)}, {"exif": exif(1, ">")}]
+    return files + [saved(photo(3), "JPEG", **each) for each in options]
+
+
+def odd():
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", 'tiff:Orientation="6"', zip=True)
+    return [
+        *(saved(photo(4), format, exif=exif(6, endian)) for format in ("JPEG", "PNG") for endian in "<>"),
+        saved(photo(4), "JPEG", xmp=b'tiff:Orientation="3"'),
+        saved(photo(4), "PNG", pnginfo=text),
+        saved(photo(5).convert("CMYK"), "JPEG"),
+        saved(Image.fromarray(np.dstack([photo(6), photo(7).convert("L")])), "PNG"),
+        saved(photo(6).convert("P"), "PNG", transparency=photo(6).convert("P").getpixel((0, 0))),
+        saved(Image.fromarray(np.asarray(photo(8).convert("L")).astype(np.uint16) * 257), "PNG"),
+        saved(photo(8, 200, 3), "PNG"),
+        *(saved(photo(9), format) for format in ("WEBP", "GIF", "BMP", "TIFF")),
+    ]
+
+
+def damaged(count):
+    rng, whole = np.random.default_rng(0), ordinary()[5:] + odd()
+    for _ in range(count):
+        content = bytearray(whole[rng.integers(len(whole))])
+        at = rng.integers(min(len(content), rng.choice([40, 200, 10_000])))  # mostly in the header
+        start, end, noise = [(at, None, 0), (at, at + 1, 1), (at, at + 8, 8), (at, at + 30, 0)][rng.integers(4)]
+        content[start:end] = rng.bytes(noise)
+        yield bytes(content)
+
+
+def use(decoder, monkeypatch):
+    monkeypatch.setattr(loader, "FEW", 10**9 if decoder == "threads" else 0)
+    if decoder == "processes":
+        monkeypatch.setattr(loader, "tensorflow", lambda: None)
+    if decoder == "tf.data":  # so that `opened` is all that it left out
+        monkeypatch.setattr(workers.Workers, "decode", lambda self, files, *_: [False] * len(files))
+
+
+def load(source, preprocessing, augmentation=None, draws=None):
+    requests = [
+        loader.Request(rows, None if draws is None else draws[rows])
+        for rows, _ in loader.in_batches(np.arange(len(source)), 24)
+    ]
+    pixels, faults = zip(*loader.load_batches(source, requests, preprocessing, augmentation), strict=True)
+    assert [len(batch) for batch in pixels] == [len(request.indices) for request in requests]
+    return np.concatenate(pixels).astype(int), [fault for batch in faults for fault in batch]
+
+
+def alone(file, preprocessing):
+    try:
+        return preprocessing(file), ""
+    except InputError as error:
+        return np.zeros((preprocessing.size, preprocessing.size, 3), int), str(error)
+
+
+DECODERS = ["threads", pytest.param("processes", marks=heavy), pytest.param("tf.data", marks=heavy)]
+
+
+@pytest.mark.parametrize("decoder", DECODERS)
+def test_ordinary_odd_and_damaged_files_give_pillows_pixels_or_its_fault(decoder, tmp_path, monkeypatch):
+    use(decoder, monkeypatch)
+    files, preprocessing = [*ordinary(), *odd(), *damaged(400)], Preprocessing(20, interpolation="bicubic")
+    for index in range(0, len(files), 2):
+        (tmp_path / f"niño {index}\udcff").write_bytes(files[index])
+        files[index] = str(tmp_path / f"niño {index}\udcff")
+    source = Source([*files, *[str(tmp_path / "absent")] * 100, str(tmp_path), "\0", b""])
+    pixels, faults = load(source, preprocessing)
+    expected, expected_faults = zip(*(alone(file, preprocessing) for file in source.files), strict=True)
+    assert faults == list(expected_faults) and 200 < sum(map(bool, faults)) < 450
+    assert np.abs(pixels - expected).mean((1, 2, 3)).max() < (0.3 if decoder == "tf.data" else 1e-9)
+    whole = len(ordinary()) + len(odd())
+    left = {"threads": range(whole), "processes": [], "tf.data": range(len(ordinary()), whole)}[decoder]
+    assert sorted(source.opened & set(range(whole))) == list(left)
+
+
+@heavy
+@pytest.mark.parametrize(
+    "preprocessing",
+    [
+        Preprocessing(17, "crop", "bicubic", 17 / 20),
+        Preprocessing(17, "crop", "bilinear", 17 / 20, crop_rounding="even"),
+        Preprocessing(31, "pad", "bicubic"),
+        Preprocessing(16, "squash_crop", "bilinear", 16 / 13, aspect=2),
+    ],
+    ids=str,
+)
+def test_tf_data_resizes_as_pillow_does(preprocessing, monkeypatch):
+    use("tf.data", monkeypatch)
+    source = Source(ordinary())
+    errors = np.abs(load(source, preprocessing)[0] - [preprocessing(file) for file in source.files])
+    assert not source.opened and errors.max() <= 2 and errors.mean() < 0.05
+
+
+@pytest.mark.parametrize("decoder", DECODERS)
+def test_the_same_draws_give_the_same_augmentation(decoder, monkeypatch):
+    use(decoder, monkeypatch)
+    preprocessing, augmentation = Preprocessing(32, "crop", "bicubic"), Augmentation(0.3, True, 1, 7.0)
+    source = Source([saved(photo(seed, *[(60, 44), (90, 20)][seed % 5 == 0]), "JPEG") for seed in range(56)])
+    draws = augmentation.draw(np.random.default_rng(0), slice(0, 56))
+    draws[:, augment.RANDAUGMENT] = (np.arange(56) + 0.5) / 56  # every operation four times
+    expected = [augmentation(file, preprocessing, own) for file, own in zip(source.files, draws, strict=True)]
+    errors = np.abs(load(source, preprocessing, augmentation, draws)[0] - expected).mean((1, 2, 3))
+    assert errors.max() < 0.1 and bool(source.opened) == (decoder == "threads"), errors.round(2)
+
+
+@pytest.mark.parametrize("decoder", DECODERS)
+def test_errors_that_are_no_images_fault_reach_the_caller(decoder, monkeypatch):
+    use(decoder, monkeypatch)
+
+    def refuse(*_):
+        raise BucketError("403")
+
+    source = Source(ordinary())
+    source.read_many = refuse
+    with pytest.raises(BucketError, match="403"):
+        load(source, Preprocessing(20, interpolation="bicubic"))
+
+
+def test_a_few_images_of_any_kind_start_no_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", None)
+    photo(0).save(tmp_path / "a.png")
+    given = [tmp_path / "a.png", saved(photo(0), "PNG"), photo(0), np.asarray(photo(0)), None]
+    pixels, faults = zip(*loader.load_images(given, Preprocessing(8), 3), strict=True)
+    np.testing.assert_array_equal(np.concatenate(pixels), [*[Preprocessing(8)(photo(0))] * 4, np.zeros((8, 8, 3))])
+    assert (
+        faults[0] == [""] * 3 and "NoneType" in faults[1][1] and not list(loader.load_images([], Preprocessing(8), 3))
+    )
+
+
+@pytest.mark.parametrize("decoder", DECODERS)
+def test_large_images_are_decoded_here_within_one_budget(decoder, monkeypatch):
+    use(decoder, monkeypatch)
+    monkeypatch.setattr(images, "MAX_PIXELS", 4_000_000)
+    inside, most, resize = set(), [], Image.Image.resize
+
+    def watched(image, *arguments):
+        inside.add(threading.get_ident())
+        time.sleep(0.05)  # for another thread to come in, if it can
+        most.append(len(inside))
+        inside.remove(threading.get_ident())
+        return resize(image, *arguments)
+
+    monkeypatch.setattr(Image.Image, "resize", watched)
+    large = saved(Image.new("L", (1500, 1500), 7), "PNG")
+    assert (load(Source([large] * 3), Preprocessing(20, interpolation="bicubic"))[0] == 7).all() and most == [1] * 3
+
+
+@heavy
+def test_workers_need_no_main_guard_may_be_killed_and_die_with_their_parent(tmp_path):
+    photo(0).save(tmp_path / "a.png")
+    script = f"""
+        import os, sys
+        sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+        from input_pipeline import images, loader, workers
+
+        started, start = [], workers.subprocess.Popen
+        workers.subprocess.Popen = lambda *a, **k: started.append(start(*a, **k)) or started[-1]
+        preprocessing, loader.cores = images.Preprocessing(8), lambda: 2
+        for number, batch in enumerate(loader.load_images(["a.png"] * 5000, preprocessing, 100)):
+            assert (batch.pixels == preprocessing("a.png")).all()
+            if number == 10:
+                started[0].kill()
+            if number == 20:
+                print(len(started), {{"jax", "tensorflow"}} & set(sys.modules), flush=True)
+                os.kill(os.getpid(), 9)
     """
-    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, cwd=Path(__file__).parents[2])
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    # The workers share its standard error, so this returns only when they too have ended.
+    ran = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert (ran.stdout, ran.stderr, ran.returncode) == ("2 set()\n", "", -9)
