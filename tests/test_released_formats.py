@@ -12,20 +12,42 @@ from lit_jax.training import precompute, run
 from tests import toys
 
 RELEASED = sorted((Path(__file__).parent / "released").iterdir())
+released = pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
 
 
-@pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
-def test_a_released_model_store_and_checkpoint_open_whole(toy, tmp_path, folder):
-    wanted, workdir = json.loads((folder / "expected.json").read_text()), shutil.copytree(folder, tmp_path / "run")
-    model = lit_jax.load(workdir / "model")
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+@released
+def test_a_released_model_and_its_encoded_files_open_whole(folder):
+    wanted, model = expected(folder), lit_jax.load(folder / "model")
     np.testing.assert_allclose(model.encode_texts("a red cat")[0], wanted["text"], atol=1e-5)
     np.testing.assert_allclose(model.encode_images(toys.picture(0))[0], wanted["image"], atol=1e-5)
 
-    config = toy.config(image__init=folder / "model", text__init=folder / "model", **wanted["config"])
-    store = precompute.open_store(config.data, config.augment, config.locking, workdir, model.bundle.image)
-    stored = model.project("image", store.read(store.find(np.array([wanted["identity"]], np.uint64))))
-    np.testing.assert_allclose(stored[0], wanted["image"], atol=1e-3)
+    for name, query, caption in ("images.parquet", toys.picture(0), None), ("captions.npy", "a red cat", "a red cat"):
+        [hits] = model.search(query, folder / "encoded" / name)
+        assert hits[0] == ("0.png", pytest.approx(1, abs=1e-5), 0, "0.png", caption)
+        assert sorted(hit.id for hit in hits) == ["0.png", "1.png", "2.png"]
 
-    # The folder holds the checkpoint of step 3 of 6, so this resumes it.
+
+@released
+def test_a_released_store_opens_whole_and_can_be_extended(tmp_path, folder):
+    wanted, model = expected(folder), lit_jax.load(folder / "model")
+    store = precompute.store_at(shutil.copytree(folder / "store", tmp_path / "store"), model.bundle.image, "float16")
+    before, ids = store.read(np.arange(len(store))), np.array([wanted["identity"], [1, 2]], np.uint64)
+    store.append(ids[1:], np.ones((1, before.shape[1])))
+    store.refresh()
+    old, new = store.read(store.find(ids))
+    np.testing.assert_allclose(model.project("image", old[None])[0], wanted["image"], atol=1e-3)
+    np.testing.assert_array_equal(store.read(np.arange(len(before))), before)
+    assert (new == 1).all()
+
+
+@released
+def test_a_released_run_resumes(toy, tmp_path, folder):
+    """The folder holds the checkpoint of step 3 of 6."""
+    wanted, workdir = expected(folder), shutil.copytree(folder, tmp_path / "run")
+    config = toy.config(image__init=folder / "model", text__init=folder / "model", **wanted["config"])
     assert run.train(config, workdir, toys.mesh(1))["loss"] == pytest.approx(wanted["last_loss"], rel=1e-3)
     assert (workdir / "metrics.jsonl").read_text().startswith((folder / "metrics.jsonl").read_text())

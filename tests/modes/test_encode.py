@@ -59,6 +59,15 @@ def test_an_unreadable_picture_has_no_row_and_shifts_no_other(toy, model, tmp_pa
     np.testing.assert_allclose(table["embedding"], model.encode_images([tmp_path / i for i in table["id"]]), atol=1e-5)
 
 
+def test_a_model_that_overflows_writes_no_file(toy, model, tmp_path):
+    huge = {name: 1e30 * weight for name, weight in model.bundle.weights.items() if "kernel" in name}
+    model.with_weights(huge).save(tmp_path / "model")
+    for side in ("images", "captions"):
+        with pytest.raises(lit_jax.InputError, match="not finite"):
+            encode.run(toy.config(), str(tmp_path / "model"), str(toy.table), side, str(tmp_path / "a.npy"))
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
 def test_a_store_spares_the_tower(toy, tmp_path, monkeypatch):
     first = np.load(run(toy, tmp_path / "first.npy", data__store=tmp_path / "store"))
     monkeypatch.delattr(ImageEncoder, "__call__")
