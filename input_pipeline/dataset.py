@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Int
 
 from input_pipeline.embeddings.identities import Identities
-from input_pipeline.errors import InputError, Unreadable
+from input_pipeline.errors import Unreadable
 from input_pipeline.images import ImageLike
 from input_pipeline.io import columns
 from input_pipeline.sampler import Purpose, generator
@@ -232,19 +232,6 @@ class Pairs:
         """A random share of the images, with their captions. Under one seed, a larger share holds every smaller."""
         rank = generator(seed, Purpose.SHARE).permutation(len(self.images))
         return self.filter((rank < max(1, round(share * len(rank))))[self.image])
-
-    def hold_out(self, share: float, seed: int) -> tuple["Pairs", "Pairs"]:
-        """The rest, and a random share of the groups."""
-        group = self.group[self.image]
-        groups = generator(seed, Purpose.HOLD_OUT).permutation(np.flatnonzero(np.bincount(group)))
-        count = round(share * len(groups))
-        if not 2 <= count <= len(groups) - 2:
-            raise InputError(
-                f"data.eval_share={share:g} holds out {count:,} of the {len(groups):,} pictures or groups of "
-                f"{self.images.unreadable.source}. Training and evaluation each need two or more."
-            )
-        held = np.isin(group, groups[:count])
-        return self.filter(~held), self.filter(held)
 
     def with_noise(self, share: float, seed: int) -> tuple["Pairs", Bool[np.ndarray, " pairs"]]:
         """Shuffles a share of the captions among themselves. Also says which pairs are now wrong."""

@@ -13,8 +13,8 @@ class InputError(ValueError):
     """A fault that the user can mend. The command line prints its message and no traceback."""
 
 
-class BucketError(InputError, OSError):
-    """A bucket refused, or kept failing. That says nothing about the file, which must not count as unreadable."""
+class StorageError(InputError, OSError):
+    """A disk or bucket failed. That says nothing about the data, which must not count as damaged or unreadable."""
 
 
 class Unreadable:

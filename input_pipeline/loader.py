@@ -20,7 +20,7 @@ from jaxtyping import Int, UInt8
 
 from input_pipeline.augment import Augmentation, Draws
 from input_pipeline.dataset import ImageSet
-from input_pipeline.errors import BucketError, InputError
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.images import ImageLike, Preprocessing
 from input_pipeline.io.tf import cores, tensorflow
 from input_pipeline.workers import Workers
@@ -60,7 +60,7 @@ def load_batches(
         augmentation: Random changes, which each request then brings the draws for.
 
     Raises:
-        BucketError: A bucket refused. Any other unreadable image is a fault in its batch.
+        StorageError: A disk or bucket failed. Any other unreadable image is a fault in its batch.
     """
     # The decoders may round differently, so the choice depends on the source and not on how much is left to load.
     with_tf = len(images) >= FEW and preprocessing.interpolation in ("bilinear", "bicubic") and tensorflow() is not None
@@ -157,7 +157,7 @@ class _Loader:
             if isinstance(file, bytes):
                 files[row, 1] = file
             elif file is not None:
-                try:  # noqa: SIM105
+                try:
                     if 0 < os.stat(path := os.fsencode(file)).st_size <= SMALL_FILE:  # TensorFlow reads a file whole
                         files[row, 0] = path
                 except (OSError, ValueError):  # Pillow will say what is wrong
@@ -178,22 +178,8 @@ class _Loader:
             try:
                 image = self.images.open(int(chunk.indices[row]))
                 pixels[row] = self.augmentation(image, self.preprocessing, chunk.draws[row])
-            except BucketError:
+            except StorageError:
                 raise
             except InputError as error:
                 pixels[row], chunk.batch.faults[chunk.first + row] = 0, str(error)
         return chunk
-
-
-def load_batches_in_threads(
-    load: Callable[[int], np.ndarray], count: int, batch_size: int, size: int
-) -> Iterator[Loaded]:
-    """Superseded by `load_images`."""
-
-    class Lazy:
-        def __getitem__(self, index: int) -> np.ndarray:
-            return load(index)
-
-    loader = _Loader(_Listed(Lazy()), Preprocessing(size), Augmentation())
-    loader.images.read_many = None
-    return loader.load(in_batches(np.arange(count), batch_size), with_tf=False)

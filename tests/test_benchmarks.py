@@ -20,7 +20,9 @@ def run(folder, names, at_once=2, seconds=600, patience=600):
 
 
 def command(*flags):
-    return subprocess.run([sys.executable, "-m", "benchmarks.check", *flags], cwd=toys.ROOT, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-m", "benchmarks.check", *flags], cwd=toys.ROOT, capture_output=True, text=True
+    )
 
 
 def test_a_job_that_fails_in_any_way_costs_only_itself(tmp_path):
@@ -58,7 +60,9 @@ def test_gradients_that_are_off_or_not_finite_do_not_pass():
     rounded = {name: x + 1e-7 * rng.normal(size=x.shape) for name, x in wanted.items()}
     assert numerics.error(rounded, wanted) < numerics.MOST_ERROR and numerics.cosine(rounded, wanted) > 0.9999
     assert numerics.error(wanted | {"text.a": 1.001 * wanted["text.a"]}, wanted) > numerics.MOST_ERROR
-    assert numerics.cosine(wanted | {"text.a": wanted["text.a"] + rng.normal(0, 0.3, 500)}, wanted) < numerics.LEAST_COSINE
+    assert (
+        numerics.cosine(wanted | {"text.a": wanted["text.a"] + rng.normal(0, 0.3, 500)}, wanted) < numerics.LEAST_COSINE
+    )
     broken = wanted | {"text.a": np.nan * wanted["text.a"]}
     assert np.isnan(numerics.error(broken, wanted)) and np.isnan(numerics.cosine(broken, wanted))
 
@@ -86,7 +90,9 @@ def test_a_ratio_is_pair_for_pair_against_the_faster_precision():
     ]
     page = report.markdown({"machine": machine, "shapes": "device", "repeats": 7, "rows": rows})
     assert "| **failed**: out of memory |  |  | 1,024 pairs/s in float32; 4,096 pairs/s in bfloat16 |  |" in page
-    assert "| 8,192 pairs/s |  |  | B's | 2.00 (target 1.0) |\n|  | `remat=true` | 2,048 pairs/s |  |  |  | 0.50 |" in page
+    assert (
+        "| 8,192 pairs/s |  |  | B's | 2.00 (target 1.0) |\n|  | `remat=true` | 2,048 pairs/s |  |  |  | 0.50 |" in page
+    )
     assert "No time was left for C with `kernels=plain`." in page
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from input_pipeline.dataset import ImageSet, sources_in
 from input_pipeline.embeddings.identities import Identities
 from input_pipeline.embeddings.store import Provenance, Store
-from input_pipeline.errors import BucketError, InputError, Unreadable
+from input_pipeline.errors import InputError, StorageError, Unreadable
 from input_pipeline.images import ImageLike
 from input_pipeline.io import files
 
@@ -39,7 +39,7 @@ def open_matrix(path: Path) -> Matrix:
     """Maps an .npy file of floats [rows, width]. Anything else is an `InputError`."""
     try:
         matrix = np.lib.format.open_memmap(files.local(path), "r")  # which never unpickles
-    except BucketError:
+    except StorageError:
         raise
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None

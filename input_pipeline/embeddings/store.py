@@ -28,7 +28,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt64
 
 from input_pipeline.embeddings.identities import Identities, Index
-from input_pipeline.errors import BucketError, InputError
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import checksums, files
 from input_pipeline.io.columns import Numbers
 
@@ -176,7 +176,7 @@ class Store:
         name = f"{shard}.{part}.npy"
         try:
             yield files.local(self.path / name, self._stamps.get(name))
-        except (BucketError, PermissionError):
+        except (StorageError, PermissionError):
             raise
         except Exception as error:  # NumPy parses a header as Python, which can fail in many ways
             raise self._damaged(shard, error) from None

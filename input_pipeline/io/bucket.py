@@ -11,7 +11,7 @@ from google.auth.exceptions import GoogleAuthError
 from upath.implementations.cloud import GCSPath
 from upath.registry import register_implementation
 
-from input_pipeline.errors import BucketError
+from input_pipeline.errors import StorageError
 
 os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
 logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)  # it also raises what it logs that way
@@ -27,7 +27,7 @@ class Bucket(GCSFileSystem):
             raise
         except (HttpError, GoogleAuthError, aiohttp.ClientError, OSError) as error:
             # The cause comes first: gcsfs tries another way when a message starts with "Forbidden".
-            raise BucketError(
+            raise StorageError(
                 f"{' '.join(str(error).split()) or type(error).__name__}: Cloud Storage did not serve "
                 f"{path.format(*args)}. Check the network, and your access (gcloud auth application-default login)."
             ) from None

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from input_pipeline.errors import BucketError, InputError
-from input_pipeline.io.writes import WriteError, partial_file, writing
+from input_pipeline.errors import InputError, StorageError
+from input_pipeline.io.writes import partial_file, writing
 
 
 def path(name: str | Path) -> Path:
@@ -100,7 +100,7 @@ def cache_folder(purpose: str) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise WriteError(f"The cache {folder} cannot be made: {error.strerror}. Set LIT_JAX_CACHE.") from None
+        raise StorageError(f"The cache {folder} cannot be made: {error.strerror}. Set LIT_JAX_CACHE.") from None
     return folder
 
 
@@ -151,7 +151,7 @@ def atomic_write(path: Path, what: str = "the file") -> Iterator[IO[bytes]]:
     """Opens a file for writing, so that readers see the old file or the whole new one.
 
     Raises:
-        WriteError: if the disk is full. Its message calls the file `what`.
+        StorageError: if the disk is full. Its message calls the file `what`.
     """
     target = cache_folder("uploads") / path.name if is_remote(path) else path
     variable = "LIT_JAX_CACHE" if target.is_relative_to(_cache_root()) else None
@@ -190,7 +190,7 @@ def read_json(path: Path) -> Any:
     """Parses a JSON file. One that is missing, damaged or nested too deeply is an `InputError`."""
     try:
         return json.loads(path.read_bytes())
-    except BucketError:
+    except StorageError:
         raise
     except RecursionError:
         raise InputError(f"{path} cannot be read: it is nested too deeply.") from None

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from input_pipeline.errors import BucketError
+from input_pipeline.errors import StorageError
 
 IDLE_SECONDS = 3600  # after which a partial file counts as abandoned where its lock cannot tell
 
@@ -21,10 +21,6 @@ _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFB
 _HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 _PARTIAL = re.compile(r"\..*\.(?P<host>[0-9a-f]{8})-[0-9a-f]{8}\.partial")
 _sweeps_to_skip: dict[Path, int] = {}
-
-
-class WriteError(BucketError):
-    """A disk refused a write. That says nothing about the data, which must not count as damaged or unreadable."""
 
 
 @contextlib.contextmanager
@@ -37,17 +33,17 @@ def writing(what: str, path: Path | str, variable: str | None = None) -> Iterato
         variable: the environment variable that moves it to another disk, if one does.
 
     Raises:
-        WriteError: with what, where, why and how to go on. Other errors pass unchanged.
+        StorageError: with what, where, why and how to go on. Other errors pass unchanged.
     """
     try:
         yield
-    except WriteError:
+    except StorageError:
         raise
     except Exception as error:
         if not (reason := _lack_of_room(error)):
             raise
         advice = f"Make room, or set {variable} to another disk" if variable else "Make room"
-        raise WriteError(f"Cannot write {what} {path}: {reason}. {advice}. The same command then resumes.") from error
+        raise StorageError(f"Cannot write {what} {path}: {reason}. {advice}. The same command then resumes.") from error
 
 
 def _lack_of_room(error: BaseException | None) -> str | None:
@@ -71,7 +67,7 @@ def partial_file(path: Path) -> Iterator[IO[bytes]]:
         except OSError as error:
             if _lack_of_room(error):
                 raise
-            raise WriteError(f"Cannot write {path}: {error.strerror}.") from error
+            raise StorageError(f"Cannot write {path}: {error.strerror}.") from error
         try:
             with contextlib.suppress(OSError):  # some cluster file systems have no locks
                 fcntl.flock(file, fcntl.LOCK_EX)

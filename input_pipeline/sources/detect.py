@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from input_pipeline.dataset import ImageFiles, Pairs, image_names
-from input_pipeline.errors import BucketError, InputError
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
 from input_pipeline.sources import (
     clip_benchmark,
@@ -41,7 +41,7 @@ def read(source: str, options: Options) -> Pairs:
         if not path.exists():
             raise InputError(f"{source} does not exist.")
         return (_read_folder if path.is_dir() else _read_file)(name, path, options)
-    except BucketError:
+    except StorageError:
         raise
     except OSError as error:
         raise InputError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from input_pipeline.dataset import Pairs, image_names, strings
-from input_pipeline.errors import BucketError
+from input_pipeline.errors import StorageError
 from input_pipeline.images import SUFFIXES
 from input_pipeline.io import files
 from input_pipeline.sources.common import records, splits
@@ -43,7 +43,7 @@ def read_sidecars(source: str, root: Path, names: Sequence[str], options: Option
             return members.record(
                 *entry, records.place_of_file, lambda name: files.read_range(root / name, 0, MAX_TEXT + 1)
             )
-        except BucketError:
+        except StorageError:
             raise
         except OSError as error:
             return Record(stem, None, {}, error.strerror or str(error))

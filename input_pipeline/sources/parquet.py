@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from input_pipeline.dataset import Pairs
-from input_pipeline.errors import BucketError, InputError
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
 from input_pipeline.sources.common import arrow, records, shards, table
 from input_pipeline.sources.common.records import Place, Record
@@ -75,7 +75,7 @@ class Parquet(Shard):
             image = records.one_image(cell) or b""
             if isinstance(image, str):
                 image = files.read_bytes(files.path(image) if "://" in image else self.path.parent / image)
-        except BucketError:
+        except StorageError:
             raise
         except InputError as error:
             return b"", str(error).rstrip(".")
@@ -90,7 +90,7 @@ class Parquet(Shard):
             try:
                 yield self._parse(file)
             except (pa.ArrowException, OSError, UnicodeError, OverflowError, KeyError) as error:
-                if isinstance(error, BucketError) or getattr(error, "errno", None):
+                if isinstance(error, StorageError) or getattr(error, "errno", None):
                     raise
                 raise DamagedError(f"is cut off, damaged or not {self.FORMAT}") from None
 

@@ -23,7 +23,7 @@ import numpy as np
 import pydantic
 import safetensors.numpy
 
-from input_pipeline.errors import BucketError, InputError
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.images import Preprocessing
 from input_pipeline.io import checksums, files
 from input_pipeline.text import vocabulary
@@ -83,7 +83,7 @@ def _meaning(folder: Path) -> Settings | None:
     """A folder's settings whatever their version, or None if it has none that can be read."""
     try:
         return dataclasses.replace(_read_settings(folder / SETTINGS), format_version=FORMAT_VERSION)
-    except BucketError:
+    except StorageError:
         raise
     except InputError:
         return None
@@ -93,7 +93,7 @@ def _meaning(folder: Path) -> Settings | None:
 def staging(folder: Path, what: str = "the model") -> Iterator[Path]:
     """An empty local folder in which to prepare `folder`. It lies beside a local one, so that it can be renamed.
 
-    A full disk within the block is a `WriteError` that calls the folder `what`.
+    A full disk within the block is a `StorageError` that calls the folder `what`.
     """
     remote = files.is_remote(folder)
     staged = Path(tempfile.mkdtemp()) if remote else folder.with_name(f".{folder.name}.partial")
@@ -102,7 +102,7 @@ def staging(folder: Path, what: str = "the model") -> Iterator[Path]:
         staged.mkdir(parents=True)
         try:
             yield staged
-        except files.WriteError as error:  # the user knows the folder, not the staged file
+        except files.StorageError as error:  # the user knows the folder, not the staged file
             raise (error.__cause__ if error.__cause__ and not remote else error) from None
         finally:
             files.remove_folder(staged)

@@ -6,7 +6,7 @@ import re
 import urllib.request
 from pathlib import Path
 
-from input_pipeline.errors import BucketError, InputError
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
 from input_pipeline.text.vocabulary import Placeholder
 from lit_jax.formats import big_vision
@@ -118,7 +118,7 @@ def _fetch(key: str) -> Path:
                     bar.update(file.write(chunk))
             if response.length:
                 raise OSError(f"the connection ended {response.length:,} bytes early")
-    except BucketError:  # a full cache, which says so itself
+    except StorageError:  # a full cache, which says so itself
         raise
     except (OSError, http.client.HTTPException) as error:
         raise InputError(f"{url} could not be fetched: {error}. You can also download it to {path}.") from None

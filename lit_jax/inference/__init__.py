@@ -35,8 +35,6 @@ TEMPLATES = ("a photo of a {}.", "a picture of a {}.", "the {}")
 
 Images = ImageLike | Iterable[ImageLike]
 
-_image_features = encoders.image_features
-
 
 def load(
     name: str | os.PathLike[str],
@@ -240,10 +238,8 @@ class Model:
         return two_tower.project(self.bundle.spec, weights, "text", features)
 
     def _load(self, images: Images) -> Iterator[loader.Loaded]:
-        listed, preprocessing = arguments.listed(images), self.bundle.preprocessing
-        for batch in loader.load_batches_in_threads(
-            lambda index: preprocessing(listed[index]), len(listed), self.image_encoder.batch_size, preprocessing.size
-        ):
+        listed = arguments.listed(images)
+        for batch in loader.load_images(listed, self.bundle.preprocessing, self.image_encoder.batch_size):
             if any(batch.faults):
                 raise InputError(f"{next(filter(None, batch.faults))}.")
             yield batch

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from lit_jax.config import AugmentConfig, Config, DataConfig
+from lit_jax.config import AugmentConfig, DataConfig
 from lit_jax.evaluation.images import Indices, run_tower
 from lit_jax.formats import ImageTower, bundle
 from lit_jax.inference import ImageEncoder
@@ -32,12 +32,6 @@ SHARD_ROWS = 65_536
 SHARD_SECONDS = 10.0  # what a kill may cost at first. It grows with the job, or slow machines would write many shards.
 
 
-def _or_config(call: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Keeps calls with a whole `Config` working until their callers have switched."""
-    return lambda f: lambda *a, **k: f(*call(*a)) if any(isinstance(x, Config) for x in a) else f(*a, **k)
-
-
-@_or_config(lambda c: (c.data, c.augment, c.locking))
 def obstacle(data: DataConfig, augment: AugmentConfig, locking: str) -> str | None:
     """The reason why a run's image embeddings cannot be precomputed, or None if they can."""
     if external.is_external(data.train):
@@ -49,7 +43,6 @@ def obstacle(data: DataConfig, augment: AugmentConfig, locking: str) -> str | No
     return None if locking[0] == "L" else f"locking={locking} trains the image tower"
 
 
-@_or_config(lambda c, *rest: (c.data, c.augment, c.locking, *rest))
 def open_store(
     data: DataConfig, augment: AugmentConfig, locking: str, workdir: Path, tower: ImageTower
 ) -> Store | None:
@@ -61,7 +54,6 @@ def open_store(
     return store_at(files.path(data.store or workdir / "store"), tower, data.store_dtype)
 
 
-@_or_config(lambda c, *rest: (c.data, c.augment, *rest))
 def open_teacher_store(
     data: DataConfig, augment: AugmentConfig, workdir: Path, tower: ImageTower, student: Store | None
 ) -> Store | None:
@@ -72,7 +64,6 @@ def open_teacher_store(
     return student if student is not None and student.provenance == store.provenance else store
 
 
-@_or_config(lambda path, tower, c: (path, tower, c.data.store_dtype))
 def store_at(path: Path, tower: ImageTower, dtype: str) -> Store:
     """Opens the store of `tower`'s embeddings at `path`. One that another tower made is an `InputError`."""
     settings = (dataclasses.asdict(tower.spec), dataclasses.asdict(tower.preprocessing))
@@ -87,7 +78,6 @@ def _defaults(settings: Any) -> dict[str, Any]:
     return {name: default for name, default in plain.items() if default is not dataclasses.MISSING} | nested
 
 
-@_or_config(lambda store, tower, sources, c, mesh: (store, tower, sources, c.precision, mesh))
 def fill(
     store: Store,
     tower: ImageTower,

@@ -16,7 +16,7 @@ from lit_jax.config import Config
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.models.two_tower import Weights
 from lit_jax.runtime import hosts
-from lit_jax.training import build, divergence, finish, initial_model, loop, precompute, summary, workdir_lock
+from lit_jax.training import build, divergence, finish, held_out, initial_model, loop, precompute, summary, workdir_lock
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.data import Data, open_data
 
@@ -86,7 +86,7 @@ def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
     tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
     store = precompute.open_store(config.data, config.augment, config.locking, workdir, tower)
     assert store is not None
-    precompute.fill(store, tower, data.images(), config.precision, mesh or sharding.make_mesh())
+    precompute.fill(store, tower, data.images(), config.precision, mesh or sharding.make_mesh(), config.kernels)
     finish.count_unreadable(data)
     log.info("%s holds %d images.", store.path, len(store))
 
@@ -114,6 +114,8 @@ def _prepare(run: build.Run, workdir: Path, digests: workdirs.Digests) -> None:
     run.precompute()
     hosts.wait_for_all_hosts("checked")
     if hosts.is_lead():
+        if run.data.split:
+            held_out.write(run.data.split, workdir, config.data)
         workdirs.record(workdir, config, digests)
         summary.write_parameters(workdir / "parameters.txt", run.trained, run.locked)
     hosts.wait_for_all_hosts("recorded")

@@ -14,7 +14,7 @@ from PIL import Image, PngImagePlugin
 
 from input_pipeline import augment, images, loader, workers
 from input_pipeline.augment import Augmentation
-from input_pipeline.errors import BucketError, InputError
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.images import Preprocessing
 
 heavy = pytest.mark.heavy
@@ -168,11 +168,11 @@ def test_errors_that_are_no_images_fault_reach_the_caller(decoder, monkeypatch):
     use(decoder, monkeypatch)
 
     def refuse(*_):
-        raise BucketError("403")
+        raise StorageError("403")
 
     source = Source(ordinary())
     source.read_many = refuse
-    with pytest.raises(BucketError, match="403"):
+    with pytest.raises(StorageError, match="403"):
         load(source, Preprocessing(20, interpolation="bicubic"))
 
 

@@ -60,8 +60,8 @@ class Setup(build.Run):
             rest = [*map(np.float64, taught), loss.teacher_weight]
         formula = functools.partial(getattr(reference, config.loss.name), valid=batch.valid, groups=batch.group)
         with jax.enable_x64():
-            value, slopes = jax.jit(jax.value_and_grad(lambda x: formula(*x, *rest)))(list(map(np.float64, outputs)))
-        return {"loss": np.asarray(value), **backward([np.asarray(gradient, np.float32) for gradient in slopes])[0]}
+            value, gradients = jax.jit(jax.value_and_grad(lambda x: formula(*x, *rest)))(list(map(np.float64, outputs)))
+        return {"loss": np.asarray(value), **backward([np.asarray(gradient, np.float32) for gradient in gradients])[0]}
 
 
 def assert_close(got, wanted, tolerance=1e-5):

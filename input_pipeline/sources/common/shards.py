@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from input_pipeline.dataset import Indices, Pairs
 from input_pipeline.embeddings.store import Identities
-from input_pipeline.errors import BucketError, InputError, Unreadable
+from input_pipeline.errors import InputError, StorageError, Unreadable
 from input_pipeline.io import files
 from input_pipeline.io.cache import Cache, shared
 from input_pipeline.sources.common import records
@@ -135,7 +135,7 @@ class ShardImages:
             self._read_ahead(int(index))
         try:
             image = self._bytes(index)
-        except BucketError:
+        except StorageError:
             raise
         except (OSError, DamagedError) as error:
             raise InputError(f"{self.name(index)}: {getattr(error, 'strerror', None) or error}") from None
@@ -243,7 +243,7 @@ def _write_index(path: Path, shard: Shard, options: Options) -> None:
             yield from shard.records(options)
         except DamagedError as error:
             damage = str(error)
-        except BucketError:
+        except StorageError:
             raise
         except OSError as error:
             raise InputError(f"{shard.path} cannot be read: {error.strerror or error}.") from None

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from input_pipeline import sources
-from input_pipeline.errors import BucketError, InputError
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
 from input_pipeline.io.tf import tensorflow
 from input_pipeline.sources import clip_benchmark, tfds
@@ -39,7 +39,7 @@ def locate(name: str, benchmark: Benchmark, folder: str | None, data_dir: str | 
         return root / name
     try:
         return tfds.find(benchmark.tfds, str(root))
-    except BucketError:
+    except StorageError:
         raise
     except InputError as unprepared:
         manual = root / "downloads/manual"

@@ -15,7 +15,7 @@ def test_lack_of_room_is_one_line_however_a_library_wraps_it(code):
     reason, wrapped = os.strerror(code), RuntimeError("saving failed")
     wrapped.__cause__ = OSError(code, reason)
     for error in (OSError(code, reason), ValueError(f"RESOURCE_EXHAUSTED:\n[OS error: {reason}]\n..."), wrapped):
-        with pytest.raises(writes.WriteError) as caught, writes.writing("the checkpoint", "/run/7"):
+        with pytest.raises(writes.StorageError) as caught, writes.writing("the checkpoint", "/run/7"):
             raise error
         assert (
             str(caught.value)
@@ -28,9 +28,9 @@ def test_lack_of_room_is_one_line_however_a_library_wraps_it(code):
 def test_the_cache_and_temporary_columns_name_the_variable_that_moves_them(tmp_path, monkeypatch):
     monkeypatch.setenv("LIT_JAX_CACHE", str(tmp_path))
     monkeypatch.setattr(columns, "IN_MEMORY", 10)
-    with pytest.raises(writes.WriteError, match="set LIT_JAX_CACHE"), damage.file_size_limit(100):
+    with pytest.raises(writes.StorageError, match="set LIT_JAX_CACHE"), damage.file_size_limit(100):
         cache.shared().read("key", lambda file: file.write(bytes(200)), 0, 1)
-    with pytest.raises(writes.WriteError, match="set TMPDIR"), damage.file_size_limit(100):
+    with pytest.raises(writes.StorageError, match="set TMPDIR"), damage.file_size_limit(100):
         columns.Numbers(np.uint8).add(np.zeros(200))
     assert not files.listing(tmp_path)
 

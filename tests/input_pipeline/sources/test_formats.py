@@ -12,7 +12,7 @@ import pytest
 from input_pipeline import images
 from input_pipeline.batches import Feed, LiveImages, Plan, Texts, batches
 from input_pipeline.dataset import read_many
-from input_pipeline.errors import BucketError, InputError
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.sampler import Sampler
 from input_pipeline.sources import Options, mixture, read_pairs
 from tests import toys
@@ -77,7 +77,7 @@ def test_a_remote_shard_is_fetched_once(writer, written, bucket, monkeypatch, tm
     pairs = read_pairs(source, Options())
     assert not fetched()  # the index is enough
     bucket.fail_every = 1
-    with pytest.raises(BucketError):
+    with pytest.raises(StorageError):
         pairs.images.open(0)
     bucket.fail_every = 0
     assert writers.pairs_of(pairs) == EXPECTED
