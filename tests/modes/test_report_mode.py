@@ -48,7 +48,7 @@ def test_the_fit_is_least_squares_on_logit_axes():
     shifts = robustness.shifts([*entries, robustness.Entry("unscored", "softmax", {})])
     for shift, shifted in zip(shifts, [(y + z) / 2, y, z], strict=True):
         fit = stats.linregress(special.logit(x[:4]), special.logit(shifted[:4]))
-        expected = shifted - special.expit(fit.intercept + fit.gradient * special.logit(x))
+        expected = shifted - special.expit(fit.intercept + fit.slope * special.logit(x))
         np.testing.assert_allclose(list(shift.above.values()), 100 * expected, atol=1e-8)
 
 

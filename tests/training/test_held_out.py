@@ -7,7 +7,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.sampler import Purpose, generator
 from input_pipeline.sources import Options, memory, mixture, read_pairs
 from lit_jax.config import DataConfig
-from lit_jax.training import held_out
+from lit_jax.training import checkpoints, held_out
 
 
 @pytest.fixture
@@ -33,6 +33,7 @@ def held(pairs, share=0.2, seed=0, workdir=None):
 
 def start(workdir):
     (workdir / "checkpoints/3").mkdir(parents=True)
+    (workdir / "checkpoints/3" / checkpoints.SEAL).touch()
     (workdir / "config.json").write_text("{}")
     return workdir
 

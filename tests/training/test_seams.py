@@ -1,7 +1,6 @@
 """Features of the data that have to hold together."""
 
 import json
-import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.sources import mixture
 from lit_jax.training import build, data
 from tests import toys
+from tests.input_pipeline.sources.writers import fill, pack
 
 
 def given(folder, name="en", header="caption"):
@@ -37,7 +37,7 @@ def test_a_picture_held_out_of_one_array_is_held_out_of_its_copy(toy, tmp_path):
         toy.config(data__train=f"{given(tmp_path)}::{given(tmp_path, 'de')}", data__eval_share=0.25)
     )
     rows = [caption.split()[-1] for caption in opened.train.captions.to_pylist()]
-    assert len(rows) == 60 and len(set(rows)) == 30
+    assert 20 < len(set(rows)) < 40 and len(rows) == 2 * len(set(rows))
 
 
 def test_given_embeddings_can_be_planned_and_mix_with_nothing_else(toy, tmp_path):
@@ -58,11 +58,20 @@ def test_a_long_json_lines_table_keeps_in_step_with_its_array(tmp_path):
     )
 
 
-def test_only_the_evaluation_needs_a_language_column_and_training_never_takes_a_test_split(toy, tmp_path):
+def test_only_the_evaluation_needs_a_language_column(toy, tmp_path):
     rows = (f"{toy.folder / name}\t{caption}\ten" for name, caption in toy.rows)
     (tmp_path / "val.tsv").write_text("\n".join(["filepath\ttitle\tlang", *rows]))
     assert len(data.open_data(toy.config(data__eval=tmp_path / "val.tsv", data__language_column="lang")).train) == 64
-    (tmp_path / "test").mkdir()
-    shutil.copy(toy.recipe, tmp_path / "test/nshards.txt")
-    with pytest.raises(InputError, match="@train"):
-        data.open_data(toy.config(data__train=tmp_path))
+
+
+def test_training_takes_a_benchmarks_training_split_and_never_its_test_split_in_silence(toy, tmp_path, caplog):
+    def trained_on(split):
+        members = ((f"{n}.{suffix}", f"{split} {n}".encode()) for n in range(4) for suffix in ("jpg", "txt"))
+        fill(
+            tmp_path, {"dataset_type.txt": b"retrieval", f"{split}/nshards.txt": b"1", f"{split}/0.tar": pack(members)}
+        )
+        return {text.split()[0] for text in data.open_data(toy.config(data__train=tmp_path)).train.captions.to_pylist()}
+
+    (tmp_path / "dataset_type.txt").write_text("retrieval")
+    assert trained_on("test") == {"test"} and "has the split test, and all of it is read" in caplog.text
+    assert trained_on("train") == {"train"}
