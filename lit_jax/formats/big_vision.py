@@ -15,7 +15,7 @@ from input_pipeline.text import vocabulary
 from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax.formats import big_vision_names as names
 from lit_jax.formats import layout, model_folder
-from lit_jax.formats.bundle import Bundle, ImageTower
+from lit_jax.formats.bundle import Bundle, ImageTower, built_in
 from lit_jax.formats.layout import Shape, under
 from lit_jax.models.mixer import MixerSpec
 from lit_jax.models.resnet import ResNetSpec
@@ -47,9 +47,9 @@ def read_model(path: Path) -> Bundle:
     in_a_tower = re.compile("(img|txt)/(?!head/|pre_logits/)").match
     places = {name: pieces for name, pieces in names.model_places(spec).items() if not in_a_tower(name)}
     weights = layout.read(path, {name: x for name, x in theirs.items() if not in_a_tower(name)}, places)
-    weights |= _image_weights(path, theirs, spec.image) | _text_weights(path, theirs, spec.text)
+    text = built_in(spec.text)
+    weights |= _image_weights(path, theirs, spec.image) | _text_weights(path, theirs, text)
 
-    text = spec.text
     beside = path.with_suffix(vocabulary_suffix(text))
     if not beside.is_file():
         raise InputError(f"{path} needs its vocabulary beside it, as {beside.name}.")

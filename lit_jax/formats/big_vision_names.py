@@ -1,5 +1,6 @@
 """Our names of weights beside those in the .npz files of big_vision, vit_jax and big_transfer."""
 
+from lit_jax.formats.bundle import built_in
 from lit_jax.formats.huggingface.names import BLOCK, UNIT, VIT_FORMS
 from lit_jax.formats.layout import FLAX, PATCHES, Form, Layout, Places, Style, leading_ones, scalar, within
 from lit_jax.models.text import TextSpec
@@ -124,7 +125,7 @@ def model_places(spec: TwoTowerSpec) -> Places:
     """A whole model, as the released LiT files hold it."""
     return {
         **image_layout(spec.image).places("image", spec.image, "img/"),
-        **text_layout(spec.text).places("text", spec.text, "txt/"),
+        **text_layout(built_in(spec.text)).places("text", spec.text, "txt/"),
         **HEAD.places("image_head", spec.image_head, "img/"),
         **HEAD.places("text_head", spec.text_head, "txt/"),
         "t": scalar("log_scale", (1,)),

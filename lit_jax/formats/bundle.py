@@ -52,6 +52,13 @@ class Bundle:
         return TextTower(self.spec.text, part_of(self.weights, "text"), self.tokenizer)
 
 
+def built_in(spec: AnyTextSpec) -> TextSpec:
+    """`spec` as that of a built-in text tower, the only kind that other libraries' layouts hold."""
+    if not isinstance(spec, TextSpec):
+        raise InputError(f"The text tower {spec.name!r} is a module of your own, which this layout cannot hold.")
+    return spec
+
+
 def digest(weights: Weights) -> str:
     """A hash of the weights' names and values, whatever file they came from."""
     hasher = hashlib.sha256()

@@ -10,7 +10,7 @@ from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
 from input_pipeline.text.vocabulary import Placeholder
 from lit_jax.formats import big_vision
-from lit_jax.formats.bundle import Bundle, ImageTower
+from lit_jax.formats.bundle import Bundle, ImageTower, built_in
 from lit_jax.models import sizes
 from lit_jax.models.text import TextSpec
 from lit_jax.models.two_tower import HeadSpec, ImageSpec, TwoTowerSpec
@@ -55,7 +55,7 @@ def locate(name: str, vocabulary: bool) -> Path:
     """The .npz on disk and, if asked for and it has one, its vocabulary beside it."""
     if lit := _lit_name(name):
         if vocabulary:
-            _fetch(f"vit_models/lit/{lit}{big_vision.vocabulary_suffix(LIT[lit].text)}")
+            _fetch(f"vit_models/lit/{lit}{big_vision.vocabulary_suffix(built_in(LIT[lit].text))}")
         return _fetch(f"vit_models/lit/{lit}.npz")
     if public := _PUBLIC.fullmatch(name):
         return _fetch(public[1])
@@ -73,9 +73,9 @@ def outline_model(name: str) -> Bundle | None:
     """A released model without its weights, from its name alone."""
     if not (lit := _lit_name(name)):
         return None
-    spec = LIT[lit]
-    vocab = Placeholder(spec.text.vocab_size, *(((101,), (102,)) if spec.text.encoder.post_norm else ((), (1,))))
-    return Bundle(spec, {}, big_vision.preprocessing(spec.image), big_vision.tokenizer(spec.text, vocab))
+    spec, text = LIT[lit], built_in(LIT[lit].text)
+    vocab = Placeholder(text.vocab_size, *(((101,), (102,)) if text.encoder.post_norm else ((), (1,))))
+    return Bundle(spec, {}, big_vision.preprocessing(spec.image), big_vision.tokenizer(text, vocab))
 
 
 def outline_image_tower(name: str) -> ImageTower | None:

@@ -60,8 +60,8 @@ def _store(config: Config, model: Model, pairs: Pairs) -> Store | None:
     if own is not None or config.data.store in (None, "off"):
         return own
     store = precompute.store_at(files.path(str(config.data.store)), model.bundle.image, config.data.store_dtype)
-    wanted = [(pairs.images, np.unique(pairs.image))]
-    precompute.fill(store, model.bundle.image, wanted, config.precision, model.mesh, config.kernels)
+    used = [(pairs.images, np.unique(pairs.image))]
+    precompute.fill(store, model.bundle.image, used, config.precision, model.mesh, config.kernels)
     return store
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from input_pipeline.io import files
 from lit_jax.formats import layout, model_folder
-from lit_jax.formats.bundle import Bundle
+from lit_jax.formats.bundle import Bundle, built_in
 from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
 from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import Unrepresentable, require
@@ -68,8 +68,8 @@ def _towers(model: Bundle) -> tuple[tuple[Config, Layout], tuple[Config, Layout]
     if not isinstance(spec.image, ViTSpec):
         raise Unrepresentable(f"its image tower is a {spec.image.kind}, and the dual encoder needs a ViT")
     image = transformers_towers.image_tower(spec.image)
-    text = transformers_towers.text_tower(spec.text, model.tokenizer)
-    kind, pooling, probed = text[0]["model_type"], spec.text.pooling, spec.image.pooling == "attention"
+    text = transformers_towers.text_tower(built_in(spec.text), model.tokenizer)
+    kind, pooling, probed = text[0]["model_type"], built_in(spec.text).pooling, spec.image.pooling == "attention"
     require(kind != "mt5", "its text tower is a T5, which has no pooler")
     require(kind != "bert" or pooling == "first", f"its text tower has {pooling} pooling, where BERT's is first")
     require(not probed or not heads.has_bias(model, "image"), "its image head has a bias")
@@ -83,7 +83,7 @@ def _dual_encoder(model: Bundle, image: Config, image_table: Layout, text: Confi
     image_weights, image_kernel = heads.without_bias(model, "image")
     text_weights, text_kernel = heads.without_bias(model, "text")
     weights = layout.write(image_weights, image_table.places("image", spec.image, "vision_model."))
-    weights |= transformers_towers.text_weights(spec.text, text_weights, text_table, "text_model.")
+    weights |= transformers_towers.text_weights(built_in(spec.text), text_weights, text_table, "text_model.")
     if image["model_type"] == "vit":
         weights |= _pooler("vision_model", spec.image.width, 1)
     if text["model_type"] == "bert":

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from lit_jax.formats import big_vision, model_folder
-from lit_jax.formats.bundle import Bundle
+from lit_jax.formats.bundle import Bundle, built_in
 from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import require, require_traits
 
@@ -26,7 +26,7 @@ sizes, pooling, preprocessing and framing of captions that `model.json` states."
 def check(model: Bundle) -> None:
     spec = model.spec
     require_known(spec)
-    image, text = spec.image, spec.text
+    image, text = spec.image, built_in(spec.text)
     require(image.kind in ("vit", "mixer", "bit"), f"the layout has no {image.kind} image tower")
     if image.kind == "vit":
         require_traits("image", image.encoder)
@@ -58,5 +58,5 @@ def write(model: Bundle, folder: Path, home: Path) -> None:
     vocabulary = model.tokenizer.vocabulary
     if vocabulary.file_name == "sentencepiece.model":
         (folder / "model.model").write_bytes(vocabulary.to_bytes())
-    elif spec.text.encoder.post_norm:
+    elif built_in(spec.text).encoder.post_norm:
         (folder / "model.txt").write_bytes("".join(f"{token}\n" for token in vocabulary.pieces()).encode())

@@ -13,7 +13,7 @@ import numpy as np
 
 from input_pipeline.io import files
 from lit_jax.formats import layout, model_folder, timm
-from lit_jax.formats.bundle import Bundle
+from lit_jax.formats.bundle import Bundle, built_in
 from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
 from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import Unrepresentable, require, require_traits
@@ -115,7 +115,7 @@ def _towers(model: Bundle) -> tuple[Tower, Tower, bool]:
     require_known(model.spec)
     fast_tokenizer.check(model.tokenizer)
     _preprocessing(model)
-    image, encoder = model.spec.image, model.spec.text.encoder
+    image, encoder = model.spec.image, built_in(model.spec.text).encoder
     own_text = not encoder.post_norm and not encoder.relative_buckets
     text, quick = (_own_text if own_text else _transformers_text)(model), encoder.activation == "quick_gelu"
     if isinstance(image, ViTSpec) and image.class_token and image.pooling != "attention":
@@ -181,7 +181,7 @@ def _own_image(model: Bundle, spec: ViTSpec) -> Tower:
 
 
 def _own_text(model: Bundle) -> Tower:
-    spec, framing = model.spec.text, model.tokenizer.framing
+    spec, framing = built_in(model.spec.text), model.tokenizer.framing
 
     def weights() -> Weights:
         theirs = layout.write(model.weights, TEXT.places("text", spec, "text."))
@@ -200,7 +200,7 @@ def _own_text(model: Bundle) -> Tower:
 
 
 def _transformers_text(model: Bundle) -> Tower:
-    spec = model.spec.text
+    spec = built_in(model.spec.text)
     config, table = transformers_towers.text_tower(spec, model.tokenizer)
     t5 = config["model_type"] == "mt5"
     require(spec.pooling != "last", "its text tower has last pooling, where open_clip's BERT and T5 have first or mean")

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from input_pipeline.errors import InputError
 from lit_jax.formats import hub
-from lit_jax.formats.bundle import TextTower
+from lit_jax.formats.bundle import TextTower, built_in
 from lit_jax.formats.huggingface.tokenizer import Length
 from lit_jax.formats.layout import Piece, read
 from lit_jax.formats.settings import Flag, Settings, Width, read_json
@@ -71,7 +71,7 @@ def transformer_options(folder: Path) -> dict[str, Any]:
 
 def extend(tower: TextTower, folder: Path, following: list[Module], weights: bool) -> TextTower:
     """`tower` with the modules that follow it, and with the default prompt of the model in `folder` as its prefix."""
-    spec, ours = tower.spec, dict(tower.weights)
+    spec, ours = built_in(tower.spec), dict(tower.weights)
     following = [module for module in following if module.kind != "Dropout"]
     while following and following[-1].kind == "Normalize":  # a tower's head ends in unit length anyway
         following.pop()

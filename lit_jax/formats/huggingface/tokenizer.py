@@ -219,7 +219,7 @@ def _add_words(tokenizer: tokenizers.Tokenizer, added: dict[int, Any], is_word: 
     if all(own.get(index) == tokens[index] | {"special": False} for index in words):
         return tokenizer
     last = max([*words, *own])
-    listed = [tokens[i] | {"id": i, "special": i not in words} for i in sorted(tokens) if i <= last]
+    listed: list[Any] = [tokens[i] | {"id": i, "special": i not in words} for i in sorted(tokens) if i <= last]
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": listed}))
     for token in listed:
         if not token["special"] and (index := tokenizer.token_to_id(token["content"])) != token["id"]:
@@ -229,7 +229,7 @@ def _add_words(tokenizer: tokenizers.Tokenizer, added: dict[int, Any], is_word: 
 
 def _add_ends(tokenizer: tokenizers.Tokenizer, ends: list[str]) -> None:
     """Ends each text with the last of `ends`, and starts it with the one before, if any."""
-    ids = [tokenizer.token_to_id(token) for token in ends]
+    ids: list[Any] = [tokenizer.token_to_id(token) for token in ends]
     if None in ids:
         raise ValueError(f"it lacks the special token {ends[ids.index(None)][:40]!r}")
     if len(ends) == 2:
