@@ -26,12 +26,12 @@ from input_pipeline.io import files
 from lit_jax.config import Config, build
 
 RIGHT = {
-    "main job": "command_line:main_job",
-    "kill and resume": "command_line:kill_and_resume",
-    **{f"{loss} gradients": "numerics:gradients" for loss in ("softmax", "psd", "sigmoid", "distill")},
-    "fused kernels": "numerics:fused_kernels",
+    "main job": "benchmarks.command_line:main_job",
+    "kill and resume": "benchmarks.command_line:kill_and_resume",
+    **{f"{loss} gradients": "benchmarks.numerics:gradients" for loss in ("softmax", "psd", "sigmoid", "distill")},
+    "fused kernels": "benchmarks.numerics:fused_kernels",
 }
-PEER = "peers:measure"
+PEER = "benchmarks.peers:measure"
 HUNG = 0.45  # of the budget: a job that takes longer to prepare, or to be timed, is stopped
 
 
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     patience = 60 * HUNG * arguments.minutes
     with tempfile.TemporaryDirectory(prefix="lit_jax_check_") as scratch:
         _set_environment(arguments.cpu, arguments.shapes, scratch)
-        found = dict(scheduler.run([Job("machine", "machine:describe", scratch)], 1, deadline, patience))
+        found = dict(scheduler.run([Job("machine", "benchmarks.machine:describe", scratch)], 1, deadline, patience))
         machine = next(iter(found.values()), {"status": "out of time"})
         if machine["status"] != "passed":
             parser.exit(2, f"{machine.get('log', '')}JAX did not start: {machine.get('fault', 'out of time')}\n")
@@ -84,7 +84,7 @@ def plan(base: Job, only: list[str], settings: list[str] | None, kernels: list[s
     ours, fast = {}, []
     for name in (name for name in only if name in shapes):
         ours[name] = dataclasses.replace(
-            base, name=name, function="command_line:loop" if name == "loop" else "ours:measure"
+            base, name=name, function="benchmarks.command_line:loop" if name == "loop" else "benchmarks.ours:measure"
         )
         fast.append(ours[name])
         if base.backend != "tpu":

@@ -22,7 +22,7 @@ class Job:
     """One row of the check."""
 
     name: str
-    function: str  # "module:function" in benchmarks/. It takes the job and an empty folder, and yields Figures.
+    function: str  # "module:function". It takes the job and an empty folder, and yields Figures.
     scratch: str  # a folder that all jobs share
     setting: str = ""  # such as `remat=true`, `compute.position_major=false` or an XLA flag
     shapes: str = "tiny"
@@ -73,7 +73,7 @@ def main() -> None:
     keep_freed_memory()  # as our command line does; the peer gets the same benefit
     module, _, function = job.function.partition(":")
     folder = Path(tempfile.mkdtemp(dir=job.scratch))
-    for figures in getattr(importlib.import_module(f"benchmarks.{module}"), function)(job, folder):
+    for figures in getattr(importlib.import_module(module), function)(job, folder):
         _send(figures)
 
 

@@ -5,7 +5,7 @@ Import it only after `io.tf.tensorflow()` has returned TensorFlow.
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,7 +23,7 @@ Tag = TypeVar("Tag")
 
 def decode_chunks(
     chunks: Iterator[tuple[Tag, Files, Draws]], preprocessing: Preprocessing, augmentation: Augmentation
-) -> Iterator[tuple[Tag, Int[np.ndarray, " done"], UInt8[np.ndarray, "done size size 3"]]]:
+) -> Generator[tuple[Tag, Int[np.ndarray, " done"], UInt8[np.ndarray, "done size size 3"]]]:
     """Decodes chunks on all cores, in order.
 
     Yields:

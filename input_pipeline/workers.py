@@ -31,7 +31,7 @@ class Workers:
         self._processes: dict[int, Any] = {}
 
     def decode(
-        self, files: Sequence[str | bytes], draws: Draws, pixels: Sequence[UInt8[np.ndarray, "size size 3"]]
+        self, files: list[str | bytes], draws: Draws, pixels: Sequence[UInt8[np.ndarray, "size size 3"]]
     ) -> list[bool]:
         """Decodes paths or contents into `pixels`.
 
