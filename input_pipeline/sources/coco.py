@@ -9,7 +9,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.sources.common import image_folder, splits
 from input_pipeline.sources.common.records import Record, loose_record, read_loose
-from input_pipeline.sources.common.table import Options
+from input_pipeline.sources.common.table import Options, candidates
 
 
 def fits(content: Any) -> bool:
@@ -36,8 +36,14 @@ def read(path: Path, content: dict[str, Any], options: Options) -> Pairs:
             f"{path} is not a COCO caption file{lacks}. One has images (id, file_name) and annotations "
             "(image_id, caption), and one of Karpathy's has images (filename, split, sentences)."
         ) from None
+    if "categories" in content and not (options.caption_column or options.only == "image" or _has_captions(found)):
+        raise InputError(f"{path} marks objects, and has no captions. COCO's are in files named captions_*.json.")
     pairs = splits.select(path, read_loose(str(path), path.parent, found, options), options)
     return image_folder.find(path, pairs, options, _usual_folders(path))
+
+
+def _has_captions(found: list[Record]) -> bool:
+    return any(candidates(list(record.fields), "caption", Options()) for record in found)
 
 
 def _coco(path: Path, images: list[dict[str, Any]], annotations: list[dict[str, Any]]) -> Iterator[Record]:

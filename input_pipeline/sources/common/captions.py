@@ -25,6 +25,7 @@ _ITEMS = rf"\s*+(?:(?:{_STRING}|null|None|nan)(?:\s*+,\s*+|\s++|(?=[\])}}])))*+"
 # As JSON, Python, NumPy (no commas) and PostgreSQL (braces) write one.
 _LIST = re.compile(rf"\[{_ITEMS}\]|\((?=.*,){_ITEMS}\)|\{{{_ITEMS}\}}|array\(\[{_ITEMS}\][^()]*\)", re.DOTALL)
 _LIST_START = r"""^(array\()?[\[({]\s*(["'\]]|null|None|nan)"""
+_SERIALIZED = r"""(?s)^(\[?\s*\{\s*["'][^"']*["']\s*:.*[\]}]|b'.*'|b".*")$"""
 
 
 def tidy(source: object, pairs: Pairs, options: Options) -> Pairs:
@@ -38,6 +39,14 @@ def tidy(source: object, pairs: Pairs, options: Options) -> Pairs:
                 f"over the limit of {MAX_CHARACTERS:,}. Shorten it, or take it out."
             )
     _check_numbers(source, pairs.captions, options.caption_column)
+    sample = pairs.captions[:100]
+    if 2 * len(sample.filter(pc.match_substring_regex(sample, _SERIALIZED))) > len(sample):
+        log.warning(
+            "%s: its captions are objects or bytes written as text, and are read as they stand: %.80s. "
+            "To take the words out, save them as plain text, or keep the objects in Parquet or JSON Lines.",
+            source,
+            sample[0].as_py(),
+        )
     return pairs if pairs.kinds is not None else _lists_apart(source, pairs)
 
 

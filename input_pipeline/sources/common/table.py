@@ -250,7 +250,7 @@ class Collected:
 def _clean(names: pa.ChunkedArray) -> pa.Array:
     """One spelling for each path. Python sees only those that may need it."""
     names = names.combine_chunks()
-    odd = pc.match_substring_regex(names, r"\\|^~|//|(^|/)\.\.?(/|$)|/$|#\d+$|^\[")
+    odd = pc.match_substring_regex(names, r"\\|^~|//|(^|/)\.\.?(/|$)|/$|#\d+$|^[\[{]")
     odd = pc.and_not(odd, pc.starts_with(names, "gs://"))
     return pc.replace_with_mask(names, odd, as_text(map(clean_path, names.filter(odd).to_pylist())))
 
@@ -258,6 +258,8 @@ def _clean(names: pa.ChunkedArray) -> pa.Array:
 def clean_path(name: str) -> str:
     if listed := re.fullmatch(r"""\[(["'])([^"']+)\1\]""", name):  # a list of one
         name = listed[2]
+    if struct := re.fullmatch(r"""\{'bytes': None, 'path': (["'])(.+)\1\}""", name):  # from `Dataset.to_csv`
+        name = struct[2]
     if "#" in name and names_image(name):  # Flickr8k numbers the captions: 1.jpg#0
         name = re.sub(r"#\d+$", "", name)
     return name if files.is_remote(name) else os.path.normpath(os.path.expanduser(name.replace("\\", "/")))

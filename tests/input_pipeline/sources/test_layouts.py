@@ -167,3 +167,23 @@ def test_class_labels_beside_paths_get_their_names(tmp_path):
     rows = pa.table({"image": ["a.jpg", "b.jpg"], "tags": [[1, 0], [-1]]}, metadata=metadata)
     pa.parquet.write_table(rows, tmp_path / "t.parquet")
     assert read(tmp_path, images(), "t.parquet", caption_column="tags") == [(b"a", "dog"), (b"a", "cat")]
+
+
+def test_an_image_struct_written_as_text_gives_its_path(tmp_path):
+    rows = [row | {"image": str({"bytes": None, "path": row["image"]})} for row in ROWS]
+    assert read(tmp_path, images() | {"t.csv": table("csv", rows)}, "t.csv") == EXPECTED
+
+
+@pytest.mark.parametrize("text", ['[{"raw": "a dog"}]', "{'en': 'a dog'}", "b'a dog'"])
+def test_objects_written_as_text_get_a_warning(tmp_path, text, caplog):
+    contents = images() | {"t.csv": table("csv", [{"image": "a.jpg", "caption": text}])}
+    assert read(tmp_path, contents, "t.csv") == [(b"a", text)] and "written as text" in caplog.text
+
+
+def test_cocos_file_of_objects_is_told_from_its_captions(tmp_path):
+    def coco(**note):
+        return {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1} | note], "categories": []}
+
+    assert read(tmp_path, images() | {"c.json": coco(caption="a dog")}, "c.json") == [(b"a", "a dog")]
+    with pytest.raises(InputError, match="marks objects, and has no captions"):
+        read(tmp_path, {"i.json": coco(category_id=3, bbox=[1, 2, 3, 4])}, "i.json")
