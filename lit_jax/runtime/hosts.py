@@ -1,23 +1,29 @@
 """The processes of one run: connecting them, and exchanging host arrays. All must make the same calls."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import Int
 
+from input_pipeline.errors import InputError
+
 _BYTES_AT_ONCE = 1 << 28  # a gather passes through the devices
 
 
 def connect(coordinator: str | None, hosts: int | None = None, host: int | None = None) -> None:
     """Joins the other processes of a run. With no address, JAX asks the TPU pod or Slurm for all three."""
-    if coordinator is None:
-        jax.distributed.initialize()
-    else:  # it listens on the given address only
-        jax.distributed.initialize(
-            coordinator, hosts, host, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
-        )
+    given: dict[str, Any] = {"cluster_detection_method": "deactivate", "coordinator_bind_address": coordinator}
+    try:
+        jax.distributed.initialize(coordinator, hosts, host, **(given if coordinator else {}))
+    except ValueError as error:
+        raise InputError(f"No hosts were found: {error} Give --coordinator, --hosts and --host.") from None
+    if jax.process_count() > 1 and jax.default_backend() == "gpu":
+        # Hosts share the autotuning of a program. One that found it in its cache would leave the others waiting.
+        jax.config.update("jax_enable_compilation_cache", False)
+    wait_for_all_hosts("connected")  # the first collective has a time limit, so make it before the hosts drift apart
 
 
 def is_lead() -> bool:
