@@ -22,13 +22,15 @@ import pytest
 
 # Orbax asks Google what kind of bucket it has, by a way that no setting redirects.
 _CONFINED = """
-import sys
+import runpy, sys
 sys.modules["tensorflow"] = None
 from orbax.checkpoint._src.path import gcs_utils
 assert gcs_utils._get_bucket_info
 gcs_utils._get_bucket_info = lambda name: gcs_utils._BucketInfo()
-from lit_jax.main import main
-sys.exit(main())
+from input_pipeline.io import bucket
+from lit_jax.training import workdir_lock
+workdir_lock.HEARTBEAT = 0.5
+runpy.run_module(sys.argv.pop(1), None, "__main__")
 """
 
 
@@ -42,6 +44,8 @@ class StandIn:
         self.fail_every = 0  # every n-th request gets a 503 or, for every other download, breaks off halfway
         self.failed = 0
         self.forbidden = False
+        self.fault = lambda method, name: None  # or for this request a status, "hang", or "short" for a download
+        self._closed = threading.Event()
         self._uploads = {}
         self._lock = threading.Lock()
 
@@ -79,13 +83,16 @@ class StandIn:
 
     def __exit__(self, *_):
         self._patch.undo()
+        self._closed.set()
         self._server.shutdown()
         self._server.server_close()
 
-    def start(self, flags):
+    def start(self, flags, module="lit_jax.main"):
         """The command line in a process of its own, where Orbax and TensorStore also go to the stand-in."""
         environment = os.environ | {
             "JAX_PLATFORMS": "cpu",
+            "JAX_NUM_CPU_DEVICES": "1",
+            "TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS": "2",
             "PYTHONPATH": str(Path(__file__).parent.parent),
             "EPATH_USE_TF": "0",
             "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
@@ -96,7 +103,7 @@ class StandIn:
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
             "GCE_METADATA_ROOT": self.endpoint.removeprefix("http://"),
         }
-        command = [sys.executable, "-c", _CONFINED, *flags]
+        command = [sys.executable, "-c", _CONFINED, module, *flags]
         return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     def answer(self, method, url, headers, body):
@@ -113,6 +120,8 @@ class StandIn:
         name, _, moved = map(urllib.parse.unquote, name.partition("/moveTo/o/"))
         download = query.get("alt") == "media"
         self.requests.append(("READ" if download else method, name or query.get("name", "")))
+        if (fault := self.fault(*self.requests[-1])) not in (None, "short"):
+            return (None, b"", {}) if fault == "hang" else _error(fault)
         failing = self.fail_every and len(self.requests) % self.fail_every == 0
         self.failed += bool(failing)
         if failing and not (download and self.failed % 2):
@@ -141,6 +150,7 @@ class StandIn:
             return _error(416)
         start = int(first) if first else max(0, len(data) - int(last))
         data = data[int(first) : int(last) + 1 if last else None] if first else data[-int(last) :]
+        data = data[: len(data) // 2] if fault == "short" else data  # and the headers agree with it
         self.bytes_read += len(data)
         status = 206 if "Range" in headers else 200
         return (
@@ -148,9 +158,10 @@ class StandIn:
             data[: len(data) // 2] if failing else data,
             {
                 "Content-Length": len(data),
-                "Content-Range": f"bytes {start}-{start + len(data) - 1}/{metadata['size']}",
                 "x-goog-generation": generation,
-            },
+                "x-goog-stored-content-length": metadata["size"],
+            }
+            | ({"Content-Range": f"bytes {start}-{start + len(data) - 1}/{metadata['size']}"} if status == 206 else {}),
         )
 
     def _list(self, query):
@@ -196,6 +207,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with self.server.bucket._lock:
             status, body, headers = self.server.bucket.answer(self.command, self.path, self.headers, body)
+        if status is None:
+            self.server.bucket._closed.wait()
+            self.close_connection = True
+            return
         body = json.dumps(body).encode() if isinstance(body, dict) else body
         self.send_response(status)
         for name, value in ({"Content-Length": len(body), "Connection": "close"} | headers).items():

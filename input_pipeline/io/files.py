@@ -124,6 +124,8 @@ def copy_file(source: Path, target: Path, known: Stamp | None = None) -> None:
     with atomic_write(target) as file:
         for start in range(0, size, piece):
             file.write(read_range(source, start, min(piece, size - start)))
+        if file.tell() != size:
+            raise StorageError(f"{source} changed while it was being copied. Run the command again.")
 
 
 def copy_folder(source: Path, target: Path, last: str = "") -> None:

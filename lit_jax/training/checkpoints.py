@@ -25,7 +25,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from input_pipeline.errors import InputError
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
 from lit_jax.models.two_tower import Weights
 from lit_jax.runtime import hosts
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SEAL, OLD_SEAL, ITEM = "checkpoint.json", "commit_success.txt", "default"
+BUCKET_READS = 3  # TensorStore repeats a request that fails, but takes a short answer for damage
 
 
 class Damaged(InputError):
@@ -182,17 +183,11 @@ class Checkpoints:
         return Damaged(f"The checkpoint {self._path(step)} is damaged: {reason}.")
 
     def _read(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
-        saved, reason = self._seal_of(step).checksums, None
-        how = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like), partial_restore=True)
-        try:  # with a bare handler: a checkpointer would wait for a host whose shard is the damaged one
-            with contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
-                tree = reader.restore(epath.Path(str(self._path(step) / ITEM)), args=how)
-            if _layout(tree) != _layout(like):
-                reason = "its arrays are not this model's"
-        except (jax.errors.JaxRuntimeError, MemoryError):
-            raise
-        except Exception as error:  # TensorStore raises a bare Exception
-            reason, self._orbax.failed = _reason(error), True
+        saved = self._seal_of(step).checksums
+        for _ in range(BUCKET_READS if files.is_remote(self.folder) else 1):
+            tree, reason = self._restore(step, like)
+            if reason is None:
+                break
         if hosts.from_all_hosts(np.bool_(reason is not None)).any():
             raise self._damaged(step, reason or "another host cannot read it")
         sums, largest = checksums.measure(tree)
@@ -201,6 +196,19 @@ class Checkpoints:
         if hosts.from_all_hosts(np.bool_(reason is not None)).any():  # each host has read its own replica
             raise self._damaged(step, reason or "another host read other values")
         return tree
+
+    def _restore(self, step: int, like: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+        """This host's part of the arrays, or else why it cannot be read."""
+        how = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like), partial_restore=True)
+        try:  # with a bare handler: a checkpointer would wait for a host whose shard is the damaged one
+            with contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+                tree = reader.restore(epath.Path(str(self._path(step) / ITEM)), args=how)
+        except (jax.errors.JaxRuntimeError, MemoryError, StorageError):
+            raise
+        except Exception as error:  # TensorStore raises a bare Exception
+            self._orbax.failed = True
+            return {}, _reason(error)
+        return tree, None if _layout(tree) == _layout(like) else "its arrays are not this model's"
 
     def _commit(self, step: int, seal: Seal, old: list[int], before: futures.Future[None] | None) -> None:
         if before:
@@ -230,6 +238,8 @@ class Checkpoints:
             self._orbax.failed = True
             if isinstance(error, InputError | jax.errors.JaxRuntimeError):
                 raise
+            if isinstance(error, TimeoutError) and jax.process_count() > 1:  # how Orbax reports any failed barrier
+                raise RuntimeError("Another host did not finish its part of a checkpoint.") from error
             advice = "Mend that. The same command then resumes."
             raise InputError(f"Cannot write a checkpoint to {self.folder}: {_reason(error)}. {advice}") from None
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from etils import epath
 
+from input_pipeline.io import files
+
 
 class OrbaxSettings(contextlib.ExitStack):
     """Makes the settings, and undoes them when it closes.
@@ -28,7 +30,18 @@ class OrbaxSettings(contextlib.ExitStack):
         if not logging.root.handlers and logging.lastResort:  # or absl would configure logging for the whole program
             logging.root.addHandler(logging.lastResort)
             self.callback(logging.root.removeHandler, logging.lastResort)
-        if remote and "EPATH_USE_TF" not in os.environ:  # Orbax then uses gcsfs, as our file layer does
+        if remote:
+            self._use_our_bucket()
+
+    def _use_our_bucket(self) -> None:
+        """Sends Orbax's small files through our file layer, with its retries. The arrays go through TensorStore."""
+        from input_pipeline.io.bucket import file_system
+
+        backend: Any = epath.backend.fsspec_backend
+        usual = backend.fs
+        backend.fs = lambda path: file_system() if files.is_remote(path) else usual(path)
+        self.callback(setattr, backend, "fs", usual)
+        if "EPATH_USE_TF" not in os.environ:
             os.environ["EPATH_USE_TF"] = "0"
             epath.gpath._is_tf_installed.cache_clear()  # etils reads the variable only once
             self.callback(epath.gpath._is_tf_installed.cache_clear)

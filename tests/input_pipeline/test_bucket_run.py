@@ -1,4 +1,5 @@
 # ruff: noqa: F811
+import collections
 import json
 
 import pytest
@@ -25,3 +26,35 @@ def test_a_run_with_data_store_and_workdir_in_a_bucket_resumes_there(bucket, toy
     read = [name for method, name in bucket.requests if method == "READ"]
     assert any(name.startswith("run/checkpoints/6/") for name in read)
     assert not any(name.startswith("pairs/") for name in read)
+
+
+@pytest.mark.heavy
+def test_two_hosts_in_a_faulty_bucket_end_as_an_unbroken_run_though_one_is_killed(bucket, toy, tmp_path):
+    name = writers.hugging_face_parquet(tmp_path, writers.samples())
+    fields = {"data.train": f"{bucket.put_folder(tmp_path, 'pairs')}/{name}", "checkpoint_every": 4, "fsdp": 2}
+    fields |= {"steps": 16, "batch_size": 8}
+
+    def run(name, kills):
+        flags = ["2", kills, *toy.flags(f"gs://bucket/{name}", **fields)]
+        output = toys.finish(bucket.start(flags, "tests.training.faults"))
+        return output, bucket.objects[f"{name}/model/model.safetensors"][0]
+
+    def kind(name):
+        return next((part for part in ("pairs/", "/store/", "/d/", "_METADATA", "/model/") if part in name), None)
+
+    met = collections.Counter()
+
+    def fault(method, name):
+        """For data, store, arrays, Orbax's own files and model: the first requests fail, and the first arrays hang."""
+        key = method, kind(name)
+        met[key] += 1
+        if key == ("READ", "/d/"):
+            return {1: "hang", 2: 503, 3: "short"}.get(met[key])
+        return kind(name) and {1: 429, 2: "short" if method == "READ" else None}.get(met[key])
+
+    bucket.fault = fault
+    output, weights = run("broken", "saving:3")
+    assert "Killing host 1 while saving" in output and "Resuming from step" in output and "damaged" not in output
+    assert all(met["READ", part] > 2 for part in ("pairs/", "/store/", "/d/", "_METADATA")) and met["POST", "/model/"]
+    bucket.fault = lambda *_: None
+    assert weights == run("whole", "0")[1]

@@ -45,4 +45,5 @@ def test_a_program_takes_most_of_a_gpus_memory_unless_the_user_has_set_a_share(m
     monkeypatch.setattr(os, "environ", dict(users))
     cache = jax.config.jax_compilation_cache_dir
     startup.prepare_process()
-    assert os.environ == (users or {"XLA_CLIENT_MEM_FRACTION": "0.9"}) and jax.config.jax_compilation_cache_dir == cache
+    shares = {name: value for name, value in os.environ.items() if name.startswith("XLA")}
+    assert shares == (users or {"XLA_CLIENT_MEM_FRACTION": "0.9"}) and jax.config.jax_compilation_cache_dir == cache

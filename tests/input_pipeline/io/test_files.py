@@ -1,9 +1,14 @@
 # ruff: noqa: F811
+import asyncio
 import csv
+import resource
 
+import aiohttp
+import gcsfs.retry
 import pytest
 
-from input_pipeline.errors import InputError
+from input_pipeline.errors import InputError, StorageError
+from input_pipeline.io import bucket as buckets
 from input_pipeline.io import files
 from tests.bucket import bucket  # noqa: F401
 
@@ -70,4 +75,58 @@ def test_a_bucket_that_never_serves_gives_one_message(bucket, fault, message, ca
     setattr(bucket, fault, 1)
     with pytest.raises(InputError, match=f"{message}.*bucket"):
         files.path("gs://bucket/a.json").exists()
-    assert not caplog.records
+    assert {record.message[-13:] for record in caplog.records} == ({"Still trying."} if bucket.fail_every else set())
+
+
+@pytest.mark.parametrize(("fault", "times"), [(429, 20), (503, 20), ("hang", 2), ("short", 3)])
+def test_a_bucket_that_refuses_hangs_or_answers_in_part_is_asked_again(bucket, monkeypatch, fault, times):
+    monkeypatch.setattr(buckets, "TIMEOUT", aiohttp.ClientTimeout(sock_read=0.1 if fault == "hang" else 30))
+    path, content = files.path("gs://bucket/a"), bytes(range(200))
+
+    def write():
+        with files.atomic_write(path) as file:
+            file.write(content)
+        return bucket.objects["a"][0]
+
+    for action, wanted in [
+        (write, content),
+        (lambda: files.read_bytes(path), content),
+        (path.read_bytes, content),
+        (lambda: files.read_range(path, 10, 20), content[10:30]),
+        (lambda: files.read_range(path, 190, 20), content[190:]),
+        (lambda: files.local(path).read_bytes(), content),
+    ]:
+        faults, method = [fault] * times, "POST" if action is write else "READ"
+        bucket.fault = lambda asked, _: faults.pop() if faults and asked == method else None  # noqa: B023
+        assert action() == wanted and (not faults or action is write)
+
+
+def test_the_pauses_grow_and_outlast_three_minutes_of_refusal(bucket, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(gcsfs.retry.asyncio, "sleep", lambda seconds: asyncio.sleep(0, pauses.append(seconds)))
+    bucket.put("a", b"at last")
+    bucket.fault = lambda *_: 429 if sum(pauses) < 180 else None
+    assert files.read_bytes(files.path("gs://bucket/a")) == b"at last" and pauses[0] < 2 < 16 <= pauses[4]
+
+
+def test_a_file_that_never_comes_whole_or_has_shrunk_is_not_cached(bucket):
+    bucket.put("a", b"0123456789")
+    path = files.path("gs://bucket/a")
+    with pytest.raises(StorageError, match="changed while"):
+        files.local(path, files.Stamp(20, 0))
+    bucket.fault = lambda *_: "short"
+    with pytest.raises(StorageError, match="Only 5 of 10 bytes"):
+        files.local(path)
+    assert not files.listing(files.cache_folder("copies"))
+
+
+def test_a_disk_that_fills_during_a_download_or_upload_is_not_blamed_on_the_bucket(bucket):
+    bucket.put("a", bytes(100_000))
+    path, limits = files.path("gs://bucket/a"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for action in (lambda: files.local(path), lambda: files.write_json(path, "x" * 100_000)):
+        with pytest.raises(StorageError, match="too large\\. Make room, or set LIT_JAX_CACHE"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+            try:
+                action()
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
