@@ -15,6 +15,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -30,6 +31,7 @@ from lit_jax.runtime import startup
 
 # The config's sections that these modes read. They are given a finished model, which brings all the rest.
 SECTIONS_READ = {"eval": ("data", "eval", "precision", "kernels", "seed"), "encode": ("data", "precision", "kernels")}
+LOST = 75  # the exit status of one of several hosts after a fault that is not in the input, such as another's death
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,10 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         _run(flags, changes)
     except (InputError, OSError) as error:
         return _fail(flags, str(error))
-    except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+    except Exception as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
+            return _fail(flags, "Out of memory. Set --config.microbatch_size=auto, or ask --mode=plan what would fit.")
+        if not (flags.coordinator or flags.cluster):
             raise
-        return _fail(flags, "Out of memory. Set --config.microbatch_size=auto, or ask --mode=plan what would fit.")
+        return _fail(flags, traceback.format_exc(), LOST)
     except KeyboardInterrupt as stop:
         saved, status = getattr(stop, "saved", None), 128 + getattr(stop, "number", signal.SIGINT)
         return _fail(flags, f"\nStopped. The same command resumes{f' from step {saved}' if saved else ''}.", status)
@@ -91,10 +95,7 @@ def _start_jax(flags: argparse.Namespace) -> None:
     from lit_jax.runtime import hosts
 
     if flags.coordinator or flags.cluster:
-        try:
-            hosts.connect(flags.coordinator, flags.hosts, flags.host)
-        except ValueError as error:
-            raise InputError(f"No hosts were found: {error} Give --coordinator, --hosts and --host.") from None
+        hosts.connect(flags.coordinator, flags.hosts, flags.host)
         signal.signal(signal.SIGTERM, _interrupt)  # JAX has just taken it over
     elif jax.process_count() > 1:
         raise InputError("This machine is one of a pod's hosts. Run the command on all of them, with --cluster.")

@@ -25,7 +25,8 @@ _LINE = pydantic.TypeAdapter(dict[str, int | pydantic.FiniteFloat | None])
 
 def read(workdir: Path) -> list[dict[str, Any]]:
     """The metrics of each logged step, in order. Damaged lines are left out, with a warning."""
-    path, steps, damaged = workdir / FILE, {}, 0
+    path, damaged = workdir / FILE, 0
+    steps: dict[int, dict[str, Any]] = {}
     *lines, _ = (path.read_bytes() if path.exists() else b"").split(b"\n")  # a kill may have cut the last one short
     for text in lines:
         try:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from input_pipeline.embeddings.store import Provenance, Store
 from lit_jax.formats import model_folder
 from lit_jax.training import metrics_writer, run
 from tests import toys
+from tests.training.faults import address
 from tests.training.steps import assert_close
 
 
@@ -35,28 +35,35 @@ def assert_same_metrics(got, wanted):
         assert_close(one, other)
 
 
-@pytest.mark.parametrize("kills", [pytest.param(5, marks=pytest.mark.heavy), pytest.param(30, marks=pytest.mark.slow)])
-def test_a_run_killed_at_random_and_short_of_disk_ends_as_an_unbroken_one(tmp_path, kills):
-    toy = toys.Toy(tmp_path)
-    for seed in range(20 * kills):
+KILLED = {"checkpoint_every": 10, "loss.name": "psd", "text.dropout": 0.1, "batch_size": 12, "data.epoch": "pictures"}
+KILLED |= {"text.random_windows": True, "text.max_tokens": 6}
+KILLED |= {"data.eval_share": 0.1, "eval_every": 25, "final_model": "best"}
+
+
+@pytest.mark.parametrize(
+    ("hosts", "kills", "fields"),
+    [
+        pytest.param(1, 4, {}, marks=pytest.mark.heavy, id="one_host_4_kills"),
+        pytest.param(2, 4, {"fsdp": 2}, marks=pytest.mark.heavy, id="two_hosts_4_kills"),
+        pytest.param(1, 30, {}, marks=pytest.mark.slow, id="one_host_30_kills"),
+        pytest.param(2, 100, {"fsdp": 2}, marks=pytest.mark.slow, id="two_hosts_100_kills"),
+    ],
+)
+def test_a_run_killed_at_random_and_short_of_disk_ends_as_an_unbroken_one(tmp_path, hosts, kills, fields):
+    toy, images = toys.Toy(tmp_path), range(hosts * (64 + 8 * kills))
+    for seed in images:
         toys.picture(100 + seed).save(tmp_path / f"{seed}.png")
-    toy.write([*toy.rows, *((f"{seed}.png", toy.rows[seed % 64][1]) for seed in range(20 * kills))])
-    fields = {"steps": 20 * kills, "checkpoint_every": 10, "loss.name": "psd", "text.dropout": 0.1, "batch_size": 12}
-    fields |= {"data.epoch": "pictures", "text.random_windows": True, "text.max_tokens": 6}
-    fields |= {"data.eval_share": 0.1, "eval_every": 25, "final_model": "best"}
-    outputs = [
-        toys.finish(toys.start([str(count), *toy.flags(tmp_path / name, **fields)], module="tests.training.faults"))
-        for name, count in (("whole", 0), ("broken", kills))
-    ]
-    assert "Resuming from step" in outputs[1] and "Cannot write" in outputs[1]
+    toy.write([*toy.rows, *((f"{seed}.png", toy.rows[seed % 64][1]) for seed in images)])
+    fields = KILLED | {"steps": 30 + 8 * kills} | fields
+    for name, count in (("whole", 0), ("broken", kills)):
+        flags = [str(hosts), str(count), *toy.flags(tmp_path / name, **fields)]
+        process = toys.start(flags, module="tests.training.faults")
+        output = process.communicate()[0]  # each attempt has its own time limit
+        assert process.returncode == 0, output[-20_000:]
+    assert output.count("Killing host") == kills and "Resuming from step" in output and "Cannot write" in output
+    assert not list((tmp_path / "broken/checkpoints").glob("*.damaged*"))
     np.testing.assert_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
     np.testing.assert_equal(stored(tmp_path / "broken"), stored(tmp_path / "whole"))
-
-
-def address():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{free.getsockname()[1]}"
 
 
 @pytest.mark.heavy
