@@ -4,11 +4,16 @@ A batch is split by rows over all devices. Each matrix of weights or of optimize
 and copied along the `replica` axis.
 """
 
+import collections
+import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Bool
 
@@ -18,17 +23,33 @@ Tree = TypeVar("Tree")
 
 
 def make_mesh(devices: Sequence[Any] | None = None, fsdp: int = 1) -> Mesh:
-    """Devices go in order of host, so that each host feeds one stretch of a batch's rows."""
-    ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
-    grid = np.array(ordered).reshape(-1, fsdp_size(ordered, fsdp))
-    return Mesh(grid, AXES, axis_types=(AxisType.Auto, AxisType.Auto))
+    """Replicas x shards, with at most `fsdp` shards."""
+    return Mesh(arrange(devices or jax.devices(), fsdp), AXES, axis_types=(AxisType.Auto, AxisType.Auto))
+
+
+def arrange(devices: Sequence[Any], fsdp: int) -> np.ndarray:
+    """The mesh's devices. TPU chips follow their slice's torus, and other devices go in order of host."""
+    size, grids = fsdp_size(devices, fsdp), []
+    for group in _slices(sorted(devices, key=lambda device: (device.process_index, device.id))):
+        shape = (len(group) // size, size)
+        try:
+            grids.append(mesh_utils.create_device_mesh(shape, group, allow_split_physical_axes=True))
+        except (AssertionError, NotImplementedError):  # chips picked by hand, which form no box
+            grids.append(np.reshape(group, shape))
+    return np.concatenate(grids)
 
 
 def fsdp_size(devices: Sequence[Any], most: int) -> int:
-    """The largest groups of neighbours that divide the devices. None spans two TPU slices, whose link is slow."""
-    slices = np.array([getattr(device, "slice_index", 0) if device.platform == "tpu" else 0 for device in devices])
-    sizes = (size for size in range(min(most, len(devices)), 0, -1) if len(devices) % size == 0)
-    return next(size for size in sizes if not np.ptp(slices.reshape(-1, size), axis=1).any())
+    """The largest groups that divide the devices. None spans two TPU slices, whose link is slow."""
+    common = math.gcd(*map(len, _slices(devices)))
+    return next(size for size in range(min(most, common), 0, -1) if common % size == 0)
+
+
+def _slices(devices: Sequence[Any]) -> list[list[Any]]:
+    slices = collections.defaultdict(list)
+    for device in devices:
+        slices[getattr(device, "slice_index", 0) if device.platform == "tpu" else 0].append(device)
+    return list(slices.values())
 
 
 def local_mesh(mesh: Mesh | None = None) -> Mesh:
@@ -72,9 +93,38 @@ def shard(tree: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map(place, tree, in_shards(tree, mesh))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One device's part of a weight, within a `shard_map`."""
+
+    array: jax.Array
+    axis: int = dataclasses.field(metadata={"static": True})
+
+    def whole(self, dtype: Any) -> jax.Array:
+        """The weight, rounded to `dtype` for its way between devices. Gradients are summed without that rounding."""
+        return _all_gather(self.array, self.axis, dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _all_gather(part: jax.Array, axis: int, dtype: Any) -> jax.Array:
+    return jax.lax.all_gather(part.astype(dtype), "fsdp", axis=axis, tiled=True).astype(part.dtype)
+
+
+@_all_gather.defjvp
+def _unrounded(axis: int, dtype: Any, parts: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
+    return _all_gather(*parts, axis, dtype), jax.lax.all_gather(*tangents, "fsdp", axis=axis, tiled=True)
+
+
 def gather(tree: Tree, mesh: Mesh) -> Tree:
-    """Sharded weights, whole on every device. All hosts must call this."""
-    return tree if mesh.shape["fsdp"] == 1 else jax.jit(_same, out_shardings=everywhere(mesh))(tree)
+    """Sharded weights, whole in each host's memory. They cross the devices one by one. All hosts must call this."""
+
+    def fetch(weight: Any) -> np.ndarray:
+        if isinstance(weight, jax.Array):
+            weight = jax.jit(_same, out_shardings=everywhere(mesh))(weight)
+        return np.array(weight)
+
+    return tree if mesh.shape["fsdp"] == 1 else jax.tree.map(fetch, tree)
 
 
 def _same(tree: Tree) -> Tree:
@@ -82,8 +132,25 @@ def _same(tree: Tree) -> Tree:
 
 
 def distribute(rows: Tree, mesh: Mesh) -> Tree:
-    """Each host's rows, as global arrays."""
+    """Each host's rows, as global arrays. They stay on its own devices: see `in_order_of_hosts`."""
     return jax.tree.map(lambda array: jax.make_array_from_process_local_data(by_rows(mesh), array), rows)
+
+
+def in_order_of_hosts(rows: Tree, mesh: Mesh) -> Tree:
+    """What `distribute` made, with host 0's rows first, then host 1's, and so on.
+
+    A mesh that follows a TPU's links interleaves the hosts. Each device then sends its rows to their place.
+    """
+    senders = np.argsort(_hosts(mesh), kind="stable").tolist()
+    if senders == sorted(senders):
+        return rows
+    moves = [(sender, place) for place, sender in enumerate(senders)]
+    send, split = functools.partial(jax.lax.ppermute, axis_name=AXES, perm=moves), PartitionSpec(AXES)
+    return jax.shard_map(send, mesh=mesh, in_specs=split, out_specs=split)(rows)
+
+
+def _hosts(mesh: Mesh) -> list[int]:
+    return [device.process_index for device in mesh.devices.flat]
 
 
 def replicate(tree: Tree, mesh: Mesh) -> Tree:

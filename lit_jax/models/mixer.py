@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from lit_jax.models.blocks import blockwise
 from lit_jax.models.layers import Activation, Compute, Dense, LayerNorm, activate
 from lit_jax.models.pixels import Colour, Pixels, cut_patches, normalise
 
@@ -47,6 +47,8 @@ class MixerBlock(nnx.Module):
 
 
 class Mixer(nnx.Module):
+    BLOCKS = "blocks"
+
     def __init__(self, spec: MixerSpec, rngs: nnx.Rngs) -> None:
         self.spec = spec
         self.patches = Dense(spec.patch * spec.patch * 3, spec.width, rngs)
@@ -54,9 +56,9 @@ class Mixer(nnx.Module):
         self.output_norm = LayerNorm(spec.width, _EPSILON)
 
     def __call__(self, pixels: Pixels, compute: Compute) -> Float[Array, "n width"]:
-        spec, run = self.spec, jax.checkpoint(MixerBlock.__call__) if compute.remat else MixerBlock.__call__
+        spec, run = self.spec, blockwise(lambda x, block: block(x), compute.remat, compute.dtype)
         x = normalise(cut_patches(pixels, spec.patch), spec.mean, spec.std, compute)
         x = self.patches(x.reshape(pixels.shape[0], spec.grid**2, -1))
         for block in self.blocks:
-            x = run(block, x)
+            x = run(x, block)
         return self.output_norm(x).mean(axis=1, dtype=jnp.float32)

@@ -22,7 +22,7 @@ def resize_grid(positions: Float[np.ndarray, "old width"], spec: ViTSpec) -> Flo
 
 
 def stretch(positions: Float[np.ndarray, "old width"], length: int) -> Float[np.ndarray, "length width"]:
-    """Stretches a text tower's positions linearly, as in open_clip. Transformers and big_vision have no rule for text."""
+    """Stretches a text tower's positions linearly, as in open_clip. Transformers and big_vision have no such rule."""
     return (_linear(_centres(len(positions), length), len(positions)) @ positions).astype(np.float32)
 
 

@@ -5,13 +5,14 @@ BiT normalises and activates before each convolution, uses GroupNorm for BatchNo
 
 import dataclasses
 import itertools
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from lit_jax.models.blocks import blockwise
 from lit_jax.models.layers import Compute, normal
 from lit_jax.models.pixels import Colour, Pixels, normalise
 
@@ -111,6 +112,8 @@ class BiTUnit(nnx.Module):
 
 
 class ResNet(nnx.Module):
+    BLOCKS = "stages"
+
     def __init__(self, spec: ResNetSpec, rngs: nnx.Rngs) -> None:
         self.spec, bit = spec, spec.kind == "bit"
         self.stem = Conv(spec, 3, spec.stem_width, 7, 2, rngs)
@@ -129,9 +132,10 @@ class ResNet(nnx.Module):
             x = jax.nn.relu(self.stem_norm(x))
         # BiT pads with zeros though its values may be negative. After a ReLU that is the same as no padding value.
         x = nnx.max_pool(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (2, 2))
+        dtype = jnp.float32 if self.spec.kind == "bit" else compute.activations  # BiT standardises, then rounds
+        run = blockwise(lambda x, unit: unit(x), compute.remat, dtype)
         for unit in itertools.chain(*self.stages):
-            run: Any = type(unit).__call__
-            x = (jax.checkpoint(run) if compute.remat else run)(unit, x)
+            x = run(x, unit)
         if self.output_norm is not None:
             x = jax.nn.relu(self.output_norm(x))
         return x.mean(axis=(1, 2), dtype=jnp.float32)

@@ -35,6 +35,8 @@ class TextSpec:
 
 
 class TextTransformer(nnx.Module):
+    BLOCKS = "encoder.blocks"
+
     def __init__(self, spec: TextSpec, rngs: nnx.Rngs) -> None:
         self.spec, width = spec, spec.encoder.width
         self.tokens = normal(rngs, (spec.vocab_size, width), 0.02)

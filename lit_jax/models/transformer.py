@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from lit_jax.models.attention import Bias, Heads, Mask, attend
+from lit_jax.models.blocks import blockwise
 from lit_jax.models.layers import Activation, Compute, Dense, Dropout, LayerNorm, RMSNorm, activate, normal
 from lit_jax.models.token_layout import TokenLayout
 
@@ -194,7 +195,7 @@ class Transformer(nnx.Module):
             visible, angles = self._mask_and_angles(number - 1, length, mask, coordinates)
             return block(x, layout, visible, bias, angles, dropout.fold(number), only, compute)
 
-        run = jax.checkpoint(run) if compute.remat else run
+        run = blockwise(run, compute.remat, compute.dtype)
         x = dropout.fold(0)(x if self.input_norm is None else self.input_norm(x))
         blocks = list(enumerate(self.blocks, 1))
         if blocks[1:] and not self.spec.first_attention_norm:  # it cannot be stacked with the others
@@ -220,5 +221,6 @@ class Transformer(nnx.Module):
             local = (block == jnp.array(spec.local_blocks)).any()
             mask &= ~local | (np.abs(np.arange(length) - np.arange(length)[:, None]) <= spec.window)
             base = jnp.where(local, spec.local_rotary_base, base)
-        rotary = spec.rotary_base and coordinates is not None
-        return mask, rotary_angles(jnp.asarray(coordinates), base, spec.head_width) if rotary else None
+        if not spec.rotary_base or coordinates is None:
+            return mask, None
+        return mask, rotary_angles(coordinates, base, spec.head_width)

@@ -65,6 +65,13 @@ def part_of(weights: Weights, part: str) -> Weights:
     return {name: weight for name, weight in weights.items() if name.startswith(f"{part}.")}
 
 
+def in_blocks(spec: TwoTowerSpec, name: str) -> bool:
+    """True for a weight that its tower takes as a `Shard`, and gathers when it reaches the block."""
+    part, _, path = name.partition(".")
+    blocks = vars(PARTS[part].of(getattr(spec, part))).get("BLOCKS")  # a user's subclass may run them in its own way
+    return blocks is not None and path.startswith(f"{blocks}.")
+
+
 def random_weights(part: str, spec: Part, seed: int) -> Weights:
     key = jax.random.fold_in(jax.random.key(seed), list(PARTS).index(part))
     return _flatten(part, nnx.state(PARTS[part].of(spec)(spec, nnx.Rngs(params=key))))
@@ -112,4 +119,5 @@ def _flatten(part: str, state: nnx.State) -> Weights:
 
 def _bind(part: str, spec: Part, weights: Weights) -> Any:
     graph, state = _skeleton(PARTS[part].of(spec), spec)
-    return nnx.merge(graph, nnx.map_state(lambda path, _: nnx.Param(jnp.asarray(weights[_name(part, path)])), state))
+    state = nnx.map_state(lambda path, _: nnx.Param(jax.tree.map(jnp.asarray, weights[_name(part, path)])), state)
+    return nnx.merge(graph, state)

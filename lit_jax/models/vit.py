@@ -61,6 +61,8 @@ class AttentionPool(nnx.Module):
 
 
 class ViT(nnx.Module):
+    BLOCKS = "encoder.blocks"
+
     def __init__(self, spec: ViTSpec, rngs: nnx.Rngs) -> None:
         self.spec = spec
         self.patches = Dense(spec.patch * spec.patch * 3, spec.width, rngs, spec.patch_bias)

@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -50,12 +51,24 @@ def memory(compiled: jax.stages.Compiled) -> tuple[int, int]:
 
 
 def collectives(compiled: jax.stages.Compiled) -> dict[str, Collective]:
-    """By kind, as the compiler left them. Ours are all outside the loops."""
+    """By kind, as the compiler left them. One in a loop counts for each trip, where the compiler states how many."""
     kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
-    found: dict[str, dict[str, int]] = collections.defaultdict(dict)
-    for name, result, kind, rest in re.findall(rf"(\S+) = (.+?) ({kinds})(?:-done)?\((.*)", compiled.as_text() or ""):
-        arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)
-        size = sum(int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in arrays)
-        chain = re.search(r'chain_id="?(\d+)', rest)  # a TPU repeats one in each fusion that it overlaps with
-        found[kind][chain[1] if chain else name] = size
-    return {kind: Collective(len(sizes), sum(sizes.values())) for kind, sizes in sorted(found.items())}
+    found: dict[str, dict[str, Collective]] = collections.defaultdict(dict)
+    for code, runs in _computations(compiled.as_text() or ""):
+        for name, result, kind, rest in re.findall(rf"(\S+) = (.+?) ({kinds})(?:-done)?\((.*)", code):
+            arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)
+            size = sum(int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in arrays)
+            chain = re.search(r'chain_id="?(\d+)', rest)  # a TPU repeats one in each fusion that it overlaps with
+            found[kind][chain[1] if chain else name] = Collective(runs, runs * size)
+    return {kind: Collective(*map(sum, zip(*each.values(), strict=True))) for kind, each in sorted(found.items())}
+
+
+def _computations(program: str) -> Iterator[tuple[str, int]]:
+    """The text of each computation of an HLO module, and how often it runs. Callers come after what they call."""
+    runs: collections.Counter[str] = collections.Counter()
+    for name, code in reversed(re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", program, re.M | re.S)):
+        mine = runs[name] or 1
+        for callee, rest in re.findall(r"(?:body|calls|to_apply)=%([\w.-]+)(.*)", code):
+            trips = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
+            runs[callee] += mine * (int(trips[1]) if trips else 1)
+        yield code, mine

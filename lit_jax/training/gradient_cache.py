@@ -31,23 +31,31 @@ def count_microbatches(batch_size: int, microbatch_size: int | str | None, devic
 
 
 def in_microbatches(
-    tower: Callable[[Weights, PyTree], Features], weights: Weights, inputs: PyTree, mesh: Mesh, microbatches: int
+    tower: Callable[[Weights, PyTree], Features],
+    weights: Weights,
+    inputs: PyTree,
+    mesh: Mesh,
+    microbatches: int,
+    in_blocks: Callable[[str], bool],
 ) -> Features:
     """`tower(weights, inputs)`, each device taking its own rows in `microbatches` parts.
 
     Differentiating this is the gradient cache. The forward pass keeps only the features; the loss is differentiated
     once, on all of them; the backward pass replays each part with the same random keys. The weights' gradients add up
-    on each device and cross between devices once. A locked tower is never replayed.
+    on each device and cross between replicas once. A locked tower is never replayed.
 
-    Sharded weights are gathered once for all the parts, and so their gradients are reduce-scattered.
+    Of sharded weights, the tower gathers those `in_blocks` itself. The others are gathered here, once for all parts.
     """
     axes = {name: sharding.split_axis(weight.shape, mesh) for name, weight in weights.items()}
 
+    def held(name: str, array: Array) -> Array | sharding.Shard:
+        if (axis := axes[name]) is None:
+            return array
+        shard = sharding.Shard(array, axis)
+        return shard if in_blocks(name) else shard.whole(array.dtype)
+
     def on_device(shards: Weights, inputs: PyTree) -> Features:
-        weights = {
-            name: shard if axes[name] is None else jax.lax.all_gather(shard, "fsdp", axis=axes[name], tiled=True)
-            for name, shard in shards.items()
-        }
+        weights = {name: held(name, array) for name, array in shards.items()}
         if microbatches == 1:
             return tower(weights, inputs)
         parts = jax.tree.map(lambda x: x.reshape(microbatches, -1, *x.shape[1:]), inputs)

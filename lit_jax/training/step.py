@@ -81,7 +81,10 @@ class Trainer:
             result = self.train_step(state, frozen, batch)
             return jax.lax.with_sharding_constraint(result, sharding.in_shards(result, self.mesh))
 
-        return jax.jit(train_step, donate_argnums=0)
+        # JAX 0.10's CPU compiler drops optimization barriers early, and then gathers all blocks at once.
+        sharded_on_cpus = self.mesh.shape["fsdp"] > 1 and self.mesh.devices.flat[0].platform == "cpu"
+        options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if sharded_on_cpus else None
+        return jax.jit(train_step, donate_argnums=0, compiler_options=options)
 
     def train_step(self, state: State, frozen: Frozen, batch: Batch) -> tuple[State, Metrics]:
         """One update. It is skipped if the loss or the gradient is not finite."""
@@ -102,6 +105,7 @@ class Trainer:
 
     def loss(self, trained: Weights, state: State, frozen: Frozen, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
         """The loss of a global batch. Only `trained` is differentiated, which is what locks the other weights."""
+        batch = sharding.in_order_of_hosts(batch, self.mesh)
         weights, config, valid = frozen.locked | trained, self.loss_config, jnp.asarray(batch.valid)
         dropout_key, loss_key = jax.random.split(jax.random.key(state.seed))
         dropout = self.dropout(dropout_key, state.step, len(valid))
@@ -149,13 +153,15 @@ class Trainer:
         def head(side: Literal["image", "text"], features: Array) -> Embeddings:
             return two_tower.project(spec, weights, side, features).astype(self.compute.activations)
 
+        in_blocks = functools.partial(two_tower.in_blocks, spec)
+        run = functools.partial(in_microbatches, mesh=self.mesh, microbatches=self.microbatches, in_blocks=in_blocks)
         image = jnp.asarray(inputs.image)
         if image.ndim == 4:  # pixels. Precomputed embeddings skip the tower.
-            image = in_microbatches(image_tower, part_of(weights, "image"), image, self.mesh, self.microbatches)
+            image = run(image_tower, part_of(weights, "image"), image)
         texts = []
         for number, text in enumerate(inputs.texts):
             part = (text, dropout.fold(number) if number else dropout)
-            texts.append(in_microbatches(text_tower, part_of(weights, "text"), part, self.mesh, self.microbatches))
+            texts.append(run(text_tower, part_of(weights, "text"), part))
         return head("image", image), [head("text", text) for text in texts]
 
     def dropout(self, key: Key[Array, ""], step: Int[ArrayLike, ""], rows: int) -> Dropout:

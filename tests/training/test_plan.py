@@ -1,9 +1,9 @@
 import dataclasses
 import importlib.util
 import re
-import types
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import lit_jax
@@ -54,13 +54,16 @@ def test_fsdp_divides_what_a_device_holds_and_scatters_the_gradients(toy):
     assert "reduce_scatter" in str(sharded.traced.jaxpr)
 
 
-def test_fsdp_groups_stay_within_a_tpu_slice():
-    def chips(*slices):
-        return [types.SimpleNamespace(platform="tpu", slice_index=s) for s in slices]
+def test_a_collective_in_nested_loops_counts_for_each_trip():
+    def nested(x):
+        def inner(x):
+            return jax.lax.fori_loop(0, 5, lambda _, x: jax.lax.psum(jnp.sin(x), "replica"), x)
 
-    assert sharding.fsdp_size(chips(*[0] * 4, *[1] * 4), 256) == 4
-    assert sharding.fsdp_size(chips(0, 0, 1, 1, 0, 0, 1, 1), 4) == 2
-    assert sharding.fsdp_size(jax.devices(), 6) == 4
+        return jax.lax.fori_loop(0, 3, lambda _, x: inner(jnp.cos(x)), jax.lax.psum(x, "replica"))
+
+    rows = sharding.by_rows(toys.mesh(2))
+    program = jax.shard_map(nested, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec, check_vma=False)
+    assert cost.collectives(jax.jit(program).lower(jnp.ones(14)).compile()) == {"all-reduce": (16, 16 * 7 * 4)}
 
 
 @pytest.mark.parametrize(("name", "words"), [("v9-8", "not a name like"), ("v5e-12", "4, 8, 16"), ("v4-4", "8, 16")])
