@@ -81,7 +81,7 @@ def with_locked_image_tower(config: Config, folder: Path) -> Config:
 
 def open_run(config: Config, train: Pairs, mesh: Mesh, **switches: bool) -> Run:
     """A run on these pairs, with nothing to evaluate on. `switches` change its `Compute`."""
-    run = Run(config, mesh, data=Data(train, open_tasks(config.data, config.eval, None), None))
+    run = Run(config, mesh, data=Data([train], open_tasks(config.data, config.eval, None)))
     run.trainer = dataclasses.replace(run.trainer, compute=dataclasses.replace(run.trainer.compute, **switches))
     return run
 

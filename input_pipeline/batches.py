@@ -3,9 +3,10 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
@@ -15,15 +16,17 @@ from input_pipeline.dataset import Pairs
 from input_pipeline.embeddings.store import Store
 from input_pipeline.images import Preprocessing
 from input_pipeline.io import columns
+from input_pipeline.lanes import Lanes
 from input_pipeline.loader import Request, load_batches
-from input_pipeline.sampler import MixtureSampler, Purpose, Sampler, generator
+from input_pipeline.sampler import LaneSampler, MixtureSampler, Purpose, Sampler, generator
 from input_pipeline.text import packing, yfcc
 from input_pipeline.text.corpus import tokenize_all
-from input_pipeline.text.tf_corpus import tokenize_in_graph
-from input_pipeline.text.tokenizer import Tokenizer, Tokens
+from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 
 Images = Shaped[np.ndarray, "batch ..."]  # uint8 pixels, or stored embeddings
 Readable = Bool[np.ndarray, " batch"]
+
+STRETCH_ROWS = 1 << 14
 
 
 class Inputs(NamedTuple):
@@ -48,40 +51,55 @@ class Batch(NamedTuple):
     has_text: Bool[np.ndarray, "batch texts"] | None = None  # None: every image has the one
 
 
+class Rows(NamedTuple):
+    """This host's rows of one step."""
+
+    texts: Int[np.ndarray, "rows texts"]  # the pairs whose captions go with each image. -1 is a text that it lacks.
+    image: Int[np.ndarray, " rows"]
+    example: Int[np.ndarray, " rows"]
+    epoch: Int[np.ndarray, " rows"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Which pairs make each step, and which of them are this host's."""
+    """Which pairs make this host's rows of each step."""
 
-    pairs: Pairs
-    sampler: Sampler | MixtureSampler
+    pairs: Pairs  # of this host's lanes
+    sampler: Sampler | MixtureSampler | LaneSampler
     parts: int = 1  # microbatches in a global batch, over all devices
-    host: int = 0
-    hosts: int = 1
+    lanes: Lanes = dataclasses.field(default_factory=Lanes)
     joint: bool = False  # a YFCC image comes with its title, description and tags, and not with one of them
-
-    def mine(self, count: int) -> slice:
-        return slice(count * self.host // self.hosts, count * (self.host + 1) // self.hosts)
 
     @property
     def rows(self) -> slice:
-        return self.mine(self.sampler.batch_size)
+        return self.lanes.host.share(self.sampler.batch_size)
 
-    def images(self, step: int) -> Int[np.ndarray, " rows"]:
-        return self.pairs.image[self.sampler(step).pair[self.rows]]
+    @property
+    def stretch(self) -> int:
+        """How many steps are read from a store at once, and agreed on with the other hosts."""
+        return int(np.clip(STRETCH_ROWS // (self.rows.stop - self.rows.start), 1, 32))
 
-    def texts(self, step: int) -> Int[np.ndarray, "batch texts"]:
-        """For the global batch, the pairs whose captions go with each image. -1 is a text that it lacks."""
-        drawn = self.sampler(step).pair
-        if not self.joint or self.pairs.kinds is None or (plain := self.pairs.kinds[drawn] < 0).all():
-            return drawn[:, None]
-        texts = self._by_kind[self.pairs.image[drawn]]
-        texts[plain] = -1
-        texts[plain, 0] = drawn[plain]
-        return texts
+    def __call__(self, step: int) -> Rows:
+        return self._recent(step)
+
+    @functools.cached_property
+    def _recent(self) -> Callable[[int], Rows]:
+        """Images and texts ask for the same steps, each ahead by its own number."""
+        return functools.lru_cache(3 * self.stretch + 16)(self._draw)
+
+    def _draw(self, step: int) -> Rows:
+        pair, example, epoch = self.sampler(step)
+        texts, image = pair[:, None], self.pairs.image[pair]
+        if self.joint and self.pairs.kinds is not None and not (plain := self.pairs.kinds[pair] < 0).all():
+            texts = self._by_kind[image]
+            texts[plain] = -1
+            texts[plain, 0] = pair[plain]
+        mine = slice(self.rows.start - self.sampler.first_row, self.rows.stop - self.sampler.first_row)
+        return Rows(*(column[mine].copy() for column in (texts, image, example, epoch)))
 
     @functools.cached_property
     def _by_kind(self) -> Int[np.ndarray, "images texts"]:
-        table = np.full((len(self.pairs.images), len(yfcc.KINDS)), -1, np.int32)
+        table = np.full((len(self.pairs.images), len(yfcc.KINDS)), -1, columns.index_type(len(self.pairs)))
         for kind in yfcc.KINDS:
             pairs = np.flatnonzero(self.pairs.kinds == kind)
             table[self.pairs.image[pairs], kind] = pairs
@@ -95,16 +113,16 @@ class StoredImages:
     def __call__(self, plan: Plan, steps: range) -> Iterator[tuple[Images, Readable]]:
         row_of = self.store.find(plan.pairs.images.identities)
 
-        def read(step: int) -> tuple[Images, Readable]:
-            rows = row_of[plan.images(step)]
-            return self.store.read(rows), rows >= 0
+        def read(some: range) -> Iterator[tuple[Images, Readable]]:
+            rows = row_of[np.stack([plan(step).image for step in some])]
+            return zip(self.store.read(rows.ravel()).reshape(*rows.shape, -1), rows >= 0, strict=True)
 
-        with ThreadPoolExecutor(1) as thread:  # a step ahead, so that reading goes on while the texts are packed
-            reading = (thread.submit(read, step) for step in steps)
+        with ThreadPoolExecutor(1) as thread:  # a stretch ahead, which hides a bucket's delays
+            reading = (thread.submit(read, steps[n : n + plan.stretch]) for n in range(0, len(steps), plan.stretch))
             current = next(reading, None)
             while current is not None:
                 coming = next(reading, None)
-                yield current.result()
+                yield from current.result()
                 current = coming
 
 
@@ -116,60 +134,96 @@ class LiveImages:
     def __call__(self, plan: Plan, steps: range) -> Iterator[tuple[Images, Readable]]:
         def request(step: int) -> Request:
             rng = generator(plan.sampler.seed, Purpose.AUGMENTATION, step)
-            return Request(plan.images(step), self.augmentation.draw(rng, plan.rows))
+            return Request(plan(step).image, self.augmentation.draw(rng, plan.rows))
 
         images = plan.pairs.images
         loaded = load_batches(images, map(request, steps), self.preprocessing, self.augmentation)
         for step, (pixels, faults) in zip(steps, loaded, strict=True):
-            yield pixels, images.unreadable.sift(plan.images(step), faults)
+            yield pixels, images.unreadable.sift(plan(step).image, faults)
 
 
 class Texts:
-    """A source's captions, cut into pieces once and packed for each step."""
+    """A host's captions, tokenized once and packed for each step into a shape that all hosts agree on."""
 
-    def __init__(self, plan: Plan, tokenizer: Tokenizer, random_windows: bool = False) -> None:
+    def __init__(
+        self, plan: Plan, tokenizer: Tokenizer, random_windows: bool = False, tokens: RaggedTokens | None = None
+    ) -> None:
+        """`tokens` are those that `tokenize_all` gives for the plan's captions, if they are at hand."""
         self.plan, self.tokenizer, self.random_windows = plan, tokenizer, random_windows
-        self.pieces = (tokenize_in_graph if plan.pairs.in_graph else tokenize_all)(tokenizer, plan.pairs.captions)
-        counts = np.diff(self.pieces.offsets[:-1])
-        self.histogram = np.bincount(counts)  # of the captions' lengths in pieces
-        self.truncated = float(self.histogram[tokenizer.framing.room + 1 :].sum() / len(counts))
+        self.tokens = tokens or tokenize_all(tokenizer, plan.pairs.captions)
+        ids, token = self.tokens.ids, tokenizer.vocabulary.unknown
+        unknown = sum(int(np.count_nonzero(ids[rows] == token)) for rows in columns.chunks(len(ids)))
+        lengths = np.bincount(np.diff(self.tokens.offsets[:-1])).tolist()
+        unknowns, histograms = zip(*plan.lanes.host.gather([unknown, lengths]), strict=True)
 
-        longest = int(self._frame(np.array([counts.argmax()])).lengths[0])
-        samples = collections.defaultdict(list)
-        for texts in self._typical_parts():
-            for place, pairs in enumerate(texts.T):
-                samples[texts.shape[1], place].append(self._frame(pairs).lengths)
-        self._shapes = {key: packing.choose_shape(lengths, longest) for key, lengths in samples.items()}
+        # Of all hosts' captions: how many have each number of tokens, and the shares of two kinds of loss.
+        self.histogram = np.sum(list(itertools.zip_longest(*histograms, fillvalue=0)), axis=1)
+        self.truncated = float(self.histogram[tokenizer.framing.room + 1 :].sum() / self.histogram.sum())
+        self.unknown = sum(unknowns) / max(1, int(self.histogram @ np.arange(len(self.histogram))))
+
+        self._shapes = self._choose_shapes(int(tokenizer.framing.lengths(np.array([len(self.histogram) - 1]))[0]))
         self.shape = next(iter(self._shapes.values()))
 
-    @property
-    def unknown(self) -> float:
-        """The share of all pieces that the vocabulary has no token for."""
-        ids, token = self.pieces.ids, self.tokenizer.vocabulary.unknown
-        return sum(np.count_nonzero(ids[rows] == token) for rows in columns.chunks(len(ids))) / max(1, len(ids))
+    def __call__(self, steps: range) -> Iterator[list[packing.PackedText]]:
+        placed = self.plan.lanes.host.largest(map(self.place, steps), max(4, self.plan.stretch))
+        return (self._pack(*step, last_starts) for step, last_starts in placed)
 
-    def __call__(self, step: int) -> list[packing.PackedText]:
-        plan, texts = self.plan, self.plan.texts(step).T
-        shifts = generator(plan.sampler.seed, Purpose.SUBSEQUENCE, step).random(texts.shape)
-        return [
-            packing.pack_parts(
-                self._frame(pairs, shifts[place] if self.random_windows else None),
-                plan.parts,
-                self._shapes.get((len(texts), place), self.shape),
-                plan.mine(plan.parts),
-            )
-            for place, pairs in enumerate(texts)
+    def place(self, step: int) -> tuple[tuple[int, list[np.ndarray]], list[int]]:
+        """The step with where each text starts in each of this host's microbatches, and each text's last start."""
+        texts = self._in_parts(step)
+        starts = [
+            np.stack([packing.place(part, self._shape(len(texts), n).width) for part in self._lengths(pairs)])
+            for n, pairs in enumerate(texts)
         ]
+        return (step, starts), [int(each.max()) for each in starts]
 
-    def _frame(self, pairs: Int[np.ndarray, " n"], shift: np.ndarray | None = None) -> Tokens:
-        return self.tokenizer.frame(self.pieces, np.where(pairs < 0, len(self.plan.pairs), pairs), shift)
+    def _pack(self, step: int, starts: list[np.ndarray], last_starts: list[int]) -> list[packing.PackedText]:
+        plan, texts, packed = self.plan, self.plan(step).texts.T, []
+        shifts: Any = [None] * len(texts)
+        if self.random_windows:
+            rng = generator(plan.sampler.seed, Purpose.SUBSEQUENCE, step)
+            shifts = rng.random((len(texts), plan.sampler.batch_size))[:, plan.rows]
+        for n, pairs in enumerate(texts):
+            tokens = self.tokenizer.frame(self.tokens, self._caption(pairs), shifts[n])
+            shape = packing.holding(self._shape(len(texts), n), last_starts[n])
+            packed.append(packing.pack_parts(tokens, starts[n], shape))
+        return packed
 
-    def _typical_parts(self) -> list[Int[np.ndarray, "rows texts"]]:
+    def _shape(self, texts: int, n: int) -> packing.Shape:
+        return self._shapes.get(f"{n} of {texts}", self.shape)
+
+    def _in_parts(self, step: int) -> Int[np.ndarray, "texts parts rows"]:
+        texts = self.plan(step).texts.T
+        return texts.reshape(len(texts), -1, self.plan.sampler.batch_size // self.plan.parts)
+
+    def _caption(self, pairs: np.ndarray) -> np.ndarray:
+        return np.where(pairs < 0, len(self.plan.pairs), pairs)  # the empty one, after the last
+
+    def _lengths(self, pairs: np.ndarray) -> np.ndarray:
+        caption = self._caption(pairs)
+        return self.tokenizer.framing.lengths(self.tokens.offsets[caption + 1] - self.tokens.offsets[caption])
+
+    def _choose_shapes(self, longest: int) -> dict[str, packing.Shape]:
+        """One for each of an image's texts, from typical microbatches of every host."""
+        widths, needs = packing.widths_for(longest), collections.defaultdict(list)
+        for texts in self._typical_parts():
+            for n, lengths in enumerate(self._lengths(texts)):
+                needs[f"{n} of {len(texts)}"].append([packing.rows_needed(lengths, width) for width in widths])
+        hosts = self.plan.lanes.host.gather(needs)
+        rows = {text: np.concatenate([host[text] for host in hosts]).T.tolist() for text in needs}
+        return {
+            text: packing.choose_shape(dict(zip(widths, rows[text], strict=True)), self.plan.parts) for text in rows
+        }
+
+    def _typical_parts(self) -> Iterator[Int[np.ndarray, "texts rows"]]:
         plan, size = self.plan, self.plan.sampler.batch_size // self.plan.parts
-        if isinstance(plan.sampler, MixtureSampler) or plan.joint:
-            return [plan.texts(step)[:size] for step in range(64)]
         rng = generator(0, Purpose.SAMPLE)  # not the run's seed, so that seeds share a compilation
-        return [rng.choice(len(plan.pairs), size, replace=False)[:, None] for _ in range(64)]
+        for number in range(64):
+            if isinstance(plan.sampler, Sampler) and not plan.joint:
+                yield rng.choice(len(plan.pairs), size, replace=False)[None]
+            else:  # a lane draws on few blocks at a time, so its steps are taken from far apart
+                parts = self._in_parts(number if plan.lanes.count == 1 else 101 * number)
+                yield parts[:, rng.integers(parts.shape[1])]
 
 
 class Feed(NamedTuple):
@@ -179,18 +233,20 @@ class Feed(NamedTuple):
     texts: Texts
 
 
-def batches(plan: Plan, steps: range, student: Feed, teacher: Feed | None = None) -> Iterator[Batch]:
-    feeds = [student] if teacher is None else [student, teacher]
-    for step, images in zip(steps, zip(*(feed.images(plan, steps) for feed in feeds), strict=True), strict=True):
-        texts = [feed.texts(step) for feed in feeds]
-        inputs = [Inputs(image, text, tuple(more)) for (image, _), (text, *more) in zip(images, texts, strict=True)]
-        pair, example, epoch = (column[plan.rows] for column in plan.sampler(step))
-        yield Batch(
-            student=inputs[0],
-            teacher=None if teacher is None else inputs[1],
-            valid=np.all([readable for _, readable in images], axis=0),
-            group=plan.pairs.group[plan.pairs.image[pair]].astype(np.int32),
-            example=example.astype(np.int32),
-            epoch=epoch.astype(np.int32),
-            has_text=plan.texts(step)[plan.rows] >= 0 if inputs[0].more_texts else None,
+def batches(plan: Plan, steps: range, *feeds: Feed) -> Iterator[Batch]:
+    """This host's rows of each step, for the student and, with a second feed, its teacher."""
+
+    def batch(step: int, *models: tuple[tuple[Images, Readable], list[packing.PackedText]]) -> Batch:
+        student, *teacher = (Inputs(image, text, tuple(more)) for (image, _), (text, *more) in models)
+        rows = plan(step)
+        return Batch(
+            student=student,
+            teacher=teacher[0] if teacher else None,
+            valid=np.all([readable for (_, readable), _ in models], axis=0),
+            group=plan.pairs.group[rows.image].astype(np.int32),
+            example=rows.example.astype(np.int32),  # only a seed for random numbers, so it may wrap
+            epoch=rows.epoch.astype(np.int32),
+            has_text=rows.texts >= 0 if student.more_texts else None,
         )
+
+    return map(batch, steps, *(zip(feed.images(plan, steps), feed.texts(steps), strict=True) for feed in feeds))

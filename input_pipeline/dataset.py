@@ -220,7 +220,7 @@ class Pairs:
         images, image, group = self.images, self.image[rows], self.group
         if not (used := np.bincount(image, minlength=len(images)) > 0).all():
             images, group = Selected(images, np.flatnonzero(used)), group[used]
-            image = used.cumsum(dtype=np.int32)[image] - 1
+            image = used.cumsum(dtype=columns.index_type(len(used)))[image] - 1
         taken = {
             name: columns.take(column, rows) if isinstance(column, pa.Array) else column[rows]
             for name in ("captions", "ids", "languages", "kinds", "source", "group_labels", "splits")

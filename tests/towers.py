@@ -57,7 +57,7 @@ def random_weights(shapes):
 
 def text_features(tower, texts, width=64):
     """Of captions that share rows."""
-    text = packing.pack_parts(tower.tokenizer(texts), 1, packing.Shape(1, width))
+    text = packed(tower.tokenizer(texts), width)
     return np.asarray(_text_features(tower.spec, tower.weights, text, Compute()))
 
 
@@ -80,3 +80,8 @@ def copy_case(name, folder):
     for packed in folder.glob("*.xz"):
         packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
     return folder
+
+
+def packed(tokens, width):
+    start = packing.place(tokens.lengths, width)
+    return packing.pack(tokens, start, packing.holding(packing.Shape(1, width), start.max()))

@@ -110,5 +110,5 @@ class _ExternalStore(Store):
             rows[here] = start + ids[here, 1].astype(np.int64)
         return rows
 
-    def _embeddings(self, shard: int) -> Matrix:
-        return self._arrays[shard].matrix
+    def _embeddings(self, number: int, rows: Int[np.ndarray, " n"]) -> Matrix:
+        return self._arrays[number].matrix[rows]

@@ -3,11 +3,10 @@
 import numpy as np
 from jaxtyping import Int, UInt64
 
-from input_pipeline.io.columns import chunks
+from input_pipeline.io.columns import chunks, index_type
 
 Identities = UInt64[np.ndarray, "images 2"]
 
-_FREE = np.iinfo(np.int32).max
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
 
 
@@ -16,11 +15,12 @@ class Index:
 
     def __init__(self, identities: Identities) -> None:
         self._identities, self._bits = identities, len(identities).bit_length() + 1
-        self._slots = np.full(1 << self._bits, _FREE, np.int32)
+        self._free = np.iinfo(index := index_type(len(identities))).max
+        self._slots = np.full(1 << self._bits, self._free, index)
         for chunk in chunks(len(identities)):
-            rows, slot = np.arange(chunk.start, chunk.stop, dtype=np.int32), self._home(identities[chunk])
+            rows, slot = np.arange(chunk.start, chunk.stop, dtype=index), self._home(identities[chunk])
             while len(rows):
-                free = self._slots[slot] == _FREE
+                free = self._slots[slot] == self._free
                 np.minimum.at(self._slots, slot[free], rows[free])
                 held = self._slots[slot]
                 moving = np.flatnonzero(held != rows)
@@ -29,12 +29,12 @@ class Index:
 
     def find(self, wanted: Identities) -> Int[np.ndarray, " images"]:
         """The first row that has each identity, or -1."""
-        found = np.full(len(wanted), -1, np.int32)
+        found = np.full(len(wanted), -1, self._slots.dtype)
         for chunk in chunks(len(wanted)):
             asking, slot = np.arange(chunk.start, chunk.stop), self._home(wanted[chunk])
             while len(asking):
                 held = self._slots[slot]
-                asking, slot, held = (column[held != _FREE] for column in (asking, slot, held))
+                asking, slot, held = (column[held != self._free] for column in (asking, slot, held))
                 hit = self._holds(held, wanted.take(asking, 0))
                 found[asking[hit]] = held[hit]
                 asking, slot = asking[~hit], self._next(slot[~hit])

@@ -8,7 +8,8 @@ The ids appear last, so a shard that has them is whole. A shard's name ends in t
 verified on opening. A row is verified whenever it is read. Shards of the first release have no checksums.
 
 Shards are only ever added, under names that sort by age, so hosts and runs can share a store without locks.
-A store in a bucket is read from local copies of its shards, each fetched when it is first needed.
+A shard that holds one lane's images says so in its name, so that a host reads the ids of its own lanes only. Of a store
+in a bucket, only the rows in use and their neighbours are fetched, through the cache.
 """
 
 import contextlib
@@ -16,24 +17,28 @@ import dataclasses
 import functools
 import io
 import json
-import resource
+import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int, UInt64
 
 from input_pipeline.embeddings.identities import Identities, Index
 from input_pipeline.errors import InputError, StorageError
-from input_pipeline.io import checksums, files
+from input_pipeline.io import cache, checksums, files
 from input_pipeline.io.columns import Numbers
 
 FORMAT_VERSION = 1
+THREADS = 16  # that fetch from a bucket
 _UNCHECKED = 0  # in place of a row's checksum
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,26 +52,40 @@ class Provenance:
     dtype: str
 
 
+class Share(NamedTuple):
+    """All that one host wants of a store."""
+
+    lanes: Collection[str]  # their tags
+    images: Identities
+
+
 class Store:
     """An append-only folder of embeddings, which are looked up by their images' identities."""
 
     _checksums: UInt64[np.ndarray, " rows"] | None = None
+    _rows: Int[np.ndarray, " rows"] | None = None  # with a share: where each of its rows is among those of the shards
+    _remote = False
 
-    def __init__(self, path: Path, provenance: Provenance, defaults: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, path: Path, provenance: Provenance, defaults: dict[str, Any] | None = None, share: Share | None = None
+    ) -> None:
         """Opens the store at `path`, which need not exist yet. Nothing is written before `append`.
 
         Args:
             path: a local or gs:// folder.
             provenance: what the store must have been made with.
             defaults: nested like `provenance`. A store that is older than a setting was made with its default.
+            share: the only images to be found. The memory taken then follows them, and not the whole store.
 
         Raises:
             InputError: if `path` is something else, was made otherwise, or has damaged ids.
         """
         self.path, self.provenance, self._defaults = path, provenance, defaults or {}
         self._check()
-        # Each map holds a file descriptor.
-        self._open = functools.lru_cache(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3, 8192))(self._map)
+        self._remote, self._open = files.is_remote(path), functools.lru_cache(cache.most_maps())(self._map)
+        self._offset = functools.cache(self._read_header)
+        self._lanes, self._wanted = (share.lanes, Index(share.images)) if share else (None, None)
+        self._useful: dict[str, bool] = {}  # of the shards that have been looked into
         self._shards: list[str] = []
         self._starts, self._index = np.zeros(1, int), Index(np.zeros((0, 2), np.uint64))
         self.refresh()
@@ -86,18 +105,41 @@ class Store:
         elif occupied:
             raise InputError(f"{self.path} is not an embedding store. Name a new folder with --config.data.store.")
 
-    def refresh(self) -> None:
-        """Takes in the shards that have been added since opening."""
+    def refresh(self, all_lanes: bool = False) -> None:
+        """Takes in the shards that have been added since opening. `all_lanes` also looks into other hosts' shards."""
         self._stamps = files.listing(self.path, recursive=False)
         shards = sorted(name.removesuffix(".ids.npy") for name in self._stamps if name.endswith(".ids.npy"))
-        if shards != self._shards:
-            ids, sums, counts = Numbers(np.uint64), Numbers(np.uint64), [0]
-            for shard in shards:
-                for column, values in zip((ids, sums), self._read_ids(shard), strict=True):
-                    column.add(values)
-                counts.append(sums.count)
-            self._shards, self._starts, self._checksums = shards, np.array(counts), sums.finish()
-            self._index = Index(ids.finish().reshape(-1, 2))
+        shards = [shard for shard in shards if self._useful.get(shard, all_lanes or self._is_ours(shard))]
+        if shards == self._shards:
+            return
+        ids, sums, rows, counts = Numbers(np.uint64), Numbers(np.uint64), Numbers(np.int64), [0]
+        for shard, (its_ids, its_sums) in zip(shards, self._each(self._read_ids, shards), strict=True):
+            used: Any = slice(None)
+            if self._wanted is not None:
+                used = np.flatnonzero(self._wanted.find(its_ids) >= 0)
+                self._useful[shard] = bool(len(used))
+                if not len(used):
+                    continue
+                rows.add(counts[-1] + used)
+            ids.add(its_ids[used])
+            sums.add(its_sums[used])
+            counts.append(counts[-1] + len(its_ids))
+        self._shards, self._starts = [shard for shard in shards if self._useful.get(shard, True)], np.array(counts)
+        self._checksums, self._rows = sums.finish(), None if self._wanted is None else rows.finish()
+        self._index = Index(ids.finish().reshape(-1, 2))
+
+    def _is_ours(self, shard: str) -> bool:
+        lane = re.search(r"_(\w+)", shard)
+        return self._lanes is None or lane is None or lane[1] in self._lanes
+
+    def _each(self, work: Callable[[Any], Result], tasks: Sequence[Any]) -> Iterator[Result]:
+        """In order and, for a bucket, several at once."""
+        if not self._remote:
+            yield from map(work, tasks)
+            return
+        with ThreadPoolExecutor(THREADS) as pool:
+            for first in range(0, len(tasks), 4 * THREADS):
+                yield from pool.map(work, tasks[first : first + 4 * THREADS])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -109,36 +151,49 @@ class Store:
     def read(self, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n width"]:
         """The embeddings at `rows`, and zeros for -1. A damaged row is an `InputError` that names its shard."""
         embeddings = np.zeros((len(rows), self.provenance.width), self.provenance.dtype)
-        ascending = np.argsort(rows)
-        bounds = np.searchsorted(rows[ascending], self._starts)
-        for shard in np.flatnonzero(np.diff(bounds)).tolist():
-            wanted = ascending[bounds[shard] : bounds[shard + 1]]
-            embeddings[wanted] = self._embeddings(shard)[rows[wanted] - self._starts[shard]]
+        found = np.flatnonzero(rows >= 0)
+        places = rows[found] if self._rows is None else self._rows[rows[found]]
+        ascending = np.argsort(places)
+        found, places = found[ascending], places[ascending]
+        bounds = np.searchsorted(places, self._starts)
+
+        def read(shard: int) -> None:
+            its = slice(bounds[shard], bounds[shard + 1])
+            embeddings[found[its]] = self._embeddings(shard, places[its] - self._starts[shard])
+
+        list(self._each(read, np.flatnonzero(np.diff(bounds)).tolist()))
         if self._checksums is not None:
-            expected = self._checksums[rows]
-            wrong = (checksums.of_rows(embeddings) != expected) & (expected != _UNCHECKED) & (rows >= 0)
+            expected = self._checksums[rows[found]]
+            wrong = (checksums.of_rows(embeddings)[found] != expected) & (expected != _UNCHECKED)
             if wrong.any():
-                shard = int(self._starts.searchsorted(rows[wrong][0], "right")) - 1
+                shard = int(self._starts.searchsorted(places[wrong][0], "right")) - 1
                 raise self._damaged(self._shards[shard], "an embedding does not match its checksum")
         return embeddings
 
-    def _embeddings(self, shard: int) -> Float[np.ndarray, "rows width"]:
-        return self._open(self._shards[shard], int(self._starts[shard + 1] - self._starts[shard]))
+    def _embeddings(self, number: int, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n width"]:
+        shard, count = self._shards[number], int(self._starts[number + 1] - self._starts[number])
+        if not self._remote:
+            return self._open(shard, count)[rows]
+        name, offset = f"{shard}.embeddings.npy", self._offset(shard, count)
+        size = self.provenance.width * np.dtype(self.provenance.dtype).itemsize
+        with self._reading(shard):
+            copy = cache.shared().sparse_copy(self.path / name, self._stamp(name), offset + size * rows, size)
+        return copy[offset:].view(self.provenance.dtype).reshape(count, -1)[rows]
 
     def check_space(self, images: int) -> None:
         """Refuses at once if the disk cannot take this many more images."""
         needed = images * (self.provenance.width * np.dtype(self.provenance.dtype).itemsize + 24)
-        remote = files.is_remote(self.path)
-        folder = files.cache_folder("copies") if remote else self.path
-        free = shutil.disk_usage(next(p for p in (folder, *folder.absolute().parents) if p.exists())).free
+        if self._remote:
+            return
+        free = shutil.disk_usage(next(p for p in (self.path, *self.path.absolute().parents) if p.exists())).free
         if needed > free:
             raise InputError(
-                f"Embedding {images:,} pictures needs {needed / 1e9:.1f} GB at {folder}, where {free / 1e9:.1f} "
-                f"GB are free. Name another folder with {'LIT_JAX_CACHE' if remote else '--config.data.store'}."
+                f"Embedding {images:,} pictures needs {needed / 1e9:.1f} GB at {self.path}, where {free / 1e9:.1f} "
+                "GB are free. Name another folder with --config.data.store."
             )
 
-    def append(self, ids: Identities, embeddings: Float[np.ndarray, "images width"]) -> None:
-        """Writes a new shard, which `find` knows after the next `refresh`."""
+    def append(self, ids: Identities, embeddings: Float[np.ndarray, "images width"], lane: str = "") -> None:
+        """Writes a new shard, with a `lane`'s tag, which `find` knows after the next `refresh`."""
         with np.errstate(over="ignore"):
             stored = embeddings.astype(self.provenance.dtype, order="C")
         if not np.isfinite(stored).all():
@@ -151,31 +206,49 @@ class Store:
         if not (self.path / "store.json").exists():
             files.write_json(self.path / "store.json", {"format_version": FORMAT_VERSION, **vars(self.provenance)})
         table = _npy(ids, checksums.of_rows(stored))
-        shard = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}-{checksums.of_bytes(table)}"
+        shard = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}{f'_{lane}' * bool(lane)}-{checksums.of_bytes(table)}"
         for part, content in (("embeddings", _npy(stored)), ("ids", table)):
             with files.atomic_write(self.path / f"{shard}.{part}.npy", "the embedding store's shard") as file:
                 file.write(content)
 
     def _read_ids(self, shard: str) -> tuple[Identities, UInt64[np.ndarray, " rows"]]:
-        with self._reading(shard, "ids") as path:
-            file, checksum = io.BytesIO(path.read_bytes()), shard.split("-")[2:]
-            if checksum not in ([], [checksums.of_bytes(file.getvalue())]):
+        with self._reading(shard):
+            file = self._start_of(f"{shard}.ids.npy")
+            if (checksum := shard.split("-")[2:]) not in ([], [checksums.of_bytes(file.getvalue())]):
                 raise ValueError("its ids do not match their checksum")
             ids = np.load(file, allow_pickle=False)
             return ids, np.load(file, allow_pickle=False) if checksum else np.full(len(ids), _UNCHECKED, np.uint64)
 
     def _map(self, shard: str, rows: int) -> Float[np.ndarray, "rows width"]:
-        with self._reading(shard, "embeddings") as path:
-            embeddings = np.asarray(np.lib.format.open_memmap(path, "r"))
-            if (embeddings.shape, embeddings.dtype) != ((rows, self.provenance.width), self.provenance.dtype):
-                raise ValueError(f"it holds {embeddings.dtype} {list(embeddings.shape)} for {rows} images")
-            return embeddings
+        offset, shape = self._read_header(shard, rows), (rows, self.provenance.width)
+        return np.asarray(np.memmap(self.path / f"{shard}.embeddings.npy", self.provenance.dtype, "r", offset, shape))
+
+    def _read_header(self, shard: str, rows: int) -> int:
+        """Checks a shard's shape and size, and returns where its embeddings start."""
+        with self._reading(shard):
+            name = f"{shard}.embeddings.npy"
+            np.lib.format.read_magic(file := self._start_of(name, 4096))
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            if (shape, dtype) != ((rows, self.provenance.width), self.provenance.dtype):
+                raise ValueError(f"it holds {dtype} {list(shape)} for {rows} images")
+            size = self._stamp(name).size
+            if size != file.tell() + rows * shape[1] * dtype.itemsize:
+                raise ValueError("it is cut off")
+            return file.tell()
+
+    def _start_of(self, name: str, most: int = 2**62) -> io.BytesIO:
+        size = min(most, (stamp := self._stamp(name)).size)
+        if self._remote:
+            return io.BytesIO(cache.shared().sparse_copy(self.path / name, stamp, np.zeros(1, int), size)[:size].data)
+        return io.BytesIO(files.read_range(self.path / name, 0, size))
+
+    def _stamp(self, name: str) -> files.Stamp:
+        return self._stamps[name] if self._remote and name in self._stamps else files.stamp(self.path / name)
 
     @contextlib.contextmanager
-    def _reading(self, shard: str, part: str) -> Iterator[Path]:
-        name = f"{shard}.{part}.npy"
+    def _reading(self, shard: str) -> Iterator[None]:
         try:
-            yield files.local(self.path / name, self._stamps.get(name))
+            yield
         except (StorageError, PermissionError):
             raise
         except Exception as error:  # NumPy parses a header as Python, which can fail in many ways
@@ -184,7 +257,7 @@ class Store:
     def _damaged(self, shard: str, reason: object) -> InputError:
         advice = f"Delete {self.path / shard}.* and run the same command, which embeds its images again."
         if files.is_remote(self.path):
-            advice += f" If only the local copy is at fault, deleting {files.cache_folder('copies')} is enough."
+            advice += f" If only the local copy is at fault, deleting {files.cache_folder('pieces')} is enough."
         return InputError(f"A shard of the embedding store is damaged: {reason}. {advice}")
 
 

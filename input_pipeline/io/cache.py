@@ -6,6 +6,7 @@ import functools
 import hashlib
 import logging
 import os
+import resource
 import shutil
 import threading
 import weakref
@@ -13,12 +14,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from input_pipeline.errors import InputError
+import numpy as np
+from jaxtyping import Int, UInt8
+
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
+from input_pipeline.io.columns import ranges
+from input_pipeline.io.writes import writing
 
 log = logging.getLogger(__name__)
 
 GIGABYTES = 32
+PIECE = 1 << 18  # bytes of a sparse copy that are fetched together
 
 
 class Cache:
@@ -26,7 +33,9 @@ class Cache:
 
     def __init__(self, folder: Path, limit: int) -> None:
         found = sorted(files.listing(folder).items(), key=lambda entry: entry[1].modified)
-        self._sizes = collections.OrderedDict((name, stamp.size) for name, stamp in found if name[0] != ".")
+        self._sizes = collections.OrderedDict((name, _on_disk(folder / name)) for name, _ in found if name[0] != ".")
+        self._maps: collections.OrderedDict[str, np.ndarray] = collections.OrderedDict()
+        self._most_maps = most_maps()
         self._held = sum(self._sizes.values())
         self.folder, self.limit = folder, min(limit, (self._held + shutil.disk_usage(folder).free) // 2)
         self._lock = threading.Lock()
@@ -59,6 +68,32 @@ class Cache:
         with self.open(key, make) as file:
             return os.pread(file.fileno(), size, start)
 
+    def sparse_copy(
+        self, path: Path, stamp: files.Stamp, starts: Int[np.ndarray, " n"], size: int
+    ) -> UInt8[np.ndarray, " bytes"]:
+        """A remote file, mapped from a local copy that has holes, but not in the `size` bytes from each of `starts`.
+
+        The copy ends in a byte for each piece, which is set once that piece has been fetched.
+        """
+        name, count = self.path((str(path), stamp, PIECE)).name, -(-stamp.size // PIECE)
+        first, last = starts // PIECE, (starts + size - 1) // PIECE
+        pieces = np.unique(ranges(first, last - first + 1))
+        with self._lock:
+            copy, held = self._maps.pop(name, None), self._sizes.get(name)
+        if copy is None or held is None or not copy[stamp.size + pieces].all():
+            with writing("the cached data in", self.folder, "LIT_JAX_CACHE"):
+                with open(os.open(self.folder / name, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+                    file.truncate(stamp.size + count)
+                    copy = np.asarray(np.memmap(file, np.uint8, "r"))
+                    _fetch(path, stamp.size, pieces[copy[stamp.size + pieces] == 0], file)
+                held = _on_disk(self.folder / name)
+        with self._lock:
+            self._maps[name] = copy
+            if len(self._maps) > self._most_maps:
+                self._maps.popitem(last=False)
+        self._note(name, held)
+        return copy[: stamp.size]
+
     def count_image(self, size: int) -> None:
         """Tells the user, once, when pieces are dropped before most of their images were used."""
         if not self._served:
@@ -80,7 +115,33 @@ class Cache:
             while self._held > self.limit and len(self._sizes) > 1:
                 oldest, freed = self._sizes.popitem(last=False)
                 (self.folder / oldest).unlink(missing_ok=True)
+                self._maps.pop(oldest, None)  # which would keep its room taken
                 self._held -= freed
+
+
+def most_maps() -> int:
+    """How many files to keep mapped. Each holds a file descriptor."""
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3, 8192)
+
+
+def _on_disk(path: Path) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        status = path.stat()
+        return min(status.st_size, 512 * status.st_blocks)
+    return 0
+
+
+def _fetch(path: Path, size: int, pieces: Int[np.ndarray, " n"], copy: IO[bytes]) -> None:
+    """Neighbouring pieces take one request."""
+    for run in filter(len, np.split(pieces, np.flatnonzero(np.diff(pieces) > 1) + 1)):
+        start = copy.seek(int(run[0]) * PIECE)
+        wanted = min(len(run) * PIECE, size - start)
+        if copy.write(files.read_range(path, start, wanted)) < wanted:
+            raise StorageError(f"{path} is shorter than when it was listed. Run the same command again.")
+        copy.flush()
+        os.fsync(copy.fileno())  # before the pieces count
+        copy.seek(size + int(run[0]))
+        copy.write(b"\1" * len(run))
 
 
 def shared() -> Cache:

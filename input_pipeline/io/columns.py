@@ -19,6 +19,11 @@ def chunks(count: int) -> Iterator[slice]:
     return (slice(first, min(first + CHUNK, count)) for first in range(0, count, CHUNK))
 
 
+def index_type(count: int) -> type[np.signedinteger]:
+    """The narrower of int32 and int64 that holds `count` and more."""
+    return np.int32 if count < 2**31 - 1 else np.int64
+
+
 class Numbers:
     """An array that is written once, piece by piece."""
 

@@ -8,6 +8,7 @@ from input_pipeline.dataset import Classes, Pairs
 from input_pipeline.errors import InputError
 from input_pipeline.sources import class_folders, clip_benchmark, demo, detect, memory, tfds
 from input_pipeline.sources.common import captions, splits
+from input_pipeline.sources.common.dividing import Large
 from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.registry import SOURCES, register_source
 
@@ -33,6 +34,12 @@ def read_pairs(source: str, options: Options) -> Pairs:
     Raises:
         InputError: If the source is missing, damaged or ambiguous.
     """
+    found = find_pairs(source, options)
+    return found.pairs(None) if isinstance(found, Large) else found
+
+
+def find_pairs(source: str, options: Options) -> Pairs | Large:
+    """`read_pairs`, except that with `options.lazy` a large source is left to be read lane by lane."""
     if source.startswith(demo.PREFIX):
         return demo.read(source)
     read = SOURCES[options.format] if options.format else detect.read
@@ -40,6 +47,8 @@ def read_pairs(source: str, options: Options) -> Pairs:
     if read is not detect.read and name and splits.is_name(split):  # any other @ may be part of an address
         source, options = name, dataclasses.replace(options, split=split)
     data = read(source, options)
+    if isinstance(data, Large):
+        return Large(lambda chosen: captions.tidy(source, data.pairs(chosen.lane), options), options)
     if isinstance(data, Pairs):
         return captions.tidy(source, data, options)
     return memory.read(data, splits.as_met(options), source)

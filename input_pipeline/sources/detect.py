@@ -1,6 +1,7 @@
 """From a path to the reader of its format. Every built-in format comes in through `read`."""
 
 import dataclasses
+import functools
 import posixpath
 import re
 from pathlib import Path
@@ -19,7 +20,8 @@ from input_pipeline.sources import (
     saved_dataset,
     tfds,
 )
-from input_pipeline.sources.common import captions, image_folder, locate, shards, splits
+from input_pipeline.sources.common import captions, dividing, image_folder, locate, shards, splits
+from input_pipeline.sources.common.dividing import Large
 from input_pipeline.sources.common.loose import BucketFiles, visible
 from input_pipeline.sources.common.table import METADATA, Options
 from input_pipeline.sources.examples import ArrayRecord, TFRecord
@@ -31,7 +33,7 @@ TABLES = {"json": json_file.read, "coco": json_file.read, "npy": embeddings.read
 FORMATS = (*ROWS, *TABLES, *locate.KINDS, "tfds")
 
 
-def read(source: str, options: Options) -> Pairs:
+def read(source: str, options: Options) -> Pairs | Large:
     """Reads a file, a folder or a pattern, with or without `@split`, in `options.format` or the one that it shows."""
     try:
         name, path, split = resolve(source, options.format)
@@ -58,8 +60,10 @@ def resolve(source: str, kind: str | None = None, data_dir: str | None = None) -
     return source, files.path(source), None
 
 
-def _read_file(source: str, path: Path, options: Options) -> Pairs:
+def _read_file(source: str, path: Path, options: Options) -> Pairs | Large:
     kind = options.format or path.suffix[1:].lower()
+    if options.lazy and kind in ROWS and files.stamp(path).size >= dividing.LARGE_TABLE:
+        return Large(functools.partial(_read_file, source, path), options)
     try:
         if kind in ROWS:
             return image_folder.select_and_find(path, ROWS[kind](path, options), options)
@@ -70,7 +74,7 @@ def _read_file(source: str, path: Path, options: Options) -> Pairs:
     return _read_shards(source, {path: files.stamp(path)}, options)
 
 
-def _read_pattern(source: str, options: Options) -> Pairs:
+def _read_pattern(source: str, options: Options) -> Pairs | Large:
     found = locate.expand(source)
     fixed = re.split(r"[^/]*[{*?[]", source, maxsplit=1)[0]
     if options.split or not splits.role_of(source[len(fixed) :]):  # {train,val}-*.tar asks for both
@@ -81,7 +85,7 @@ def _read_pattern(source: str, options: Options) -> Pairs:
     return _read_shards(source, found, options)
 
 
-def _read_folder(source: str, root: Path, options: Options) -> Pairs:
+def _read_folder(source: str, root: Path, options: Options) -> Pairs | Large:
     if options.format == "tfds" or (not options.format and tfds.fits(root)):
         return tfds.read(source, root, options)
     if options.format in (None, "webdataset") and clip_benchmark.fits(root):
@@ -105,22 +109,24 @@ def _read_folder(source: str, root: Path, options: Options) -> Pairs:
     return _read_shards(source, {root / name: stamps[name] for name in names}, options)
 
 
-def _read_table_in(source: str, root: Path, tables: list[str], names: list[str], options: Options) -> Pairs:
+def _read_table_in(source: str, root: Path, tables: list[str], names: list[str], options: Options) -> Pairs | Large:
     count = len(tables)
     tables, options = splits.choose_files(source, tables, options)
     if len(tables) > 1:
         raise InputError(f"{source} has several tables: {', '.join(tables[:10])}. Name one, as in {root / tables[0]}.")
     pairs = _read_file(source, root / tables[0], dataclasses.replace(options, format=None))
-    if pairs.splits is None and (count == 1 or "/" in tables[0]):
+    if isinstance(pairs, Pairs) and pairs.splits is None and (count == 1 or "/" in tables[0]):
         below = posixpath.join(posixpath.dirname(tables[0]), "")
         beside = [name.removeprefix(below) for name in names if name.startswith(below)]
         folders.report_unlisted(source, (root / tables[0]).parent, beside, pairs)
     return pairs
 
 
-def _read_shards(source: str, found: locate.Found, options: Options) -> Pairs:
+def _read_shards(source: str, found: locate.Found, options: Options) -> Pairs | Large:
     kind = options.format or locate.main_kind({path.name: stamp for path, stamp in found.items()})
     found = {path: stamp for path, stamp in found.items() if locate.kind_of(path.name) == kind} or found
+    if options.lazy and len(found) >= dividing.MANY_SHARDS:
+        return Large(functools.partial(_read_shards, source, found), options)
     first, by_path = next(iter(found)), None
     if kind in ("parquet", "arrow"):
         table_class = parquet.Parquet if kind == "parquet" else parquet.Arrow

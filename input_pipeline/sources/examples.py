@@ -24,7 +24,7 @@ _importing = threading.Lock()
 class TFRecord(Shard):
     """Read without tf.data, which cannot tell where a record lies."""
 
-    tokenise_in_graph = True
+    tokenize_in_graph = True
 
     def records(self, options: Options) -> Iterator[Record]:
         if not self.stamp.size:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -32,9 +32,8 @@ def split(source: str) -> list[str]:
 def read_all(source: str, options: sources.Options, exclude: str | None = None) -> Pairs:
     if options.only != "caption" and len({external.width_of(name) for name in split(source)}) > 1:
         raise InputError(f"{source} must have pictures throughout, or embeddings of one width.")
-    parts = [sources.read_pairs(name, options) for name in split(source)]
-    pairs = parts[0] if len(parts) == 1 else join(parts)
-    return without(pairs, exclude) if exclude else pairs
+    pairs = join([sources.read_pairs(name, options) for name in split(source)])
+    return without([pairs], exclude)[0] if exclude else pairs
 
 
 def read_evaluation(source: str, options: sources.Options) -> Pairs:
@@ -44,6 +43,8 @@ def read_evaluation(source: str, options: sources.Options) -> Pairs:
 
 def join(parts: Sequence[Pairs]) -> Pairs:
     """An image that several sources have is one image, and makes one group of the groups that it is in."""
+    if len(parts) == 1:
+        return parts[0]
     images = Joined([part.images for part in parts])
     first = np.where(images.identities.any(axis=1), Index(images.identities).find(images.identities), -1)
     first = np.where(first < 0, np.arange(len(first)), first)  # missing images are not one image
@@ -55,7 +56,6 @@ def join(parts: Sequence[Pairs]) -> Pairs:
         each = [getattr(part, role) for part in parts]
         return None if any(column is None for column in each) else columns.gather(each)
 
-    kinds = [np.full(len(part), -1, np.int8) if part.kinds is None else part.kinds for part in parts]
     joined = Pairs(
         images,
         first[image],
@@ -63,12 +63,32 @@ def join(parts: Sequence[Pairs]) -> Pairs:
         _merge(group, group[first]),
         texts("ids"),
         texts("languages"),
-        np.concatenate(kinds) if any(part.kinds is not None for part in parts) else None,
+        _kinds(parts),
         np.repeat(np.arange(len(parts), dtype=np.int16), [len(part) for part in parts]),
         all(part.in_graph for part in parts),
         texts("group_labels"),
     )
     return joined if np.array_equal(joined.image, image) else joined.filter(np.ones(len(joined), bool))
+
+
+def end_to_end(lanes: Sequence[Pairs]) -> Pairs:
+    """A host's lanes as one, with their images and groups as they are."""
+    if len(lanes) == 1:
+        return lanes[0]
+    images = Joined([lane.images for lane in lanes])
+    return Pairs(
+        images,
+        np.concatenate([lane.image + start for lane, start in zip(lanes, images.starts, strict=False)]),
+        columns.gather(lane.captions for lane in lanes),
+        np.concatenate([lane.group for lane in lanes]),
+        kinds=_kinds(lanes),
+    )
+
+
+def _kinds(parts: Sequence[Pairs]) -> np.ndarray | None:
+    if all(part.kinds is None for part in parts):
+        return None
+    return np.concatenate([np.full(len(part), -1, np.int8) if part.kinds is None else part.kinds for part in parts])
 
 
 def _merge(one: Int[np.ndarray, " n"], other: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
@@ -123,7 +143,8 @@ class Joined:
 class _Shared(Unreadable):
     def __init__(self, joined: Joined) -> None:
         each = [part.unreadable for part in joined.wrapped]
-        super().__init__("::".join(part.source for part in each), len(joined), max(part.limit for part in each))
+        source = "::".join(dict.fromkeys(part.source for part in each))
+        super().__init__(source, len(joined), max(part.limit for part in each))
         for part, start in zip(each, joined.starts.tolist(), strict=False):
             self.reasons |= {start + image: reason for image, reason in part.reasons.items()}
         self._locate = joined.locate
@@ -146,14 +167,15 @@ def _read_names(table: str) -> pa.Array:
     return pa.concat_arrays([names, plain])
 
 
-def without(pairs: Pairs, table: str) -> Pairs:
-    """Leaves out the images that a table names."""
-    names = _read_names(table)
-    source, listed = pairs.images.unreadable.source, np.asarray(pc.is_in(image_names(pairs.images), names))
-    if listed.all():
+def without(lanes: Sequence[Pairs], table: str, total: Callable[[list[int]], int] = sum) -> list[Pairs]:
+    """Leaves out the images that a table names. `total` sums a count for each lane, the other hosts' too."""
+    names, images = _read_names(table), lanes[0].images
+    source, listed = images.unreadable.source, [np.asarray(pc.is_in(image_names(x.images), names)) for x in lanes]
+    if any(each.all() for each in listed):
         raise InputError(f"{table} leaves out every picture of {source}.")
-    if len(names) and not listed.any():
-        log.warning("%s lists no picture of %s, whose first is called %s.", table, source, pairs.images.name(0))
-        return pairs
-    log.info("%s: leaving out the %d pictures that %s lists.", source, listed.sum(), table)
-    return pairs.filter(~listed[pairs.image])
+    count = total([int(each.sum()) for each in listed])
+    if len(names) and not count:
+        log.warning("%s lists no picture of %s, whose first is called %s.", table, source, images.name(0))
+        return list(lanes)
+    log.info("%s: leaving out the %d pictures that %s lists.", source, count, table)
+    return [pairs.filter(~each[pairs.image]) for pairs, each in zip(lanes, listed, strict=True)]

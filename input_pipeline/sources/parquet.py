@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from input_pipeline.dataset import Pairs
 from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
-from input_pipeline.sources.common import arrow, records, shards, table
+from input_pipeline.sources.common import arrow, dividing, records, shards, table
 from input_pipeline.sources.common.records import Place, Record
 from input_pipeline.sources.common.shards import DamagedError, Shard
 from input_pipeline.sources.common.table import Options
@@ -151,7 +151,7 @@ def read(source: str, found: Sequence[Parquet], options: Options) -> Pairs:
         return shards.read(source, found, options)
 
     def named() -> Iterator[Record]:
-        for shard in found:
+        for shard in dividing.shards_of(source, found, options.lane):
             try:
                 yield from shard.paths(options, found[0])
             except DamagedError as error:

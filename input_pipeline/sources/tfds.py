@@ -1,6 +1,7 @@
 """Prepared TensorFlow Datasets. TFDS says which records make a split; the shards are read like any others."""
 
 import fnmatch
+import functools
 import os
 import re
 import tempfile
@@ -11,8 +12,9 @@ from input_pipeline.dataset import Classes, Pairs
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.io.tf import tensorflow
-from input_pipeline.sources.common import captions, shards, splits
+from input_pipeline.sources.common import captions, dividing, shards, splits
 from input_pipeline.sources.common.labels import classes_of, label_options
+from input_pipeline.sources.common.shards import Shard
 from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.examples import ArrayRecord, TFRecord
 
@@ -48,12 +50,17 @@ def fits(folder: Path) -> bool:
     return (folder / INFO).exists() and (folder / "features.json").exists()
 
 
-def read(source: str, folder: Path, options: Options) -> Pairs:
-    dataset = _Dataset(folder)
-    split, features = options.split, dataset.info.features
+def read(source: str, folder: Path, options: Options) -> Pairs | dividing.Large:
+    dataset, split = _Dataset(folder), options.split
     if not split or (split != splits.ALL and splits.is_name(split)):  # anything else is in TFDS's own syntax
         split = "+".join(splits.choose(source, list(dataset.info.splits), options, certain=True))
-    pairs = dataset.pairs(source, split, options)
+    found = dataset.shards(source, split)
+    read = functools.partial(_read_pairs, source, found, dataset.info.features)
+    return dividing.Large(read, options) if options.lazy and len(found) >= dividing.MANY_SHARDS else read(options)
+
+
+def _read_pairs(source: str, found: list[Shard], features: Any, options: Options) -> Pairs:
+    pairs = shards.read(source, found, options)
     names = next(
         (getattr(each, "names", None) for key, each in features.items() if key == options.caption_column), None
     )
@@ -71,7 +78,7 @@ def read_classes(source: str, folder: Path, split: str | None, label_key: str, m
         raise InputError(f"{source} has no class labels named {label_key!r}. It has: {', '.join(labels) or 'none'}.")
     # Where there are both, the test split often has no labels.
     split = split or next((name for name in ("validation", "val", "test") if name in dataset.info.splits), None)
-    pairs = dataset.pairs(source, split, label_options(label_key, max_unreadable))
+    pairs = shards.read(source, dataset.shards(source, split), label_options(label_key, max_unreadable))
     several = features[label_key].shape != ()
     return classes_of(source, pairs, list(features[label_key].names), several)
 
@@ -97,7 +104,7 @@ class _Dataset:
             except Exception as error:  # it raises nearly anything
                 raise InputError(f"TFDS cannot read the description in {folder}: {error}") from None
 
-    def pairs(self, source: str, split: str | None, options: Options) -> Pairs:
+    def shards(self, source: str, split: str | None) -> list[Shard]:
         prepared = self.info.splits
         listed = f"has the splits {', '.join(prepared)}"
         if not split and len(prepared) != 1:
@@ -110,7 +117,7 @@ class _Dataset:
         kind = self.info.file_format.value if self.info.file_format else "tfrecord"
         if kind not in SHARDS:
             raise InputError(f"{self.folder} is in the format {kind}. Prepare it as {' or '.join(SHARDS)}.")
-        found = []
+        found: list[Shard] = []
         for part in parts:
             if (name := part.basename()) not in self.stamps:
                 raise InputError(f"{self.folder / name} does not exist.")
@@ -118,4 +125,4 @@ class _Dataset:
             found.append(SHARDS[kind](self.folder / name, self.stamps[name], rows))
         if not found:
             raise InputError(f"The split {split} of {self.folder} is empty.")
-        return shards.read(source, found, options)
+        return found

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,12 @@ def join(tokenizer: Tokenizer, chunks: Iterable[RaggedTokens]) -> RaggedTokens:
         ids.add(tokens.ids)
     offsets.add([ids.count])
     return RaggedTokens(ids.finish(), offsets.finish())
+
+
+def end_to_end(tokenizer: Tokenizer, parts: Sequence[RaggedTokens]) -> RaggedTokens:
+    """Several results of `tokenize_all` as one."""
+    captions = (RaggedTokens(ids[: offsets[-2]], offsets[:-1]) for ids, offsets in parts)
+    return parts[0] if len(parts) == 1 else join(tokenizer, captions)
 
 
 class _Words:

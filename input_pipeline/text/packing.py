@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from jaxtyping import Int
 from input_pipeline.text.tokenizer import Tokens
 
 Lengths = Int[np.ndarray, " captions"]
+
+OVERFLOWS = 0.001  # the share of steps that would overflow, if a microbatch's need of rows were normally distributed
 
 
 class PackedText(NamedTuple):
@@ -41,29 +44,35 @@ def one_to_a_row(tokens: Tokens, width: int) -> PackedText:
     return pack(tokens, np.arange(count) * width, Shape(count, width))
 
 
-def pack_parts(tokens: Tokens, parts: int, shape: Shape, mine: slice = slice(None)) -> PackedText:
-    """Packs the microbatches `mine` of a global batch of `parts`.
-
-    A batch that overflows `shape` takes the next of a few larger ones. All parts count, so all hosts agree.
-    """
-    ids, lengths = tokens.ids.reshape(parts, -1, tokens.ids.shape[1]), tokens.lengths.reshape(parts, -1)
-    starts = [place(part, shape.width) for part in lengths]
-    while shape.rows * shape.width <= np.max(starts):
-        shape = Shape(math.ceil(1.25 * shape.rows), shape.width)
-    packed = [pack(Tokens(ids[i], lengths[i]), starts[i], shape) for i in range(parts)[mine]]
+def pack_parts(tokens: Tokens, start: Int[np.ndarray, "parts captions"], shape: Shape) -> PackedText:
+    """Packs several microbatches, each at the starts that `place` gave it."""
+    ids, lengths = tokens.ids.reshape(*start.shape, -1), tokens.lengths.reshape(start.shape)
+    packed = [pack(Tokens(ids[part], lengths[part]), start[part], shape) for part in range(len(start))]
     return PackedText(*map(np.concatenate, zip(*packed, strict=True)))
 
 
-def choose_shape(samples: Sequence[Lengths], longest: int) -> Shape:
-    """The cheapest shape that holds each of these typical microbatches, so that one compilation serves a run."""
+def holding(shape: Shape, start: int) -> Shape:
+    """`shape` or, if a caption that starts there would overflow it, the next of a few larger ones."""
+    while shape.rows * shape.width <= start:
+        shape = Shape(math.ceil(1.25 * shape.rows), shape.width)
+    return shape
 
-    def fit(width: int) -> Shape:
-        rows = [rows_needed(lengths, width) for lengths in samples]
-        return Shape(math.ceil(max(rows) + np.std(rows)), width)
 
+def widths_for(longest: int) -> list[int]:
+    return sorted({longest, *(8 * math.ceil(longest * factor / 8) for factor in (1, 1.5, 2, 3))})
+
+
+def choose_shape(rows: Mapping[int, Sequence[int]], parts: int) -> Shape:
+    """The cheapest shape that seldom overflows, so that one compilation serves a run.
+
+    Args:
+        rows: For each width, the rows that some typical microbatches need.
+        parts: The microbatches of a step, any of which can make it overflow.
+    """
+    deviations = -statistics.NormalDist().inv_cdf(OVERFLOWS / parts)
+    shapes = [Shape(max(*each, math.ceil(np.mean(each) + deviations * np.std(each))), w) for w, each in rows.items()]
     # Wide rows pack tighter but attend over more. At 512 tokens attention costs about what the rest of a block does.
-    widths = {longest, *(8 * math.ceil(longest * factor / 8) for factor in (1, 1.5, 2, 3))}
-    return min(map(fit, sorted(widths)), key=lambda shape: shape.rows * shape.width * (1 + shape.width / 512))
+    return min(shapes, key=lambda shape: shape.rows * shape.width * (1 + shape.width / 512))
 
 
 def rows_needed(lengths: Lengths, width: int) -> int:

@@ -57,6 +57,11 @@ class Framing:
         """The most tokens that a caption keeps, its prefix's included."""
         return self.max_tokens - len(self.start) - len(self.end)
 
+    def lengths(self, counts: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        """Of captions with these counts of tokens, once framed. Pooling needs a token, even of an empty caption."""
+        least = 1 if self.fill is None else self.max_tokens
+        return np.clip(len(self.start) + counts + len(self.end), least, self.max_tokens)
+
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
@@ -104,9 +109,7 @@ class Tokenizer:
         count = tokens.offsets[captions + 1] - first
         kept = np.minimum(count, self.framing.room)
 
-        lengths = np.maximum(len(start) + kept + len(end), 1)  # pooling needs a token, even of an empty caption
-        if fill is not None:
-            lengths[:] = self.framing.max_tokens
+        lengths = self.framing.lengths(count)
         ids = np.full((len(captions), lengths.max(initial=len(start))), fill or 0, np.int32)
         row, column = np.nonzero(np.arange(ids.shape[1]) < kept[:, None])
         ids[:, : len(start)] = start

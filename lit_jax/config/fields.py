@@ -132,6 +132,8 @@ class DataConfig:
     epoch: Literal["pairs", "pictures"] = "pairs"  # what an epoch visits once
     share: SomeShare = 1.0  # of the training images
     shuffled_captions: Share = 0.0  # noise, for studies
+    lanes: PositiveInt | None = None  # parts of the data, of which a host opens only its own. None: 64 if large, or 1.
+    unchanged: bool = False  # no image has changed since the run began, so a restart need not look at each file
     store: str | None = None  # None: WORKDIR/store where a store can serve; `off`: never
     store_dtype: Literal["float16", "float32"] = "float16"
 

@@ -1,13 +1,10 @@
 """The pairs that a model finds least aligned, for cleaning the data."""
 
-from pathlib import Path
-
 import numpy as np
 from jaxtyping import Float
 
 from input_pipeline.dataset import Pairs, strings
 from input_pipeline.embeddings.store import Store
-from input_pipeline.io.files import write_csv
 from lit_jax.evaluation.images import Indices, embed_images
 from lit_jax.evaluation.results import LeastAligned, Pair
 from lit_jax.inference import Model
@@ -16,8 +13,8 @@ from lit_jax.runtime import hosts, progress
 _CHUNK = 8192
 
 
-def cosines(model: Model, store: Store | None, pairs: Pairs) -> Float[np.ndarray, " pairs"]:
-    """Each caption's cosine with its own image, and NaN where that is unreadable. The hosts share the work."""
+def cosines(model: Model, store: Store | None, pairs: Pairs, shared: bool = True) -> Float[np.ndarray, " pairs"]:
+    """Each caption's cosine with its own image, and NaN where that is unreadable. All hosts may share the work."""
     by_image = np.argsort(pairs.image, kind="stable")  # so that an image is embedded once
 
     def work(mine: Indices) -> list[np.ndarray]:
@@ -33,7 +30,7 @@ def cosines(model: Model, store: Store | None, pairs: Pairs) -> Float[np.ndarray
         return [found]
 
     result = np.empty(len(pairs), np.float32)
-    (result[by_image],) = hosts.shared(len(pairs), work)
+    (result[by_image],) = hosts.shared(len(pairs), work) if shared else work(np.arange(len(pairs)))
     return result
 
 
@@ -43,7 +40,5 @@ def least_aligned(pairs: Pairs, cosine: Float[np.ndarray, " pairs"], count: int 
     return LeastAligned(pairs.images, found)
 
 
-def write_least_aligned(path: Path, pairs: Pairs, cosine: Float[np.ndarray, " pairs"], count: int) -> None:
-    worst = least_aligned(pairs, cosine, count).pairs
-    rows = [(pairs.images.name(pair.image), pair.caption, round(pair.cosine, 4)) for pair in worst]
-    write_csv(path, [("filepath", "caption", "cosine"), *rows])
+def as_rows(worst: LeastAligned) -> list[tuple[str, str, float]]:
+    return [(worst.images.name(pair.image), pair.caption, round(pair.cosine, 4)) for pair in worst.pairs]

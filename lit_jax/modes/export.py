@@ -79,7 +79,7 @@ def _checkpoint(workdir: Path, step: str) -> tuple[Bundle, int]:
         if facts and model_folder.is_one(workdir / "model") and (number or facts["step"] == 0):
             start = model_folder.read(workdir / "model")
         else:
-            start = initial_model.assemble(config, open_data(config, workdir).train)
+            start = initial_model.assemble(config, open_data(config, workdir).sample)
             workdirs.check(workdir, config, workdirs.model_digests(config, start))
         if not number:
             return start, 0

@@ -1,16 +1,22 @@
 """The processes of one run: connecting them, and exchanging host arrays. All must make the same calls."""
 
+import contextlib
+import itertools
+import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed  # JAX has no public name for the hosts' key-value store
 from jax.experimental import multihost_utils
 from jaxtyping import Int
 
 from input_pipeline.errors import InputError
+from input_pipeline.lanes import Channel, Host
 
 _BYTES_AT_ONCE = 1 << 28  # a gather passes through the devices
+_channels = itertools.count()
 
 
 def connect(coordinator: str | None, hosts: int | None = None, host: int | None = None) -> None:
@@ -45,11 +51,36 @@ def from_all_hosts(value: np.ndarray | np.generic) -> np.ndarray:
     return np.asarray(value)[None] if jax.process_count() == 1 else multihost_utils.process_allgather(np.asarray(value))
 
 
-def union_over_hosts(numbers: Iterable[int]) -> Int[np.ndarray, " n"]:
-    """Those that any host has. None may be negative."""
-    mine = np.fromiter(numbers, np.int32)
-    most = from_all_hosts(np.int32(len(mine))).max()
-    return np.unique(from_all_hosts(np.pad(mine, (0, 1 + most - len(mine)), constant_values=-1)))[1:]
+def this() -> Host:
+    return Host() if jax.process_count() == 1 else Host(jax.process_index(), jax.process_count(), _channel)
+
+
+def _channel() -> Channel:
+    """Through the coordinator's key-value store. Unlike a collective, any thread may use it at any time."""
+    store, name, numbers = distributed.global_state.client, f"lit_jax/{next(_channels)}", itertools.count()
+    assert store is not None
+    me, count = jax.process_index(), jax.process_count()
+
+    def send(value: Any) -> Callable[[], list[Any]]:
+        number = next(numbers)
+        store.key_value_set(f"{name}/{number}/{me:06}", json.dumps(value))
+
+        def receive() -> list[Any]:
+            while len(found := store.key_value_dir_get(f"{name}/{number}/")) < count:
+                missing = min(set(range(count)) - {int(key[-6:]) for key, _ in found})
+                with contextlib.suppress(jax.errors.JaxRuntimeError):  # in short waits, so that signals are heard
+                    store.blocking_key_value_get(f"{name}/{number}/{missing:06}", 1000)
+            if number >= 4:  # no host is so far behind
+                store.key_value_delete(f"{name}/{number - 4}/{me:06}")
+            return [json.loads(text) for _, text in sorted(found)]
+
+        return receive
+
+    return send
+
+
+def union_over_hosts(numbers: Iterable[int]) -> set[int]:
+    return set().union(*this().gather(list(map(int, numbers))))
 
 
 def shared(count: int, work: Callable[[Int[np.ndarray, " mine"]], list[np.ndarray]]) -> list[np.ndarray]:

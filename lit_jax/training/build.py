@@ -50,11 +50,11 @@ class Run:
         if config.microbatch_size == "auto":
             config = dataclasses.replace(config, microbatch_size=largest_microbatch(abstract_step(config, mesh)))
         microbatches = mesh.size * count_microbatches(config.batch_size, config.microbatch_size, mesh.size)
-        self.plan = make_plan(config.data, pairs, config.batch_size, config.seed, microbatches)
+        self.plan = make_plan(config.data, self.data, config.batch_size, config.seed, microbatches)
         if config.loss.mask_groups and np.ptp(pairs.group) == 0:
             raise InputError(f"All pairs of {config.data.train} are of one picture or group, so none has a negative.")
         steps = _count_steps(config, self.plan.sampler.examples)
-        self.start = start = initial_model.assemble(config, pairs, self._random_weights)
+        self.start = start = initial_model.assemble(config, self.data.sample, self._random_weights)
         self.teacher = teacher = formats.load_model(config.loss.teacher) if config.loss.teacher else None
         self.trainer = make_trainer(config, steps, mesh, compute, start.spec, teacher.spec if teacher else None)
         self.trained, self.locked = locked_towers.lock(
@@ -67,26 +67,25 @@ class Run:
         if not self.workdir:
             return None
         config = self.config
-        return precompute.open_store(config.data, config.augment, config.locking, self.workdir, self.start.image)
+        return precompute.open_store(
+            config.data, config.augment, config.locking, self.workdir, self.start.image, self.data.share()
+        )
 
     @functools.cached_property
     def teacher_store(self) -> Store | None:
         if not (self.teacher and self.workdir):
             return None
         return precompute.open_teacher_store(
-            self.config.data, self.config.augment, self.workdir, self.teacher.image, self.store
+            self.config.data, self.config.augment, self.workdir, self.teacher.image, self.store, self.data.share()
         )
 
     def precompute(self) -> None:
         """Embeds the images that the stores lack."""
+        images, how = self.data.images(), (self.config.precision, self.mesh, self.config.kernels, self.data.lanes)
         if self.store is not None:
-            precompute.fill(
-                self.store, self.start.image, self.data.images(), self.config.precision, self.mesh, self.config.kernels
-            )
+            precompute.fill(self.store, self.start.image, images, *how)
         if self.teacher and self.teacher_store is not None:
-            precompute.fill(
-                self.teacher_store, self.teacher.image, self.data.images()[:1], self.config.precision, self.mesh
-            )
+            precompute.fill(self.teacher_store, self.teacher.image, images[: len(self.data.by_lane)], *how)
 
     @functools.cached_property
     def feeds(self) -> list[Feed]:
@@ -97,7 +96,8 @@ class Run:
             images = (
                 LiveImages(model.preprocessing, augmentation(self.config)) if store is None else StoredImages(store)
             )
-            return Feed(images, Texts(self.plan, model.tokenizer, self.config.text.random_windows))
+            tokens = self.data.tokens(model.tokenizer)
+            return Feed(images, Texts(self.plan, model.tokenizer, self.config.text.random_windows, tokens))
 
         return [feed(self.start, self.store), *([feed(self.teacher, self.teacher_store)] if self.teacher else [])]
 

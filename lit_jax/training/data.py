@@ -1,11 +1,12 @@
 """A config's sources, opened and checked before any long work."""
 
 import dataclasses
+import functools
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
@@ -14,32 +15,80 @@ from input_pipeline.augment import Augmentation
 from input_pipeline.batches import Plan
 from input_pipeline.dataset import ImageSet, Pairs
 from input_pipeline.embeddings import external
+from input_pipeline.embeddings.store import Share
 from input_pipeline.errors import InputError
-from input_pipeline.sampler import MixtureSampler, Sampler
+from input_pipeline.lanes import Host, Lane, Lanes
+from input_pipeline.sampler import LaneSampler, MixtureSampler, Sampler
 from input_pipeline.sources import memory, mixture
-from input_pipeline.text import yfcc
+from input_pipeline.sources.common import dividing
+from input_pipeline.text import corpus, yfcc
+from input_pipeline.text.learn_vocabulary import LEARNERS
+from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 from lit_jax.config import Config, DataConfig
 from lit_jax.evaluation.tasks import Tasks, open_tasks
+from lit_jax.runtime import hosts
 from lit_jax.training import held_out
+from lit_jax.training import lanes as run_lanes
+from lit_jax.training.workdir import fingerprint
+
+log = logging.getLogger(__name__)
+
+UNEVEN = 1.5  # the ratio of two lanes' sizes that is worth a warning
 
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    train: Pairs
+    """What one host holds: its lanes of the training pairs, and all of the evaluation tasks."""
+
+    by_lane: list[Pairs]
     tasks: Tasks
-    shuffled: Bool[np.ndarray, " pairs"] | None  # the pairs that data.shuffled_captions made wrong
+    shuffled: Bool[np.ndarray, " pairs"] | None = None  # the pairs that data.shuffled_captions made wrong
     split: held_out.Split | None = None  # what data.eval_share drew
+    lanes: Lanes = dataclasses.field(default_factory=lambda: Lanes(host=hosts.this()))
+    first_lane: Pairs | None = None  # on a host that lacks it, where a vocabulary is learned from it
+
+    @functools.cached_property
+    def train(self) -> Pairs:
+        """This host's lanes, end to end."""
+        if self.lanes.count == 1:
+            return self.by_lane[0]
+        return mixture.end_to_end(list(map(run_lanes.with_shared_groups, self.by_lane)))
+
+    @property
+    def sample(self) -> Pairs:
+        """The pairs that every host learns the same vocabulary from."""
+        return self.first_lane or self.by_lane[0]
 
     def images(self) -> list[tuple[ImageSet, Int[np.ndarray, " used"]]]:
-        """Every source's images, the training pairs' first, and which of them the run uses."""
-        return [(self.train.images, np.arange(len(self.train.images))), *self.tasks.wanted]
+        """The images of each lane and then of each task, and which of them the run uses."""
+        return [*((pairs.images, np.arange(len(pairs.images))) for pairs in self.by_lane), *self.tasks.wanted]
+
+    def share(self) -> Share | None:
+        """What this host wants of a store, if not all of it."""
+        if self.lanes.count == 1:
+            return None
+        identities = np.concatenate([images.identities[used] for images, used in self.images()])
+        return Share([lane.tag for lane in self.lanes.mine], identities)
+
+    def tokens(self, tokenizer: Tokenizer) -> RaggedTokens:
+        """Of the captions of `train`."""
+        each = zip(self.by_lane, self._digests, strict=True)
+        return corpus.end_to_end(tokenizer, [run_lanes.tokens(*lane, tokenizer, self.lanes) for lane in each])
 
     def digests(self) -> dict[str, str | None]:
-        return {"data.train": self.train.digest()} | self.tasks.digests()
+        count = self.lanes.count
+        train = self._digests[0] if count == 1 else fingerprint(self.lanes.gather(self._digests))
+        return {"data.train": train, "data.lanes": str(count)} | self.tasks.digests()
+
+    @functools.cached_property
+    def _digests(self) -> list[str]:
+        return [pairs.digest() for pairs in self.by_lane]
 
 
-def open_data(config: Config, workdir: Path | None = None, in_memory: Mapping[str, Any] = {}) -> Data:
-    """Opens the training pairs and the evaluation tasks. `in_memory` may hold the `train` and `eval` pairs."""
+def open_data(
+    config: Config, workdir: Path | None = None, in_memory: Mapping[str, Any] = {}, host: Host | None = None
+) -> Data:
+    """Opens this host's training pairs and the evaluation tasks. `in_memory` may hold the `train` and `eval` pairs."""
     data = config.data
     if not data.train:
         raise InputError("Name the pairs to train on with --config.data.train=TABLE.")
@@ -53,28 +102,43 @@ def open_data(config: Config, workdir: Path | None = None, in_memory: Mapping[st
     options = sources.Options.of(data)
     language = data.language_column if data.eval_share else None  # only held-out pairs are scored by it
     for_training = dataclasses.replace(options, yfcc=bool(data.yfcc), id_column=None, language_column=language)
+    found: list[Pairs | dividing.Large]
     if "train" in in_memory:
-        train = memory.read(in_memory["train"], for_training, "the training pairs")
+        found = [memory.read(in_memory["train"], for_training, "the training pairs")]
     else:
-        train = mixture.read_all(data.train, for_training)
-    tested = shuffled = split = None
+        for_training = dataclasses.replace(for_training, lazy=True)
+        found = [sources.find_pairs(name, for_training) for name in mixture.split(data.train)]
+    large = any(isinstance(source, dividing.Large) for source in found)
+    lanes = run_lanes.choose(config, workdir, host or hosts.this(), large)
+    tested = shuffled = split = first_lane = None
     if "eval" in in_memory:
         tested = memory.read(in_memory["eval"], dataclasses.replace(options, split=None, evaluation=True), "eval")
     elif data.eval:
         tested = mixture.read_evaluation(data.eval, options)
-    if data.yfcc:
-        train = yfcc.prepare(train, config.seed)
+
+    def read(lane: Lane) -> Pairs:
+        parts = [dividing.pairs_of(source, lane) for source in found]
+        for part in parts:
+            run_lanes.keep_identities(part, lanes)
+        return yfcc.prepare(mixture.join(parts), config.seed) if data.yfcc else mixture.join(parts)
+
+    # All hosts learn a vocabulary from the first lane, and so open that too.
+    borrowed = [Lane(0, lanes)] * (config.text.tokenizer in LEARNERS and lanes.mine[0].number > 0)
+    train = list(map(read, lanes.mine + borrowed))
     if data.eval_share:
-        split = held_out.split(train, data.eval_share, config.seed, workdir)
-        train, tested = split.train, split.held_out
+        split = held_out.split(train[0], data.eval_share, config.seed, workdir)
+        train, tested = [split.train], split.held_out
     if data.share < 1:
-        train = train.share(data.share, config.seed)
+        train = [pairs.share(data.share, config.seed) for pairs in train]
     if data.exclude:  # after the draws, which would otherwise differ from those that --mode=dedup checked
-        train = mixture.without(train, data.exclude)
+        train = mixture.without(train, data.exclude, lambda counts: sum(lanes.gather(counts)))
     if data.shuffled_captions:
-        train, shuffled = train.with_noise(data.shuffled_captions, config.seed)
-    train.images.identities  # noqa: B018  (finds missing files now)
-    return Data(train, open_tasks(config.data, config.eval, tested), shuffled, split)
+        train[0], shuffled = train[0].with_noise(data.shuffled_captions, config.seed)
+    if borrowed:
+        first_lane = train.pop()
+    for pairs in train:
+        pairs.images.identities  # noqa: B018  (finds missing files now)
+    return Data(train, open_tasks(config.data, config.eval, tested), shuffled, split, lanes, first_lane)
 
 
 def _check_external(config: Config) -> None:
@@ -97,25 +161,37 @@ def _check_external(config: Config) -> None:
         raise InputError(f"{names[0]} needs pictures, but {data.train} holds embeddings. Do without it.")
 
 
-def make_plan(data: DataConfig, pairs: Pairs, batch_size: int, seed: int, microbatches: int) -> Plan:
-    """Which pairs make each step, and which of them are this host's. `microbatches` counts those of all devices."""
-    by_image = data.epoch == "pictures" or bool(data.yfcc)
-    settings = (batch_size, seed, by_image, getattr(pairs.images, "streamed", False))
-    sampler: Sampler | MixtureSampler
-    if pairs.source is None or not data.weights:
-        sampler = Sampler(pairs.image, *settings)
-    else:
-        by_source = np.split(pairs.image, np.searchsorted(pairs.source, range(1, len(data.weights))))
-        for name, image in zip(mixture.split(str(data.train)), by_source, strict=True):
+def make_plan(config: DataConfig, data: Data, batch_size: int, seed: int, microbatches: int) -> Plan:
+    """Which pairs make this host's rows of each step. `microbatches` counts those of all devices."""
+    by_image, lanes = config.epoch == "pictures" or bool(config.yfcc), data.lanes
+
+    def sampler_of(pairs: Pairs, lane: Lane) -> Sampler | MixtureSampler:
+        settings = (batch_size // lanes.count, seed, by_image, getattr(pairs.images, "streamed", False))
+        place = (0, lane.number + 1) if lanes.count > 1 else ()
+        if pairs.source is None or not config.weights:
+            return Sampler(pairs.image, *settings, place, lanes=lanes.count)
+        by_source = np.split(pairs.image, np.searchsorted(pairs.source, range(1, len(config.weights))))
+        for name, image in zip(mixture.split(str(config.train)), by_source, strict=True):
             if not len(image):
                 raise InputError(f"No pair of {name} is left to train on. Take it out of data.train and data.weights.")
-        sampler = MixtureSampler(by_source, data.weights, *settings, data.alternate)
-    if batch_size > sampler.examples:
+        return MixtureSampler(by_source, config.weights, *settings, config.alternate, place, lanes.count)
+
+    samplers = list(map(sampler_of, data.by_lane, lanes.mine))
+    sizes = lanes.gather([each.examples for each in samplers])
+    if batch_size > sum(sizes):
         raise InputError(
-            f"batch_size={batch_size} is larger than the {sampler.examples:,} {'pictures' if by_image else 'pairs'} of "
-            f"{data.train}. Lower it with --config.batch_size."
+            f"batch_size={batch_size} is larger than the {sum(sizes):,} {'pictures' if by_image else 'pairs'} of "
+            f"{config.train}. Lower it with --config.batch_size."
         )
-    return Plan(pairs, sampler, microbatches, jax.process_index(), jax.process_count(), data.yfcc == "joint")
+    if max(sizes) > UNEVEN * min(sizes):
+        log.warning(
+            f"The lanes hold from {min(sizes):,} to {max(sizes):,} examples, so those of the smallest come up "
+            f"{max(sizes) / min(sizes):.1f} times as often. Even out the shards, or lower --config.data.lanes."
+        )
+    sampler: Sampler | MixtureSampler | LaneSampler = samplers[0]
+    if lanes.count > 1:
+        sampler = LaneSampler(samplers, list(map(len, data.by_lane)), lanes.mine[0].number, lanes.count, sum(sizes))
+    return Plan(data.train, sampler, microbatches, lanes, config.yfcc == "joint")
 
 
 def augmentation(config: Config) -> Augmentation:

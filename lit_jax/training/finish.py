@@ -1,5 +1,6 @@
 """What a run writes once it has trained: the model, the least-aligned pairs, the report and results.json."""
 
+import itertools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,14 +33,28 @@ def list_least_aligned(
     Returns:
         How well a low cosine finds the captions that data.shuffled_captions made wrong, if it made any.
     """
-    cosine = alignment.cosines(model, store, data.train)
+    lanes, shared = data.lanes, data.lanes.count == 1
+    rows: list[Any] = []
+    for lane, pairs in zip(lanes.mine, data.by_lane, strict=True):
+        if shared or lane.hosts[0] == lanes.host.index:  # the hosts share the work only on a single lane
+            cosine = alignment.cosines(model, store, pairs, shared)
+            rows = _worst(count, rows, alignment.as_rows(alignment.least_aligned(pairs, cosine, count)))
+            if not lane.number:
+                title = "training pairs" if shared else "training pairs of the first lane"
+                evaluation.least_aligned[title] = alignment.least_aligned(pairs, cosine)
+    rows = rows if shared else _worst(count, *lanes.host.gather(rows))
     if hosts.is_lead():
-        alignment.write_least_aligned(path, data.train, cosine, count)
-    evaluation.least_aligned["training pairs"] = alignment.least_aligned(data.train, cosine)
+        files.write_csv(path, [("filepath", "caption", "cosine"), *rows])
+    if data.shuffled is None:
+        return {}
     known = np.isfinite(cosine)
-    if data.shuffled is None or not 0 < data.shuffled[known].mean() < 1:
+    if not 0 < data.shuffled[known].mean() < 1:
         return {}
     return {"least_aligned_auroc": metrics.auroc(-cosine[known], data.shuffled[known])}
+
+
+def _worst(count: int, *lists: list[Any]) -> list[Any]:
+    return sorted(itertools.chain(*lists), key=lambda row: row[2])[:count]
 
 
 def write(
@@ -84,11 +99,14 @@ def write(
 
 def count_unreadable(data: Data) -> dict[str, int]:
     """How many images of each source could not be read, on any host. Logs a warning for each such source."""
-    counts = {}
-    for images, _ in data.images():
-        if count := len(hosts.union_over_hosts(images.unreadable.reasons)):
-            counts[images.unreadable.source] = count
-            log.warning(
-                "%s: %d of %d images were unreadable and left out.", images.unreadable.source, count, len(images)
-            )
-    return counts
+    lanes, found = data.lanes, []
+    sources = [images for images, _ in data.images()]
+    if lanes.count > 1:
+        own, sources = sources[: len(lanes.mine)], sources[len(lanes.mine) :]
+        by_lane = lanes.gather([(len(images.unreadable.reasons), len(images)) for images in own])
+        found.append((own[0], *map(sum, zip(*by_lane, strict=True))))
+    found += [(images, len(hosts.union_over_hosts(images.unreadable.reasons)), len(images)) for images in sources]
+    for images, count, total in found:
+        if count:
+            log.warning("%s: %d of %d images were unreadable and left out.", images.unreadable.source, count, total)
+    return {images.unreadable.source: count for images, count, _ in found if count}

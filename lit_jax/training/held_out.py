@@ -51,7 +51,7 @@ def split(pairs: Pairs, share: float, seed: int, workdir: Path | None = None) ->
         InputError: If either side would have fewer than two groups.
     """
     groups, group = np.unique(pairs.group[pairs.image], return_inverse=True)
-    count, hashes = round(share * len(groups)), _group_hashes(pairs, group)
+    count, hashes = round(share * len(groups)), group_hashes(pairs, group, _image_hashes(pairs.images))
     record = _recorded(workdir, share) if workdir else None
     if record is None:
         record = {"share": share, "up_to": _highest_held(hashes, share)}
@@ -109,9 +109,9 @@ def _highest_held(hashes: Hashes, share: float) -> int:
     return min(max(highest, distinct[1]), distinct[-2] - 1) if len(distinct) >= 4 else highest
 
 
-def _group_hashes(pairs: Pairs, group: np.ndarray) -> Hashes:
+def group_hashes(pairs: Pairs, group: np.ndarray, of_images: Hashes) -> Hashes:
     """Each group's, from its label or, where it has none, from its image."""
-    hashes = _image_hashes(pairs.images)[pairs.image]
+    hashes = of_images[pairs.image]
     lowest = np.full(group.max() + 1, np.iinfo(np.uint64).max)
     rows = np.ones(len(pairs), bool)
     if pairs.group_labels is not None:

@@ -1,23 +1,24 @@
 """Fills the embedding store: each image goes through a locked tower once."""
 
 import dataclasses
+import hashlib
 import logging
 import time
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from input_pipeline.augment import Augmentation
 from input_pipeline.dataset import ImageSet
 from input_pipeline.embeddings import external
-from input_pipeline.embeddings.store import Provenance, Store
+from input_pipeline.embeddings.store import Provenance, Share, Store
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
+from input_pipeline.io.kept import Kept
+from input_pipeline.lanes import Lanes
 from lit_jax.config import AugmentConfig, DataConfig
 from lit_jax.evaluation.images import Indices, run_tower
 from lit_jax.formats import ImageTower, bundle
@@ -28,6 +29,7 @@ from lit_jax.training.workdir import check_shared
 
 log = logging.getLogger(__name__)
 
+FEW_MISSING = 0.05  # of a host's images: these are embedded sooner than they are looked for in all other lanes
 SHARD_ROWS = 65_536
 SHARD_SECONDS = 10.0  # what a kill may cost at first. It grows with the job, or slow machines would write many shards.
 
@@ -44,31 +46,36 @@ def obstacle(data: DataConfig, augment: AugmentConfig, locking: str) -> str | No
 
 
 def open_store(
-    data: DataConfig, augment: AugmentConfig, locking: str, workdir: Path, tower: ImageTower
+    data: DataConfig, augment: AugmentConfig, locking: str, workdir: Path, tower: ImageTower, share: Share | None = None
 ) -> Store | None:
     """Opens the run's store, or returns None if it can use none. Naming one in vain is an `InputError`."""
     if reason := obstacle(data, augment, locking):
         if data.store not in (None, "off"):
             raise InputError(f"The embedding store {data.store} cannot serve this run: {reason}.")
         return None
-    return store_at(files.path(data.store or workdir / "store"), tower, data.store_dtype)
+    return store_at(files.path(data.store or workdir / "store"), tower, data.store_dtype, share)
 
 
 def open_teacher_store(
-    data: DataConfig, augment: AugmentConfig, workdir: Path, tower: ImageTower, student: Store | None
+    data: DataConfig,
+    augment: AugmentConfig,
+    workdir: Path,
+    tower: ImageTower,
+    student: Store | None,
+    share: Share | None,
 ) -> Store | None:
     """Opens the teacher's store, which is the student's if both have the same image tower."""
     if data.store == "off" or Augmentation(**dataclasses.asdict(augment)):
         return None
-    store = store_at(workdir / "teacher_store", tower, data.store_dtype)
+    store = store_at(workdir / "teacher_store", tower, data.store_dtype, share)
     return student if student is not None and student.provenance == store.provenance else store
 
 
-def store_at(path: Path, tower: ImageTower, dtype: str) -> Store:
+def store_at(path: Path, tower: ImageTower, dtype: str, share: Share | None = None) -> Store:
     """Opens the store of `tower`'s embeddings at `path`. One that another tower made is an `InputError`."""
     settings = (dataclasses.asdict(tower.spec), dataclasses.asdict(tower.preprocessing))
     defaults = {"tower": _defaults(tower.spec), "preprocessing": _defaults(tower.preprocessing)}
-    return Store(path, Provenance(bundle.digest(tower.weights), *settings, tower.spec.width, dtype), defaults)
+    return Store(path, Provenance(bundle.digest(tower.weights), *settings, tower.spec.width, dtype), defaults, share)
 
 
 def _defaults(settings: Any) -> dict[str, Any]:
@@ -85,29 +92,56 @@ def fill(
     precision: str,
     mesh: Mesh,
     kernels: str = "auto",
+    lanes: Lanes | None = None,
 ) -> None:
-    """Embeds those of the given images that the store lacks. Each host takes a share, on its own devices."""
-    encoder = ImageEncoder(tower, Compute.choose(precision, kernels=kernels), mesh)
-    store.check_space(sum(len(_missing(store, *source)) for source in sources))
-    if jax.process_count() > 1:
+    """Embeds those of the given images that the store lacks. Each host takes a share, on its own devices.
+
+    With `lanes`, the first sources are this host's lanes. All hosts must have the others.
+    """
+    encoder, host = ImageEncoder(tower, Compute.choose(precision, kernels=kernels), mesh), hosts.this()
+    own = len(lanes.mine) if lanes else 0
+    rounds = [(sources[:own], lanes)] if lanes else []
+    rounds += [([source], Lanes(host=host)) for source in sources[own:]]
+    missing = sum(len(_missing(store, *source)) for source in sources)
+    if lanes and lanes.count > 1 and missing > FEW_MISSING * sum(len(wanted) for _, wanted in sources):
+        store.refresh(all_lanes=True)
+    store.check_space(sum(sum(each.gather([len(_missing(store, *x)) for x in some])) for some, each in rounds))
+    if host.count > 1:
         check_shared(store.path)
-    for images, wanted in sources:
-        missing = _missing(store, images, wanted)
-        if np.ptp(hosts.from_all_hosts(np.uint32(zlib.crc32(images.identities[missing])))):
-            raise InputError(
-                f"The hosts disagree on which pictures of {images.unreadable.source} to embed. "
-                "They must all see the same files, at the same path."
-            )
-        if len(mine := hosts.my_share(missing)):
-            _embed(store, encoder, images, mine)
-        hosts.wait_for_all_hosts("embedded")
-        store.refresh()
-        failed = _missing(store, images, missing)
-        for image in failed:
-            images.unreadable.add(int(image), f"{images.name(image)}: unreadable")
-        new = len(missing) - len(failed)
-        present = int(np.sum(store.find(images.identities[wanted]) >= 0))
-        log.info("%s: %d pictures embedded, %d already in the store.", images.unreadable.source, new, present - new)
+    for some, each in rounds:
+        _fill_lanes(store, encoder, some, each)
+
+
+def _fill_lanes(store: Store, encoder: ImageEncoder, sources: Sequence[tuple[ImageSet, Indices]], lanes: Lanes) -> None:
+    source, kept = sources[0][0].unreadable.source, Kept(lanes.kept)
+    missing = [_missing(store, *each) for each in sources]
+    keys = [_key(images, chosen) for (images, _), chosen in zip(sources, missing, strict=True)]
+    agreed = lanes.gather(keys)
+    if not all(lanes.host.gather(keys == [agreed[lane.number] for lane in lanes.mine])):
+        raise InputError(
+            f"The hosts disagree on which pictures of {source} to embed. "
+            "They must all see the same files, at the same path."
+        )
+    for lane, (images, _), chosen, key in zip(lanes.mine, sources, missing, keys, strict=True):
+        mine = np.array_split(chosen, len(lane.hosts))[lane.hosts.index(lanes.host.index)]
+        if len(mine) and not (lanes.unchanged and kept.find(key)):  # these very images have failed before
+            _embed(store, encoder, images, mine, lane.tag)
+    lanes.host.gather("embedded")
+    store.refresh()
+
+    counts = []
+    for (images, wanted), chosen in zip(sources, missing, strict=True):
+        if len(failed := _missing(store, images, chosen)):
+            for image in failed:
+                images.unreadable.add(int(image), f"{images.name(image)}: unreadable")
+            kept.arrays(_key(images, failed), lambda: [np.zeros(0)])
+        new = len(chosen) - len(failed)
+        counts.append((new, int(np.sum(store.find(images.identities[wanted]) >= 0)) - new))
+    log.info("%s: %d pictures embedded, %d already in the store.", source, *np.sum(lanes.gather(counts), axis=0))
+
+
+def _key(images: ImageSet, chosen: Indices) -> str:
+    return hashlib.sha256(images.identities[chosen]).hexdigest()
 
 
 def _missing(store: Store, images: ImageSet, wanted: Indices) -> Indices:
@@ -115,7 +149,7 @@ def _missing(store: Store, images: ImageSet, wanted: Indices) -> Indices:
     return wanted[(store.find(identities) < 0) & identities.any(axis=1)]
 
 
-def _embed(store: Store, encoder: ImageEncoder, images: ImageSet, chosen: Indices) -> None:
+def _embed(store: Store, encoder: ImageEncoder, images: ImageSet, chosen: Indices, lane: str) -> None:
     held: list[tuple[np.ndarray, np.ndarray]] = []
     began = written = time.monotonic()
 
@@ -123,7 +157,7 @@ def _embed(store: Store, encoder: ImageEncoder, images: ImageSet, chosen: Indice
         ids, features = map(np.concatenate, zip(*held, strict=True))
         held.clear()
         if len(ids):
-            store.append(ids, features)
+            store.append(ids, features, lane)
 
     try:
         with progress.bar("Embedding", len(chosen), "pictures") as bar:

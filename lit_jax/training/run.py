@@ -84,11 +84,12 @@ def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
         raise InputError(f"This config uses no embedding store: {reason}.")
     data = open_data(config, workdir)
     tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
-    store = precompute.open_store(config.data, config.augment, config.locking, workdir, tower)
+    store = precompute.open_store(config.data, config.augment, config.locking, workdir, tower, data.share())
     assert store is not None
-    precompute.fill(store, tower, data.images(), config.precision, mesh or sharding.make_mesh(), config.kernels)
+    mesh = mesh or sharding.make_mesh()
+    precompute.fill(store, tower, data.images(), config.precision, mesh, config.kernels, data.lanes)
     finish.count_unreadable(data)
-    log.info("%s holds %d images.", store.path, len(store))
+    log.info("The embeddings are in %s.", store.path)
 
 
 def _check(run: build.Run, workdir: Path, accept_changes: bool) -> workdirs.Digests:
@@ -108,8 +109,8 @@ def _check(run: build.Run, workdir: Path, accept_changes: bool) -> workdirs.Dige
 def _prepare(run: build.Run, workdir: Path, digests: workdirs.Digests) -> None:
     """Says what the run will do, fills its stores, and records it in the workdir."""
     config = run.config
-    summary.describe(run.feeds[0].texts)
-    summary.announce(run.trainer, run.plan, run.trained, config.locking, config.loss.name, config.batch_size)
+    pairs = summary.describe(run.data, run.feeds[0].texts)
+    summary.announce(run.trainer, pairs, run.trained, config.locking, config.loss.name, config.batch_size)
     summary.warn_of_leaks(run.data)
     run.precompute()
     hosts.wait_for_all_hosts("checked")

@@ -1,6 +1,7 @@
 """What a run tells its user, before and after."""
 
 import importlib.util
+import itertools
 import logging
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from input_pipeline.batches import Plan, Texts
+from input_pipeline.batches import Texts
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.io import files
 from lit_jax.evaluation import scores
 from lit_jax.evaluation.scores import label
 from lit_jax.models.two_tower import Weights
+from lit_jax.runtime import hosts
 from lit_jax.training.data import Data
 from lit_jax.training.step import Trainer
 
@@ -22,23 +24,26 @@ log = logging.getLogger(__name__)
 MANY_UNKNOWN = 0.05
 
 
-def announce(trainer: Trainer, plan: Plan, trained: Weights, locking: str, loss: str, batch_size: int) -> None:
+def announce(trainer: Trainer, pairs: int, trained: Weights, locking: str, loss: str, batch_size: int) -> None:
     log.info(
         f"Training {sum(weight.size for weight in trained.values()) / 1e6:.1f}M weights (locking {locking}, "
-        f"{loss} loss) on {len(plan.pairs):,} pairs: {trainer.steps:,} steps of {batch_size:,}, "
+        f"{loss} loss) on {pairs:,} pairs: {trainer.steps:,} steps of {batch_size:,}, "
         f"on {trainer.mesh.size} x {jax.devices()[0].device_kind}."
     )
 
 
-def describe(texts: Texts) -> None:
-    """The training data in two lines, and a warning where the tokenizer does not suit it."""
-    pairs, framing, unknown = texts.plan.pairs, texts.tokenizer.framing, texts.unknown
-    groups = np.count_nonzero(np.bincount(pairs.group))
-    line = f"{len(pairs):,} pairs of {len(pairs.images):,} pictures"
-    line += f" in {groups:,} groups" if groups < len(pairs.images) else ""
-    if pairs.source is not None:
-        line += f" ({' + '.join(f'{count:,}' for count in np.bincount(pairs.source))} pairs)"
-    median, most, longest = np.searchsorted(texts.histogram.cumsum(), len(pairs) * np.array([0.5, 0.95, 1]))
+def describe(data: Data, texts: Texts) -> int:
+    """Logs the training data in two lines, warns if the tokenizer does not suit it, and returns its number of pairs."""
+    framing, unknown, counts = texts.tokenizer.framing, texts.unknown, []
+    for lane in data.by_lane:
+        by_source = [] if lane.source is None else np.bincount(lane.source).tolist()
+        counts.append([len(lane), len(lane.images), int(np.count_nonzero(np.bincount(lane.group))), *by_source])
+    pairs, images, groups, *by_source = map(sum, itertools.zip_longest(*data.lanes.gather(counts), fillvalue=0))
+    line = f"{pairs:,} pairs of {images:,} pictures"
+    line += f" in {groups:,} groups" if groups < images else ""
+    line += f" ({' + '.join(f'{count:,}' for count in by_source)} pairs)" if by_source else ""
+    line += f", in {data.lanes.count} lanes" if data.lanes.count > 1 else ""
+    median, most, longest = np.searchsorted(texts.histogram.cumsum(), texts.histogram.sum() * np.array([0.5, 0.95, 1]))
     log.info("Data: %s.", line)
     log.info(
         f"Captions: median {median} tokens, 95% within {most}, longest {longest}. "
@@ -50,6 +55,7 @@ def describe(texts: Texts) -> None:
             f"The vocabulary does not know {unknown:.0%} of the captions' tokens. Choose a text tower of their "
             "language with --config.text.init, or learn a vocabulary for a random one (text.tokenizer=wordpiece)."
         )
+    return int(pairs)
 
 
 def warn_of_leaks(data: Data) -> None:
@@ -57,7 +63,7 @@ def warn_of_leaks(data: Data) -> None:
     for images, wanted in data.tasks.wanted:
         tested = images.identities[wanted]
         rows = Index(tested[tested.any(axis=1)]).find(data.train.images.identities)
-        if count := len(np.unique(rows[rows >= 0])):
+        if count := len(hosts.union_over_hosts(np.unique(rows[rows >= 0]))):
             log.warning(
                 f"{count:,} of the {len(wanted):,} pictures of {images.unreadable.source} are trained on too, so its "
                 "scores will flatter the model. --mode=dedup lists them for data.exclude."

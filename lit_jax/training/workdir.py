@@ -29,11 +29,11 @@ Digests = Mapping[str, str | None]
 _BY_DIGEST = {"data.train", "data.eval", "data.zero_shot", "init", "image.init", "text.init", "text.tokenizer"}
 _BY_DIGEST |= {"loss.teacher", "data.format", "data.image_column", "data.caption_column", "data.group_column"}
 _BY_DIGEST |= {"data.exclude", "data.id_column", "data.language_column", "data.split", "data.image_folder"}
-_BY_DIGEST |= {"eval.data_dir", "eval.prompts", "eval.class_names", "eval.templates", "eval.probe_train"}
+_BY_DIGEST |= {"eval.data_dir", "eval.prompts", "eval.class_names", "eval.templates", "eval.probe_train", "data.lanes"}
 _FREE = {"microbatch_size", "fsdp", "remat", "scan_layers", "profile_step", "log_every", "eval_every", "searches"}
 _FREE |= {"checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "max_skipped_steps", "least_aligned"}
 _FREE |= {"final_model", "data.store", "data.max_unreadable", "sweep.variants", "sweep.seeds", "dedup.threshold"}
-_FREE |= {"kernels", "extra"}
+_FREE |= {"kernels", "extra", "data.unchanged"}
 # A checkpoint means nothing under other values of these, so no consent can change them.
 _FIXED = {"seed", "locking", "image.trained_blocks", "optimizer.name", "the architecture", "best_score"}
 _FIXED |= {"init", "image.init", "text.init", "text.tokenizer"}
@@ -98,6 +98,12 @@ def with_recorded_size(workdir: Path, config: Config) -> Config:
     if config.image.size is not None or not ((workdir / "config.json").exists() and has_started(workdir)):
         return config
     return dataclasses.replace(config, image=dataclasses.replace(config.image, size=read(workdir)[0].image.size))
+
+
+def recorded_lanes(workdir: Path) -> int | None:
+    """Those of a run that has started. The first release had one."""
+    started = (workdir / "config.json").exists() and has_started(workdir)
+    return int(read(workdir)[1].get("data.lanes") or 1) if started else None
 
 
 def last_saved(workdir: Path) -> int:

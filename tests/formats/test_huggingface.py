@@ -10,7 +10,6 @@ import transformers
 
 import lit_jax
 from input_pipeline.errors import InputError
-from input_pipeline.text import packing
 from input_pipeline.text.learn_vocabulary import learn_sentencepiece
 from lit_jax import formats
 from lit_jax.formats import layout, model_folder
@@ -57,7 +56,7 @@ def check_text_tower(name, tokenizer, pooling, texts=TEXTS, width=24, compute=Co
     mask = inputs["attention_mask"]
     tokens = model(inputs["input_ids"], attention_mask=mask).last_hidden_state
     theirs = tokens[:, 0] if pooling == "first" else (tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-    text = packing.pack_parts(tower.tokenizer(texts), 1, packing.Shape(1, width))
+    text = towers.packed(tower.tokenizer(texts), width)
     assert len(text.ids) < len(texts)
 
     def features(table, weights):

@@ -8,15 +8,19 @@ from input_pipeline.batches import Feed, LiveImages, Plan, StoredImages, Texts, 
 from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
 from input_pipeline.images import Preprocessing
+from input_pipeline.lanes import Host, Lanes
 from input_pipeline.sampler import MixtureSampler, Sampler
 from input_pipeline.sources import Options, mixture, read_pairs
+from input_pipeline.text.packing import Shape
 from input_pipeline.text.tokenizer import Framing, Tokenizer
+from tests.hosts import on_hosts
 
+ALONE = Host()
 PLAIN = LiveImages(Preprocessing(4))
 
 
 class Numbers:
-    size = 1000
+    size, unknown = 1000, None
 
     def encode(self, texts):
         return [list(map(int, text.split())) for text in texts]
@@ -36,12 +40,12 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def run(folder, steps, images=PLAIN, teacher=None, windows=False, limit=0.05, **place):
+def run(folder, steps, images=PLAIN, teacher=None, windows=False, limit=0.05, host=ALONE):
     pairs = read_pairs(str(folder / "pairs.csv"), Options(max_unreadable=limit))
-    plan = Plan(pairs, Sampler(pairs.image, 20, 0, False), parts=4, **place)
+    plan = Plan(pairs, Sampler(pairs.image, 20, 0, False), 4, Lanes(host=host))
     texts = Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,))), windows)
     assert texts.truncated == 0.3
-    return list(batches(plan, steps, Feed(images, texts), teacher and Feed(teacher, texts)))
+    return list(batches(plan, steps, *(Feed(each, texts) for each in (images, teacher) if each)))
 
 
 def arrays(batch):
@@ -57,7 +61,7 @@ def test_batches_depend_on_neither_hosts_nor_the_first_step(folder):
     random = {"images": LiveImages(Preprocessing(4), Augmentation(0.5, True, 1)), "windows": True}
     whole = run(folder, range(7), **random)[3:]
     for count in 1, 2, 4:
-        hosts = [run(folder, range(3, 7), host=host, hosts=count, **random) for host in range(count)]
+        hosts = on_hosts(count, lambda host: run(folder, range(3, 7), host=host, **random))
         for batch, *shares in zip(whole, *hosts, strict=True):
             for array, *parts in zip(arrays(batch), *map(arrays, shares), strict=True):
                 np.testing.assert_array_equal(array, np.concatenate(parts))
@@ -104,9 +108,9 @@ def test_joint_batches_bring_each_text_of_a_picture_on_any_hosts(folder, alterna
     (folder / "plain.csv").write_text("\n".join(["image,title", *(f"{n}.png,{100 + n} 1 2" for n in range(50, 100))]))
     pairs = mixture.read_all(f"{folder}/yfcc.csv::{folder}/plain.csv", Options(yfcc=True))
 
-    def fed(steps, **place):
+    def fed(steps, host=ALONE):
         order = MixtureSampler(np.split(pairs.image, [100]), [1, 1], 20, 0, True, alternate=alternate)
-        plan = Plan(pairs, order, parts=4, joint=True, **place)
+        plan = Plan(pairs, order, 4, Lanes(host=host), joint=True)
         return list(batches(plan, steps, Feed(PLAIN, Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,)))))))
 
     whole = fed(range(4))
@@ -118,8 +122,20 @@ def test_joint_batches_bring_each_text_of_a_picture_on_any_hosts(folder, alterna
             first = np.take_along_axis(text.ids.reshape(4, -1), text.start.reshape(4, -1), 1).ravel()
             np.testing.assert_array_equal(first, np.where(has, 100 * (k + 1) + number, 999))
             np.testing.assert_array_equal(True if batch.has_text is None else batch.has_text[:, k], has)
-    halves = [fed(range(3, 4), host=host, hosts=2)[0] for host in range(2)]
-    for array, *parts in zip(
-        *([*arrays(b), *b.student.texts[2], b.has_text] for b in (whole[3], *halves)), strict=True
-    ):
-        np.testing.assert_array_equal(array, np.concatenate(parts))
+    halves = on_hosts(2, lambda host: fed(range(3, 4), host)[0])
+    for part in lambda b: b.student.image, lambda b: b.has_text, lambda b: b.student.texts[2].length:
+        np.testing.assert_array_equal(part(whole[3]), np.concatenate(list(map(part, halves))))
+
+
+def test_when_one_host_overflows_all_take_the_larger_shape(folder):
+    pairs = read_pairs(str(folder / "pairs.csv"), Options())
+
+    def shapes(host):
+        plan = Plan(pairs, Sampler(pairs.image, 20, 0, False), 4, Lanes(host=host))
+        texts = Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,))))
+        texts._shapes = {"0 of 1": Shape(2, 16)}
+        own = [texts.place(step)[1][0] >= 32 for step in range(100)]
+        return own, [text.ids.shape[0] > 2 for (text,) in texts(range(100))]
+
+    own, taken = zip(*on_hosts(4, shapes), strict=True)
+    assert own[0] != own[1] and all(each == np.any(own, axis=0).tolist() for each in taken) and not all(taken[0])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from input_pipeline import sampler
-from input_pipeline.sampler import Sample, Sampler
+from input_pipeline.sampler import LaneSampler, MixtureSampler, Sample, Sampler
 
 
 def drawn(source, steps):
@@ -44,3 +44,24 @@ def test_class_sorted_input_mixes(examples):
     for step in 0, examples // 250 - 1:
         counts = np.bincount(source(step).pair * 10 // examples, minlength=10)
         assert counts.min() > 8 and counts.max() < 50
+
+
+@pytest.mark.parametrize("examples", [4_000_000_000, 2**32 + 12_345])
+def test_positions_and_examples_past_32_bits(examples):
+    """No data is needed: the sampler reads only the number of pairs."""
+    sampler = Sampler(np.broadcast_to(0, examples), 32_768, 0, False)
+    last, turn = examples // 32_768, examples % 32_768
+    drawn = [sampler(step) for step in (last - 1, last)]
+    assert drawn[1].epoch.tolist() == [0] * turn + [1] * (32_768 - turn)
+    assert all(len(set(each.pair[each.epoch == 0])) == np.sum(each.epoch == 0) for each in drawn)
+    assert 0 <= drawn[0].pair.min() < 2**30 and 2**31 < drawn[0].pair.max() < examples
+
+
+def test_lanes_number_their_examples_past_32_bits():
+    pairs = np.broadcast_to(0, 2**32 // 64 + 10**7)
+    lanes = [MixtureSampler([pairs] * 2, [1, 3], 512, 0, False, place=(0, n + 1), lanes=64) for n in (62, 63)]
+    sample = LaneSampler(lanes, [2 * len(pairs)] * 2, 62, 64, 128 * len(pairs))(10**6)
+    assert sample.example.max() > 2**32 and (sample.example % 64).tolist() == [62] * 512 + [63] * 512
+    np.testing.assert_array_equal(sample.example // 64, sample.pair % (2 * len(pairs)))
+    # Each source has had a quarter, or three, of the lane's 512 million turns.
+    np.testing.assert_array_equal(np.unique(sample.epoch), [128_000_000 // len(pairs), 384_000_000 // len(pairs)])

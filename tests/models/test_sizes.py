@@ -7,10 +7,10 @@ import open_clip
 import pytest
 import torch
 
-from input_pipeline.text import packing
 from input_pipeline.text.tokenizer import Tokens
 from lit_jax.models import sizes, two_tower
 from lit_jax.models.layers import Compute
+from tests import towers
 
 
 def reference(**text):
@@ -60,9 +60,7 @@ def test_text_towers(family):
     tables = {"tokens": tower.token_embedding.weight, "positions": tower.positional_embedding}
     weights = named("text", tower, {"output_norm": tower.ln_final}, **tables)
     ids = np.array([[48, 3, 49, 0, 0, 0], [48, 7, 8, 9, 2, 49], [48, 49, 0, 0, 0, 0]])
-    text = packing.pack_parts(
-        Tokens(ids, np.array([3, 6, 2] if family == "clip" else [6] * 3)), 1, packing.Shape(1, 12)
-    )
+    text = towers.packed(Tokens(ids, np.array([3, 6, 2] if family == "clip" else [6] * 3)), 12)
     features = two_tower.text_features(shallow(sizes.text_tower(family, "Ti", 50, 6)), weights, text, Compute())
     ours = features @ tower.text_projection.detach().numpy()
     np.testing.assert_allclose(ours, tower(torch.tensor(ids)).detach(), atol=1e-4)

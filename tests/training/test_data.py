@@ -68,7 +68,8 @@ def test_the_summary_counts_what_the_tokenizer_does(toy, tmp_path, caplog):
     )
     config = toy.config(data__train=tmp_path / "t.tsv", batch_size=2)
     with caplog.at_level(logging.INFO, "lit_jax"):
-        summary.describe(build.Run(config, toys.mesh(1)).feeds[0].texts)
+        opened = build.Run(config, toys.mesh(1))
+        summary.describe(opened.data, opened.feeds[0].texts)
     assert "4 pairs of 2 pictures." in caplog.text and "median 2 tokens, 95% within 14, longest 14" in caplog.text
     assert "25.0% are truncated (text.max_tokens=12 has room for 10), and 10.0% of tokens are unknown" in caplog.text
     assert "does not know" in caplog.text

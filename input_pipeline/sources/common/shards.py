@@ -13,7 +13,7 @@ import random
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,8 @@ from input_pipeline.embeddings.store import Identities
 from input_pipeline.errors import InputError, StorageError, Unreadable
 from input_pipeline.io import files
 from input_pipeline.io.cache import Cache, shared
-from input_pipeline.sources.common import records
+from input_pipeline.io.kept import Kept
+from input_pipeline.sources.common import dividing, records
 from input_pipeline.sources.common.loose import NamedBytes
 from input_pipeline.sources.common.records import Record
 from input_pipeline.sources.common.table import Options
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 INDEX_VERSION = 2  # part of an index's name, so that an older one is never opened
 CHUNK = 32 << 20  # bytes that one request fetches
 MAX_IMAGE = 1 << 30  # bytes
-MAX_SHARDS = 50_000  # each index is mapped into memory, and Linux allows 65,530 maps
+MAX_SHARDS = 1_000_000  # every host lists them all
 THREADS = 8
 
 
@@ -43,13 +44,16 @@ class DamagedError(Exception):
 
 
 class Shard(abc.ABC):
-    tokenise_in_graph = False
+    tokenize_in_graph = False
 
     def __init__(self, path: Path, stamp: files.Stamp, rows: slice = slice(None)) -> None:
         self.path, self.stamp, self.rows = path, stamp, rows
         self.remote = files.is_remote(path)
         self.name = str(path).removeprefix("gs://") if self.remote else os.path.abspath(path)
-        self.key = (str(path) if self.remote else os.path.realpath(path), *stamp)
+
+    @functools.cached_property
+    def key(self) -> tuple[str, int, int]:
+        return (str(self.path) if self.remote else os.path.realpath(self.path), *self.stamp)
 
     @abc.abstractmethod
     def records(self, options: Options) -> Iterator[Record]: ...
@@ -185,43 +189,45 @@ class ShardImages:
 def read(source: str, shards: Sequence[Shard], options: Options) -> Pairs:
     if len(shards) > MAX_SHARDS:
         raise InputError(f"{source} names over the limit of {MAX_SHARDS:,} shards.")
-    root = posixpath.commonpath([posixpath.dirname(shard.name) for shard in shards])
+    root = posixpath.commonpath(list({posixpath.dirname(shard.name) for shard in shards}))
+    shards = dividing.shards_of(source, shards, options.lane)
     indexes = _indexes(shards, options)
-    damage = [f"{shard.path} {fault}" for shard, (_, fault) in zip(shards, indexes, strict=True) if fault]
-    if damage and not any(len(rows) for rows, _ in indexes):
+    damage = [f"{shard.path} {index.damage}" for shard, index in zip(shards, indexes, strict=True) if index.damage]
+    if damage and not any(index.records for index in indexes):
         raise InputError(f"{damage[0]}.")
     for message in damage:
         log.warning("%s. Its remainder is left out.", message)
     pairs = records.gather(
         source,
-        (
-            (f"{shard.name[len(root) :].lstrip('/')}/", rows[shard.rows])
-            for shard, (rows, _) in zip(shards, indexes, strict=True)
+        (  # one at a time, since a process may map only so many files
+            (f"{shard.name[len(root) :].lstrip('/')}/", _open(index.path).read_all()[shard.rows])
+            for shard, index in zip(shards, indexes, strict=True)
         ),
         options,
         lambda names, places: ShardImages(source, shards, names, places, options),
     )
-    return dataclasses.replace(pairs, in_graph=shards[0].tokenise_in_graph)
+    return dataclasses.replace(pairs, in_graph=shards[0].tokenize_in_graph)
 
 
-def _indexes(shards: Sequence[Shard], options: Options) -> list[tuple[pa.Table, str]]:
-    """Each shard's index, and its damage if it has any."""
-    folder = files.path(os.environ.get("LIT_JAX_INDEX") or files.cache_folder("index"))
-    files.make_folder(folder)
-    settings = dataclasses.replace(
-        options, format=None, max_unreadable=0, split=None, image_folder=None, evaluation=False
-    )
+class _Index(NamedTuple):
+    path: Path
+    records: int
+    damage: str
 
-    def load(shard: Shard) -> tuple[pa.Table, str]:
-        identity = repr((INDEX_VERSION, type(shard).__name__, shard.key, settings))
-        path = folder / f"{hashlib.blake2b(identity.encode(errors='replace'), digest_size=16).hexdigest()}.arrow"
-        if not path.exists():
-            _write_index(path, shard, options)
-        reader = pa.ipc.open_file(pa.memory_map(str(files.local(path))))
+
+def _indexes(shards: Sequence[Shard], options: Options) -> list[_Index]:
+    kept, settings = Kept.indexes(options.lane.lanes.kept if options.lane else None), options.for_index()
+
+    def load(shard: Shard) -> _Index:
+        key = (INDEX_VERSION, type(shard).__name__, shard.key, settings)
+        while not (path := kept.find(key)):
+            with kept.writing(key) as file:
+                _write_index(file, shard, options)
+        reader = _open(path)
         last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
-        rows, damage = reader.read_all(), last.custom_metadata["damage"].decode()
-        short = len(rows) < (shard.rows.stop or 0)  # TFDS knows how many there should be
-        return rows, damage or (f"is cut off after {len(rows):,} records" if short else "")
+        count, damage = len(reader.read_all()), last.custom_metadata["damage"].decode()
+        short = count < (shard.rows.stop or 0)  # TFDS knows how many there should be
+        return _Index(path, count, damage or (f"is cut off after {count:,} records" if short else ""))
 
     # Hosts that share the folder start at different shards, and find each other's work done.
     order = random.SystemRandom().sample(list(shards), len(shards))
@@ -234,7 +240,11 @@ def _indexes(shards: Sequence[Shard], options: Options) -> list[tuple[pa.Table, 
     return [found[shard] for shard in shards]
 
 
-def _write_index(path: Path, shard: Shard, options: Options) -> None:
+def _open(index: Path) -> pa.ipc.RecordBatchFileReader:
+    return pa.ipc.open_file(pa.memory_map(str(index)))
+
+
+def _write_index(file: IO[bytes], shard: Shard, options: Options) -> None:
     damage = ""
 
     def until_damage() -> Iterator[Record]:
@@ -248,7 +258,7 @@ def _write_index(path: Path, shard: Shard, options: Options) -> None:
         except OSError as error:
             raise InputError(f"{shard.path} cannot be read: {error.strerror or error}.") from None
 
-    with files.atomic_write(path, "the index") as file, pa.ipc.new_file(file, records.INDEX) as writer:
+    with pa.ipc.new_file(file, records.INDEX) as writer:
         for batch in records.index(shard.path, until_damage(), options):
             writer.write_batch(batch)
         writer.write_batch(pa.RecordBatch.from_pylist([], records.INDEX), custom_metadata={"damage": damage})

@@ -19,6 +19,8 @@ from input_pipeline.images import SUFFIXES
 from input_pipeline.io import files
 from input_pipeline.io.columns import Numbers, Strings, as_text, distinct, gather
 from input_pipeline.io.columns import chunks as chunks_of
+from input_pipeline.lanes import Lane
+from input_pipeline.sources.common import dividing
 from input_pipeline.sources.common.loose import image_files
 
 log = logging.getLogger(__name__)
@@ -52,12 +54,18 @@ class Options:
     split: str | None = None  # None: the training split, where a source has several
     image_folder: str | None = None  # where a table's images are, if not beside it
     evaluation: bool = False  # without a `split`, take the validation or test split
+    lazy: bool = dataclasses.field(default=False, repr=False)  # a large source is only found, not read
+    lane: Lane | None = dataclasses.field(default=None, repr=False)  # the part of a large source to read
 
     @classmethod
     def of(cls, settings: object) -> "Options":
         """From any object that has the user's fields, such as a config's `data`."""
-        names = {field.name for field in dataclasses.fields(cls)} - {"yfcc", "only", "evaluation"}
+        names = {field.name for field in dataclasses.fields(cls)} - {"yfcc", "only", "evaluation", "lazy", "lane"}
         return cls(**{name: getattr(settings, name) for name in names})
+
+    def for_index(self) -> "Options":
+        """Without the fields that no index depends on."""
+        return dataclasses.replace(self, format=None, max_unreadable=0, split=None, image_folder=None, evaluation=False)
 
 
 class Columns(NamedTuple):
@@ -199,7 +207,7 @@ def collect(path: Path, chunks: Iterable[pa.Table], options: Options) -> Pairs:
         refuse_urls(path, chunk["image"][0].as_py() if len(chunk) else "", options)
         return chunk.set_column(1, "image", _clean(chunk["image"]))
 
-    found = Collected(path, map(cleaned, chunks), options)
+    found = Collected(path, map(cleaned, dividing.rows_of(path, chunks, SCHEMA, options)), options)
     refuse_urls(path, found.names[0].as_py(), options)
     return found.pairs(image_files(str(path), path.parent, found.names, options.max_unreadable))
 

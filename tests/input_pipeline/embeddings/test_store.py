@@ -4,9 +4,9 @@ import json
 import numpy as np
 import pytest
 
-from input_pipeline.embeddings.store import Provenance, Store
+from input_pipeline.embeddings.store import Provenance, Share, Store
 from input_pipeline.errors import InputError
-from input_pipeline.io import files
+from input_pipeline.io import cache, files
 from tests import damage
 from tests.bucket import bucket  # noqa: F401
 
@@ -133,3 +133,25 @@ def test_a_full_disk_is_not_called_damage(path, bucket, tmp_path, monkeypatch): 
     assert sorted(path.iterdir()) == before
     with pytest.raises(InputError, match=r"^Cannot write .*too large.*LIT_JAX_CACHE"), damage.file_size_limit(200):
         Store(remote, MADE)
+
+
+def test_a_host_fetches_only_its_lanes_rows_and_stays_within_the_cache(bucket, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(cache, "PIECE", 4096)
+    monkeypatch.setenv("LIT_JAX_CACHE", str(tmp_path))
+    monkeypatch.setenv("LIT_JAX_CACHE_GB", "0.0003")
+    path, made, rng = files.path(f"{bucket.url}/store"), dataclasses.replace(MADE, width=100), np.random.default_rng(0)
+    ids, embeddings = rng.integers(2**64, size=(8, 1000, 2), dtype=np.uint64), rng.random((8, 1000, 100)).astype("f2")
+    writer = Store(path, made, share=Share([], ids[0]))
+    for shard in range(8):
+        writer.append(ids[shard], embeddings[shard], f"{shard % 2}of2")
+    bucket.requests.clear()
+    store, wanted = Store(path, made, share=Share(["1of2"], np.concatenate(ids[1::2, 10:]))), embeddings[1::2, 10:]
+    rows = store.find(np.concatenate(ids[1::2, 10:])).reshape(4, -1)
+    assert (store.find(ids[1, :10]) == -1).all()
+    bucket.bytes_read = 0
+    np.testing.assert_array_equal(store.read(rows[2, 500:600]), wanted[2, 500:600])
+    assert bucket.bytes_read < 20_000 + 3 * 4096
+    for shard in 0, 1, 2, 3, 0:
+        np.testing.assert_array_equal(store.read(rows[shard]), wanted[shard])
+        assert sum(512 * file.stat().st_blocks for file in (tmp_path / "pieces").iterdir()) < 340_000
+    assert not any("0of2" in name for _, name in bucket.requests)

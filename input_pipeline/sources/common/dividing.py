@@ -1,0 +1,96 @@
+"""Which pairs are a lane's. Shards are dealt out in turn, and so are blocks of a table's rows.
+
+Any other source is read whole, and then cut into equal runs of images.
+"""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from input_pipeline.dataset import Pairs
+from input_pipeline.errors import InputError
+from input_pipeline.io import files
+from input_pipeline.io.kept import Kept
+from input_pipeline.lanes import Lane
+
+if TYPE_CHECKING:
+    from input_pipeline.sources.common.table import Options
+
+# These decide the batches of runs that have started: never change them.
+MANY_SHARDS = 512
+LARGE_TABLE = 1 << 28  # bytes
+BLOCK = 1024  # rows
+
+Shard = TypeVar("Shard")
+
+
+class Large(NamedTuple):
+    """A source that has been found but not read, and of which a lane can be read alone."""
+
+    read: Callable[["Options"], "Pairs | Large"]
+    options: "Options"
+
+    def pairs(self, lane: Lane | None) -> Pairs:
+        pairs = self.read(dataclasses.replace(self.options, lazy=False, lane=lane))
+        assert isinstance(pairs, Pairs)
+        return pairs
+
+
+def pairs_of(source: Pairs | Large, lane: Lane) -> Pairs:
+    count = lane.lanes.count
+    if isinstance(source, Large):
+        return source.pairs(lane if count > 1 else None)
+    if count == 1:
+        return source
+    _check(source.images.unreadable.source, len(source.images), "images", count)
+    return source.filter(source.image.astype(np.int64) * count // len(source.images) == lane.number)
+
+
+def shards_of(source: str, shards: Sequence[Shard], lane: Lane | None) -> Sequence[Shard]:
+    if lane is None:
+        return shards
+    _check(source, len(shards), "shards", lane.lanes.count)
+    return shards[lane.number :: lane.lanes.count]
+
+
+def rows_of(table: Path, chunks: Iterable[pa.Table], schema: pa.Schema, options: "Options") -> Iterable[pa.Table]:
+    """The rows of `options.lane`. One pass over `chunks` keeps those of all this host's lanes, each in a file."""
+    if (lane := options.lane) is None:
+        return chunks
+    kept, count = Kept.indexes(lane.lanes.kept), lane.lanes.count
+    version = (str(table) if files.is_remote(table) else os.path.realpath(table), *files.stamp(table))
+    key = ("rows", version, options.for_index(), count)
+    if not kept.find((*key, lane.number)):
+        with contextlib.ExitStack() as stack:
+            writers = {
+                number: stack.enter_context(pa.ipc.new_file(stack.enter_context(kept.writing((*key, number))), schema))
+                for number in {lane.number, *(each.number for each in lane.lanes.mine)}
+            }
+            for chunk, block in _blocks(chunks):
+                for number in writers.keys() & set(np.unique(block % count).tolist()):
+                    writers[number].write_table(chunk.filter(block % count == number))
+    rows = pa.ipc.open_file(pa.memory_map(str(kept.find((*key, lane.number))))).read_all()
+    return (rows[first : first + 64 * BLOCK].combine_chunks() for first in range(0, len(rows), 64 * BLOCK))
+
+
+def _blocks(chunks: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """Each row's block. Neighbouring rows of one image stay together."""
+    done, start, name = 0, 0, None
+    for chunk in filter(len, chunks):
+        names = chunk["image"].combine_chunks()
+        new = np.append(names[0] != name, pc.not_equal(names[1:], names[:-1]).to_numpy(zero_copy_only=False))
+        starts = np.maximum.accumulate(np.where(new, done + np.arange(len(chunk)), start))
+        yield chunk, starts // BLOCK
+        done, start, name = done + len(chunk), starts[-1], names[-1]
+
+
+def _check(source: str, has: int, what: str, lanes: int) -> None:
+    if has < lanes:
+        raise InputError(f"{source} has {has:,} {what}, too few for {lanes} lanes. Lower --config.data.lanes.")
