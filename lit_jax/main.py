@@ -149,11 +149,11 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     models.add_argument("--output", help="the file or folder to write")
     plan = parser.add_argument_group("plan")
     plan.add_argument("--topology", help="such as v5e-256, or 4xv6e-64 for four slices; default: the local devices")
-    plan.add_argument("--pictures", type=int, help="how many the data has, for the store's size")
+    plan.add_argument("--pictures", type=int, help="how many the data has, for what each host needs")
     several = parser.add_argument_group("several hosts")
     several.add_argument("--cluster", action="store_true", help="learn the next three from the TPU pod or Slurm")
     several.add_argument("--coordinator", metavar="ADDRESS:PORT", help="of host 0")
-    several.add_argument("--hosts", type=int, help="how many there are")
+    several.add_argument("--hosts", type=int, help="how many there are; also for plan")
     several.add_argument("--host", type=int, help="which this is, from 0")
     fields = {word.partition("=")[0] for word in argv if word.startswith("--config.")}
     for name in fields:
@@ -172,10 +172,10 @@ def _check_flags(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> 
     taken = _arguments(flags.mode)
     if missing := [f"--{name}" for name, required in taken.items() if required and not getattr(flags, name)]:
         parser.exit(2, f"--mode={flags.mode} needs {' and '.join(missing)}. See --help.\n")
-    for name in sorted({name for mode in MODES for name in _arguments(mode)} - {"config", "workdir", *taken}):
+    for name in sorted({name for mode in MODES for name in _arguments(mode)} - {"config", "workdir", "hosts", *taken}):
         if getattr(flags, name) != parser.get_default(name):
             parser.exit(2, f"--mode={flags.mode} takes no --{name}. See --help.\n")
-    given = [value is not None for value in (flags.coordinator, flags.hosts, flags.host)]
+    given = [value is not None for value in (flags.coordinator, None if "hosts" in taken else flags.hosts, flags.host)]
     if any(given) and not (all(given) and 0 <= flags.host < flags.hosts):
         parser.exit(2, "--coordinator, --hosts and --host go together, and --host counts from 0.\n")
     if (flags.coordinator or flags.cluster) and flags.mode not in ("train", "embed", "sweep", "eval"):

@@ -144,13 +144,17 @@ def _fetch(path: Path, size: int, pieces: Int[np.ndarray, " n"], copy: IO[bytes]
         copy.write(b"\1" * len(run))
 
 
-def shared() -> Cache:
+def limit() -> int:
+    """In bytes."""
     try:
-        limit = int(float(os.environ.get("LIT_JAX_CACHE_GB", GIGABYTES)) * 1e9)
+        return int(float(os.environ.get("LIT_JAX_CACHE_GB", GIGABYTES)) * 1e9)
     except (ValueError, OverflowError):
         raise InputError(f"LIT_JAX_CACHE_GB must be a number of gigabytes, such as {GIGABYTES}.") from None
+
+
+def shared() -> Cache:
     with _opening:
-        return _cache(files.cache_folder("pieces"), limit)
+        return _cache(files.cache_folder("pieces"), limit())
 
 
 _cache, _opening = functools.cache(Cache), threading.Lock()

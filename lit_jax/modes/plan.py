@@ -2,22 +2,33 @@
 
 import logging
 import math
+import os
 
 import jax
 import numpy as np
 
 from input_pipeline.errors import InputError
+from input_pipeline.io import cache, files
+from input_pipeline.lanes import Host
 from lit_jax import sharding
 from lit_jax.config import Config
 from lit_jax.planning import abstract_step, cost, hardware
 from lit_jax.planning.hardware import GIB
-from lit_jax.training import build, precompute
+from lit_jax.planning.host_share import HostShare
+from lit_jax.training import build, lanes, precompute
 
 log = logging.getLogger(__name__)
 
+MOST_HOSTS = 100_000
+LARGE = 2_500_000  # pairs: about where a table, or a set of shards, is first read in lanes
 
-def run(config: Config, topology: str | None = None, images: int | None = None) -> dict[str, str]:
+
+def run(
+    config: Config, topology: str | None = None, images: int | None = None, hosts: int | None = None
+) -> dict[str, str]:
     """Prints the plan and returns its rows. One that does not fit is an error, which names settings that do."""
+    if any(number is not None and number < 1 for number in (images, hosts)) or (hosts or 0) > MOST_HOSTS:
+        raise InputError(f"--pictures and --hosts must be at least 1, and --hosts at most {MOST_HOSTS:,}.")
     devices, chip = hardware.pod(topology) if topology else (jax.devices(), None)
     capacity = chip.memory if chip else hardware.local_memory()
     step = build.abstract_step(config, sharding.make_mesh(devices, config.fsdp))
@@ -26,7 +37,11 @@ def run(config: Config, topology: str | None = None, images: int | None = None) 
         step = abstract_step.smaller_microbatches(step, capacity) or step
     rate = chip.flops if chip else hardware.local_flops(step.trainer.compute.dtype)
     rows = describe(config, step, capacity, rate, images)
+    share = _host_share(config, step, rate, images or 10**6, hosts or len({each.process_index for each in devices}))
+    rows |= share.describe()
     print("\n".join(f"{name:<13}{value}" for name, value in rows.items()), flush=True)
+    for warning in share.limits(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        log.warning(warning)
     if step.fits(capacity):
         return rows
 
@@ -69,8 +84,16 @@ def describe(
         rows["Collectives"] = listed or "none"
     if precompute.obstacle(config.data, config.augment, config.locking) is None:
         row = step.trainer.spec.image.width * np.dtype(config.data.store_dtype).itemsize
-        size = f"{(row + 16) * (images or 1e6) / 1e9:,.1f} GB for {images or 'a million':{',' if images else ''}}"
+        size = f"{(row + 24) * (images or 1e6) / 1e9:,.1f} GB for {images or 'a million':{',' if images else ''}}"
         rows["Store"] = f"{size} pictures, read at up to {row * config.batch_size / seconds / 1e6:,.0f} MB/s in all"
-    else:
-        rows["Pictures"] = f"no store: the hosts must decode up to {config.batch_size / seconds:,.0f} a second in all"
     return rows
+
+
+def _host_share(config: Config, step: abstract_step.AbstractStep, flops: float, images: int, hosts: int) -> HostShare:
+    """Unless data.store names a local folder, the store of several hosts is taken to be in a bucket."""
+    data, stored = config.data, precompute.obstacle(config.data, config.augment, config.locking) is None
+    row = stored * (step.trainer.spec.image.width * np.dtype(data.store_dtype).itemsize + 24)
+    rate = config.batch_size * flops / cost.flops(step.traced.jaxpr, step.trainer.mesh.size)
+    remote = files.is_remote(data.store) if data.store else hosts > 1
+    count = lanes.choose(config, None, Host(), images >= LARGE).count
+    return HostShare(images, hosts, count, row, rate, cache.limit() if remote else None)

@@ -31,11 +31,11 @@ def sweep(config: Config, workdir: Path, accept_changes: bool = False) -> None:
     sweep.sweep(config, workdir, accept_changes=accept_changes)
 
 
-def plan(config: Config, topology: str | None = None, pictures: int | None = None) -> None:
+def plan(config: Config, topology: str | None = None, pictures: int | None = None, hosts: int | None = None) -> None:
     """memory and time of a step, without data or weights"""
     from lit_jax.modes import plan
 
-    plan.run(config, topology, pictures)
+    plan.run(config, topology, pictures, hosts)
 
 
 def dedup(config: Config, workdir: Path) -> None:

@@ -57,6 +57,7 @@ def work(toy, out):
     for name, changes in {
         "uneven": {"data.train": toy.folder / "{a,b}.tar", "data.eval": toy.folder / "one.tsv", **stored},
         "lone": {"data.train": toy.folder / "b.tar", "data.eval": toy.table, "fsdp": 2, "locking": "Lu", **stored},
+        "lanes": {"data.lanes": 4, "data.eval": toy.folder / "one.tsv", **stored},
         "broken": {"data.train": toy.folder / "broken.tsv", "steps": 1, **live},
     }.items():
         config = toy.config(**changes)

@@ -10,6 +10,7 @@ import lit_jax
 from lit_jax import sharding
 from lit_jax.modes import plan
 from lit_jax.planning import cost, hardware
+from lit_jax.planning.host_share import HostShare
 from lit_jax.training import build
 from tests import toys
 
@@ -82,3 +83,17 @@ def test_a_step_of_each_loss_compiles_for_a_tpu(toy, loss, topology, chips):
     rows = plan.run(toy.config(loss__name=loss, batch_size=32, microbatch_size=2, fsdp=8), topology)
     assert rows["Devices"].startswith(f"{chips} x TPU") and "4 shards, in bfloat16" in rows["Devices"]
     assert "it fits" in rows["Memory"] and "all-gather" in rows["Collectives"]
+
+
+def test_a_plan_gives_each_hosts_share_and_warns_of_limits(toy, caplog):
+    rows = plan.run(toy.config(batch_size=64), images=4_000_000_000, hosts=64)
+    assert "data.lanes=64: each holds 62,500,000 of 4,000,000,000" in rows["Hosts"]
+    assert "its part of the store is 3.5 GB" in rows["Host disk"]  # 16 dimensions of 2 bytes, and 24 bytes more
+    assert "lane" not in caplog.text
+
+    def limits(images, hosts, lanes, row=0):
+        return " ".join(HostShare(images, hosts, lanes, row, 1e6, 32 * 10**9).limits(2**38))
+
+    assert not limits(10**8, 64, 64, 1560) and "LIT_JAX_CACHE_GB" in limits(4 * 10**9, 64, 64, 1560)
+    assert "data.lanes=256" in limits(4 * 10**9, 256, 64) and not limits(2**33, 256, 256)
+    assert all(words in limits(4 * 10**9, 1, 1) for words in ("at most 2,147,483,647 pairs", "256 GiB of memory"))

@@ -38,19 +38,22 @@ def assert_same_metrics(got, wanted):
 KILLED = {"checkpoint_every": 10, "loss.name": "psd", "text.dropout": 0.1, "batch_size": 12, "data.epoch": "pictures"}
 KILLED |= {"text.random_windows": True, "text.max_tokens": 6}
 KILLED |= {"data.eval_share": 0.1, "eval_every": 25, "final_model": "best"}
+POD = {"fsdp": 2, "data.lanes": 2, "data.unchanged": True, "data.eval_share": 0}
 
 
 @pytest.mark.parametrize(
     ("hosts", "kills", "fields"),
     [
         pytest.param(1, 4, {}, marks=pytest.mark.heavy, id="one_host_4_kills"),
-        pytest.param(2, 4, {"fsdp": 2}, marks=pytest.mark.heavy, id="two_hosts_4_kills"),
+        pytest.param(2, 4, POD, marks=pytest.mark.heavy, id="two_hosts_4_kills"),
         pytest.param(1, 30, {}, marks=pytest.mark.slow, id="one_host_30_kills"),
-        pytest.param(2, 100, {"fsdp": 2}, marks=pytest.mark.slow, id="two_hosts_100_kills"),
+        pytest.param(2, 100, POD, marks=pytest.mark.slow, id="two_hosts_100_kills"),
     ],
 )
 def test_a_run_killed_at_random_and_short_of_disk_ends_as_an_unbroken_one(tmp_path, hosts, kills, fields):
     toy, images = toys.Toy(tmp_path), range(hosts * (64 + 8 * kills))
+    if fields is POD:
+        fields = POD | {"data.eval": shutil.copy(toy.table, tmp_path / "val.tsv")}
     for seed in images:
         toys.picture(100 + seed).save(tmp_path / f"{seed}.png")
     toy.write([*toy.rows, *((f"{seed}.png", toy.rows[seed % 64][1]) for seed in images)])
@@ -99,7 +102,7 @@ class TestTwoHostsOfTwoDevices:
         _, one, two, _ = done
         assert_close(dict(np.load(two / "gradients.npz")), dict(np.load(one / "gradients.npz")))
 
-    @pytest.mark.parametrize("name", ["uneven", "lone"])
+    @pytest.mark.parametrize("name", ["uneven", "lone", "lanes"])
     def test_awkward_data_embeds_trains_and_evaluates_alike(self, done, name):
         _, one, two, _ = done
         assert len(list((two / name / "store").glob("*.ids.npy"))) >= 2

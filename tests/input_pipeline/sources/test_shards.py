@@ -13,6 +13,7 @@ import pytest
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
+from input_pipeline.lanes import Lane, Lanes
 from input_pipeline.sources import Options, read_pairs, tar
 from input_pipeline.sources.common import shards
 from tests.input_pipeline.sources.writers import pack, pairs_of
@@ -155,3 +156,14 @@ def test_refusals(tmp_path, source, message):
 def test_a_format_can_be_forced(tmp_path):
     (tmp_path / "part-0").write_bytes(pack(numbered([1])))
     assert pairs_of(read_pairs(f"{tmp_path}/part-*", Options(format="webdataset"))) == [(b"0001", "caption 1")]
+
+
+def test_a_lane_of_400_000_shards_opens_only_its_own(tmp_path):
+    """The other shards do not exist. The lanes are many, so that this one has 50."""
+    for number in range(7, 400_000, 8000):
+        pack(tmp_path / f"{number}.tar", numbered([number % 9973]))
+    stamp = files.stamp(tmp_path / "7.tar")
+    other = tar.Tar(tmp_path / "missing.tar", stamp)
+    found = [tar.Tar(tmp_path / f"{n}.tar", stamp) if n % 8000 == 7 else other for n in range(400_000)]
+    pairs = shards.read("many", found, Options(lane=Lane(7, Lanes(8000))))
+    assert len(pairs) == 50 and pairs.images.name(49).startswith("392007.tar/")

@@ -1,0 +1,59 @@
+"""What a data set costs each host, and the limits that it meets. It is arithmetic, and needs no data."""
+
+import dataclasses
+import math
+
+from input_pipeline.lanes import Host, Lanes
+
+# For short captions, as benchmarks/pod.py measures them. A pair's:
+KEPT_BYTES = 220  # index, identity and tokens
+TEMPORARY_BYTES = 130  # name and caption, in mapped files
+MEMORY_BYTES = 150  # peak while its lane is opened
+BASE_MEMORY = 2**29
+MOST_PAIRS = 2**31 - 1  # in a lane, whose names Arrow numbers in 32 bits
+
+
+@dataclasses.dataclass(frozen=True)
+class HostShare:
+    """The fullest host's part of a data set that has one caption an image."""
+
+    images: int
+    hosts: int
+    lanes: int
+    row: int  # bytes of an image in the store; 0 without one
+    rate: float  # images a second, for all hosts
+    cache: int | None  # its limit in bytes, if the store is in a bucket
+
+    @property
+    def held(self) -> int:
+        lanes = max(len(Lanes(self.lanes, Host(host, self.hosts)).mine) for host in range(self.hosts))
+        return math.ceil(self.images * lanes / self.lanes)
+
+    @property
+    def memory(self) -> int:
+        return BASE_MEMORY + self.held * MEMORY_BYTES
+
+    def describe(self) -> dict[str, str]:
+        stored, each = self.held * self.row, self.rate / self.hosts
+        disk = self.held * (KEPT_BYTES + TEMPORARY_BYTES) + min(stored, self.cache or 0)
+        fed = f"{each * self.row / 1e6:,.1f} MB/s from the store" if self.row else "to be decoded"
+        reads = f"; its part of the store is {stored / 1e9:,.1f} GB" * bool(stored)
+        return {
+            "Hosts": f"{self.hosts}, with data.lanes={self.lanes}: each holds {self.held:,} of {self.images:,} pictures",
+            "Host disk": f"about {disk / 1e9:,.1f} GB{reads}",
+            "Host memory": f"about {self.memory / 2**30:,.1f} GiB, besides the weights",
+            "Host feed": f"up to {each:,.0f} pictures a second, {fed}",
+        }
+
+    def limits(self, memory: int) -> list[str]:
+        """A warning for each limit that is passed. `memory` is a host's, in bytes."""
+        found = []
+        if self.images > self.lanes * MOST_PAIRS:
+            found.append(f"A lane can hold at most {MOST_PAIRS:,} pairs. Raise --config.data.lanes.")
+        if self.memory > memory:
+            found.append(f"A host needs more than this one's {memory / 2**30:.0f} GiB of memory. Take more, or larger.")
+        if self.lanes % self.hosts and self.held > 10**6:
+            found.append(f"Hosts share lanes, so each holds more than its part. Set --config.data.lanes={self.hosts}.")
+        if self.cache is not None and self.held * self.row > self.cache:
+            found.append("A host's part of the store exceeds LIT_JAX_CACHE_GB, so each epoch fetches it again.")
+        return found
