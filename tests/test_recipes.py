@@ -1,10 +1,12 @@
 import dataclasses
+import json
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
-import lit_jax
 from lit_jax import config as configs
 from lit_jax import formats
 from lit_jax.models import sizes, two_tower
@@ -67,14 +69,18 @@ def test_the_clip_recipe_has_as_many_weights_as_open_clips_vit_b_32():
 
 
 @pytest.mark.heavy
-def test_lit_smalls_first_steps_on_real_pairs_give_the_released_losses(real_data):
-    """Recorded at commit 12b69b9, on the first 300 photos."""
-    rows = (real_data / "flickr8k/train.tsv").read_text().splitlines()[1:1501]
-    pairs = [(real_data / "flickr8k" / name, caption) for name, caption in (row.split("\t") for row in rows)]
-    seen, overrides = {}, {"steps": 6, "log_every": 1, "batch_size": 64, "least_aligned": 0}
-    lit_jax.train(pairs, overrides=overrides, callbacks=[seen.__setitem__])
+def test_lit_smalls_first_steps_on_real_pairs_give_the_released_losses(real_data, tmp_path, monkeypatch):
+    """Recorded at commit 12b69b9, on the first 300 photos. So few are decoded by Pillow, as they were then."""
+    header, *rows = (real_data / "flickr8k/train.tsv").read_text().splitlines()[:1501]
+    (tmp_path / "t.tsv").write_text("\n".join([header, *(f"{real_data}/flickr8k/{row}" for row in rows)]))
+    fields = {"data.train": tmp_path / "t.tsv", "steps": 6, "log_every": 1, "batch_size": 64, "least_aligned": 0}
+    flags = [f"--config.{name}={value}" for name, value in fields.items()]
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # real towers take minutes in the tests' unoptimised code
+    command = [sys.executable, "-m", "lit_jax.main", "--config=lit_small", f"--workdir={tmp_path}/run", *flags]
+    subprocess.run(command, check=True, cwd=toys.ROOT)
+    logged = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     recorded = [4.234117, 4.257596, 4.008872, 3.873120, 3.636860, 3.241249]
-    assert [metrics["loss"] for metrics in seen.values()] == pytest.approx(recorded, abs=1e-4)
+    assert [line["loss"] for line in logged if "loss" in line] == pytest.approx(recorded, abs=1e-4)
 
 
 @pytest.mark.slow
