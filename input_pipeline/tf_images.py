@@ -51,7 +51,8 @@ def is_ordinary(content: tf.Tensor) -> Bool[tf.Tensor, ""]:
 
     length, is_png = tf.strings.length(content), tf.strings.substr(content, 0, 16) == b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
     is_jpeg = tf.strings.substr(content, 0, 3) == b"\xff\xd8\xff"
-    return tf.cond(is_jpeg, jpeg, lambda: tf.cond(is_png, png, lambda: tf.constant(False)))
+    kind = tf.cast(is_jpeg, tf.int32) + 2 * tf.cast(is_png, tf.int32)  # conditions must not nest: see tf_loader.py
+    return tf.switch_case(kind, [lambda: tf.constant(False), jpeg, png])
 
 
 def decode(content: tf.Tensor) -> Image:

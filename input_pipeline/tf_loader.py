@@ -81,7 +81,11 @@ def _chunk_decoder(preprocessing: Preprocessing, augmentation: Augmentation) -> 
 
 
 def _map_inline(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
-    """`dataset.map`, with all operations on the calling thread. Handing each to a pool costs more than most take."""
+    """`dataset.map`, with all operations on the calling thread. Handing each to a pool costs more than most take.
+
+    A condition's branch still goes to the pool, and its caller waits. So conditions must not nest: with every thread of
+    the pool waiting for an inner one, none would be left to run it.
+    """
     with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
         traced = tf.function(function, autograph=False).get_concrete_function(*dataset.element_spec)
     mapped = tf.raw_ops.MapDataset(

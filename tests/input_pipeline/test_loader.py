@@ -206,6 +206,27 @@ def test_large_images_are_decoded_here_within_one_budget(decoder, monkeypatch):
 
 
 @heavy
+def test_a_program_may_leave_tf_data_in_the_middle_of_a_pass(tmp_path):
+    photo(0).save(tmp_path / "a.png")
+    script = f"""
+        import itertools, numpy as np
+        from input_pipeline import dataset, images, loader
+        from input_pipeline.io import columns
+
+        source = dataset.ImageFiles("a", {str(tmp_path)!r}, columns.as_text(["a.png"] * 600), 0)
+        for closed in True, False:
+            endless = itertools.repeat(loader.Request(np.arange(50)))
+            batches = loader.load_batches(source, endless, images.Preprocessing(8))
+            print(next(batches).faults.count(""))
+            if closed:
+                batches.close()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    ran = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200)
+    assert (ran.stdout, ran.stderr, ran.returncode) == ("50\n50\n", "", 0)
+
+
+@heavy
 def test_workers_need_no_main_guard_may_be_killed_and_die_with_their_parent(tmp_path):
     photo(0).save(tmp_path / "a.png")
     script = f"""
