@@ -70,7 +70,7 @@ def _moved(program: str) -> int | None:
     for name, result, kind, operands in re.findall(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)", entry):
         arrays = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", result)
         sizes[name] = sum(int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays)
-        if kind == "fusion":
+        if kind == "fusion" and not name.startswith("%dynamic_slice_fusion"):  # which is cuBLAS reading a slice
             total += sizes[name] + sum(sizes[operand] for operand in re.findall(r"%[\w.-]+", operands))
     return None if " while(" in entry else total
 
