@@ -238,8 +238,9 @@ class Checkpoints:
             self._orbax.failed = True
             if isinstance(error, InputError | jax.errors.JaxRuntimeError):
                 raise
-            if isinstance(error, TimeoutError) and jax.process_count() > 1:  # how Orbax reports any failed barrier
-                raise RuntimeError("Another host did not finish its part of a checkpoint.") from error
+            # How Orbax reports any failed barrier, and TensorStore a short answer. A launcher's restart mends both.
+            if jax.process_count() > 1 and (isinstance(error, TimeoutError) or "OUT_OF_RANGE" in str(error)):
+                raise RuntimeError("A checkpoint was cut off by another host or by the network.") from error
             advice = "Mend that. The same command then resumes."
             raise InputError(f"Cannot write a checkpoint to {self.folder}: {_reason(error)}. {advice}") from None
 

@@ -40,14 +40,19 @@ def test_two_hosts_in_a_faulty_bucket_end_as_an_unbroken_run_though_one_is_kille
         return output, bucket.objects[f"{name}/model/model.safetensors"][0]
 
     def kind(name):
-        return next((part for part in ("pairs/", "/store/", "/d/", "_METADATA", "/model/") if part in name), None)
+        parts = ("pairs/", "/store/", "/d/", "_METADATA", "checkpoint.json")
+        return next((part for part in parts if part in name), None)
 
     met = collections.Counter()
 
     def fault(method, name):
-        """For data, store, arrays, Orbax's own files and model: the first requests fail, and the first arrays hang."""
+        """The first requests for the data, the store and each part of a checkpoint fail, and some of all uploads."""
         key = method, kind(name)
+        if key == ("READ", "/d/") and not met["READ", "checkpoint.json"]:  # a save reads too
+            return None
         met[key] += 1
+        if method == "POST" and not name:  # a small upload has its name in its body
+            return 429 if met[key] % 8 == 0 else None
         if key == ("READ", "/d/"):
             return {1: "hang", 2: 503, 3: "short"}.get(met[key])
         return kind(name) and {1: 429, 2: "short" if method == "READ" else None}.get(met[key])
@@ -55,6 +60,6 @@ def test_two_hosts_in_a_faulty_bucket_end_as_an_unbroken_run_though_one_is_kille
     bucket.fault = fault
     output, weights = run("broken", "saving:3")
     assert "Killing host 1 while saving" in output and "Resuming from step" in output and "damaged" not in output
-    assert all(met["READ", part] > 2 for part in ("pairs/", "/store/", "/d/", "_METADATA")) and met["POST", "/model/"]
+    assert all(met["READ", part] > 2 for part in ("pairs/", "/store/", "/d/", "_METADATA")) and met["POST", None] > 8
     bucket.fault = lambda *_: None
     assert weights == run("whole", "0")[1]
