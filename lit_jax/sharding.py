@@ -5,6 +5,7 @@ and copied along the `replica` axis.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -29,14 +30,16 @@ def make_mesh(devices: Sequence[Any] | None = None, fsdp: int = 1) -> Mesh:
 
 def arrange(devices: Sequence[Any], fsdp: int) -> np.ndarray:
     """The mesh's devices. TPU chips follow their slice's torus, and other devices go in order of host."""
-    size, grids = fsdp_size(devices, fsdp), []
-    for group in _slices(sorted(devices, key=lambda device: (device.process_index, device.id))):
+    size, ordered = fsdp_size(devices, fsdp), sorted(devices, key=lambda device: (device.process_index, device.id))
+
+    def grid(group: list[Any]) -> np.ndarray:
         shape = (len(group) // size, size)
-        try:
-            grids.append(mesh_utils.create_device_mesh(shape, group, allow_split_physical_axes=True))
-        except (AssertionError, NotImplementedError):  # chips picked by hand, which form no box
-            grids.append(np.reshape(group, shape))
-    return np.concatenate(grids)
+        if group[0].platform == "tpu":
+            with contextlib.suppress(AssertionError, NotImplementedError):  # chips picked by hand may form no box
+                return mesh_utils.create_device_mesh(shape, group, allow_split_physical_axes=True)
+        return np.reshape(group, shape)
+
+    return np.concatenate([grid(group) for group in _slices(ordered)])
 
 
 def fsdp_size(devices: Sequence[Any], most: int) -> int:

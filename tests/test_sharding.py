@@ -1,5 +1,9 @@
 import dataclasses
 import itertools
+import os
+import socket
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -77,6 +81,32 @@ def test_a_mesh_that_interleaves_the_hosts_gives_the_same_gradients(toy, monkeyp
     setup.batch = sharding.distribute(fed, setup.mesh)
     monkeypatch.setattr(sharding, "_hosts", lambda mesh: fed_by)
     assert_close(setup.gradients(), wanted)
+
+
+HOST = """
+import sys
+import jax
+import numpy as np
+from lit_jax import sharding
+from lit_jax.runtime import hosts
+
+host = int(sys.argv[2])
+hosts.connect(sys.argv[1], 2, host)
+mesh = jax.sharding.Mesh(np.array(jax.devices())[[3, 0, 1, 2]].reshape(2, 2), sharding.AXES)
+rows = sharding.distribute(np.arange(6) + 6 * host, mesh)
+ordered = jax.jit(sharding.in_order_of_hosts, static_argnums=1)(rows, mesh)
+print("ordered", sharding.gather(ordered, mesh).tolist())
+"""
+
+
+@pytest.mark.heavy
+def test_two_interleaved_hosts_each_feed_one_stretch_of_rows():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        command = [sys.executable, "-c", HOST, f"127.0.0.1:{free.getsockname()[1]}"]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(toys.ROOT)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    for process in [subprocess.Popen([*command, host], env=environment, **pipes) for host in "01"]:
+        assert f"ordered {list(range(12))}" in toys.finish(process)
 
 
 def test_gathered_weights_are_on_the_host():

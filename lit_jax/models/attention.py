@@ -85,7 +85,7 @@ def _forward(
     compute: Compute, scale: float, query: Heads, key: Heads, value: Heads, mask: Mask | None
 ) -> tuple[Heads, Callable[..., Any]]:
     kernel = _choose(compute, query, mask, gradient=True)
-    return jax.vjp(lambda *heads: kernel(*heads, mask, scale), query, key, value)
+    return jax.vjp(lambda q, k, v: kernel(q, k, v, mask, scale), query, key, value)
 
 
 def _choose(compute: Compute, query: Heads, mask: Mask | None, gradient: bool) -> Attention:

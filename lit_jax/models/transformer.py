@@ -218,7 +218,7 @@ class Transformer(nnx.Module):
         spec = self.spec
         base: float | Array = spec.rotary_base
         if spec.local_blocks and mask is not None:
-            local = (block == jnp.array(spec.local_blocks)).any()
+            local = jnp.any(block == jnp.array(spec.local_blocks))
             mask &= ~local | (np.abs(np.arange(length) - np.arange(length)[:, None]) <= spec.window)
             base = jnp.where(local, spec.local_rotary_base, base)
         if not spec.rotary_base or coordinates is None:

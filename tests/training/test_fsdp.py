@@ -19,14 +19,17 @@ from tests.training.steps import Setup, assert_close
 DEEP = {"locking": "uu", "image.variant": "g/8", "image.size": 16, "image.head": "linear", "batch_size": 16}
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     "changes",
-    [{"image.depth": 16, "scan_layers": True, "microbatch_size": 1}, {"image.depth": 8}],
-    ids=["scanned", "unrolled"],
+    [
+        pytest.param({"image.depth": 8}, id="unrolled"),
+        pytest.param(
+            {"image.depth": 16, "scan_layers": True, "microbatch_size": 1}, id="scanned", marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_a_step_never_has_room_for_a_whole_tower(toy, changes):
-    """Weights and AdamW's moments take 12 bytes a weight without FSDP, and the gradients 4 more."""
+    """Without FSDP, weights, AdamW's moments and gradients take 16 bytes a weight. A whole tower alone takes 4."""
     step = build.abstract_step(toy.config(fsdp=8, **DEEP, **changes), toys.mesh(8, 8))
     weights = sum(weight.size for weight in step.arguments[0].weights.values())
     assert step.memory - step.resident < 3.5 * weights
@@ -92,3 +95,12 @@ def test_a_step_of_each_loss_lowers_for_tpus(toy, loss, monkeypatch):
     exported = jax.export.export(trainer.step, platforms=["tpu"])(*step.arguments)
     assert exported.nr_devices == 8
     assert all(word in exported.mlir_module() for word in ("tpu_custom_call", "reduce_scatter", "xbf16>"))
+
+
+def test_a_sharded_step_in_bfloat16_has_the_unsharded_ones_loss_and_gradient(toy):
+    def metrics(fsdp):
+        setup = Setup(toy.config(precision="bfloat16", fsdp=fsdp, microbatch_size=4), 2)
+        return jax.device_get(setup.trainer.step(setup.state, setup.frozen, setup.batch)[1])
+
+    whole, split = metrics(1), metrics(2)
+    assert all(split[name] == pytest.approx(whole[name], rel=1e-4) for name in ("loss", "gradient_norm"))
