@@ -136,7 +136,7 @@ def test_a_random_modernbert_equals_transformers_when_scanned_and_recomputed(tmp
     )
 
 
-@heavy
+@slow
 def test_the_rotary_towers_train_at_another_size_and_come_back_from_the_model_folder(toy, tmp_path):
     sizes = TINY | {"num_hidden_layers": 4, "intermediate_size": 40}
     image = transformers.DINOv3ViTModel(transformers.DINOv3ViTConfig(patch_size=8, num_register_tokens=2, **sizes))
