@@ -48,7 +48,7 @@ def check_image_tower(toy, name, size):
     np.testing.assert_allclose(towers.features(tower, pixels), theirs, atol=1e-4)
 
 
-def check_text_tower(name, tokenizer, pooling, texts=TEXTS, width=24, compute=Compute()):  # noqa: B008
+def check_text_tower(name, tokenizer, pooling, texts=TEXTS, width=24, compute=Compute(), within=1e-4):  # noqa: B008
     """From raw text, packed on our side and padded on theirs. Gradients too."""
     tower, model = formats.load_text_tower(name), transformers.AutoModel.from_pretrained(name)
     model = model.encoder if "t5" in model.config.model_type else model
@@ -64,12 +64,12 @@ def check_text_tower(name, tokenizer, pooling, texts=TEXTS, width=24, compute=Co
         return ours[:, 0].sum(), ours
 
     gradient, ours = jax.jit(jax.grad(features, has_aux=True))(tower.weights["text.tokens"], tower.weights)
-    np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
+    np.testing.assert_allclose(ours, theirs.detach(), atol=within)
     theirs[:, 0].sum().backward()
     table = model.get_input_embeddings()
     used = sorted(set(text.ids[text.caption >= 0].tolist()) - {table.padding_idx})  # PyTorch gives that no gradient
     wanted = table.weight.grad.numpy()[used]
-    np.testing.assert_allclose(np.asarray(gradient)[used], wanted, atol=1e-4 * np.abs(wanted).max())
+    np.testing.assert_allclose(np.asarray(gradient)[used], wanted, atol=within * np.abs(wanted).max())
 
 
 def check_whole_model(model, name, processor, texts):
@@ -236,7 +236,8 @@ def test_real_image_towers_equal_transformers_from_a_picture(toy, name):
 )
 def test_real_text_towers_equal_transformers(name, pooling):
     texts = [*TEXTS, "Ein Hund läuft über die Straße.", "一只狗在草地上跑", "a dog runs on wet grass " * 20]
-    check_text_tower(name, transformers.AutoTokenizer.from_pretrained(name), pooling, texts, width=64)
+    within = 1e-3 if "ModernBERT" in name else 1e-4  # padding alone moves Transformers' own features of "dog" by 2e-4
+    check_text_tower(name, transformers.AutoTokenizer.from_pretrained(name), pooling, texts, 64, within=within)
 
 
 @slow
