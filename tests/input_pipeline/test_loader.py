@@ -126,7 +126,13 @@ def test_ordinary_odd_and_damaged_files_give_pillows_pixels_or_its_fault(decoder
     source = Source([*files, *[str(tmp_path / "absent")] * 100, str(tmp_path), "\0", b""])
     pixels, faults = load(source, preprocessing)
     expected, expected_faults = zip(*(alone(file, preprocessing) for file in source.files), strict=True)
-    assert faults == list(expected_faults) and 200 < sum(map(bool, faults)) < 450
+    expected, differing = np.stack(expected), np.flatnonzero(np.array(faults) != expected_faults)
+    if decoder == "tf.data":  # libpng skips a damaged chunk of metadata, at which Pillow gives up
+        assert not any(faults[index] for index in differing) and len(differing) < 4
+        expected[differing] = preprocessing(photo(4))  # the one image whose PNGs have metadata
+    else:
+        assert not len(differing)
+    assert 200 < sum(map(bool, faults)) < 450
     assert np.abs(pixels - expected).mean((1, 2, 3)).max() < (0.3 if decoder == "tf.data" else 1e-9)
     whole = len(ordinary()) + len(odd())
     left = {"threads": range(whole), "processes": [], "tf.data": range(len(ordinary()), whole)}[decoder]
