@@ -39,7 +39,7 @@ class HostShare:
         fed = f"{each * self.row / 1e6:,.1f} MB/s from the store" if self.row else "to be decoded"
         reads = f"; its part of the store is {stored / 1e9:,.1f} GB" * bool(stored)
         return {
-            "Hosts": f"{self.hosts}, with data.lanes={self.lanes}: each holds {self.held:,} of {self.images:,} pictures",
+            "Hosts": f"{self.hosts}, with data.lanes={self.lanes}: each holds {self.held:,} of {self.images:,} images",
             "Host disk": f"about {disk / 1e9:,.1f} GB{reads}",
             "Host memory": f"about {self.memory / 2**30:,.1f} GiB, besides the weights",
             "Host feed": f"up to {each:,.0f} pictures a second, {fed}",

@@ -38,7 +38,7 @@ def test_a_group_column_reaches_the_batch_the_held_out_share_and_recall(toy, tmp
     config = toy.config(data__train=tmp_path / "items.tsv", data__group_column="colour", data__eval_share=0.5)
     model = lit_jax.load(toy.model)
     plan, batch = first_batch(config)
-    colours = np.array([plan.pairs.images.name(picture).split("/")[-2] for picture in plan.images(0)])
+    colours = np.array([plan.pairs.images.name(picture).split("/")[-2] for picture in plan(0).image])
     np.testing.assert_array_equal(batch.group[:, None] == batch.group, colours[:, None] == colours)
 
     held = [(name, caption) for name, caption in toy.rows if name.split("/")[1] not in colours]

@@ -161,7 +161,7 @@ def test_a_format_can_be_forced(tmp_path):
 def test_a_lane_of_400_000_shards_opens_only_its_own(tmp_path):
     """The other shards do not exist. The lanes are many, so that this one has 50."""
     for number in range(7, 400_000, 8000):
-        pack(tmp_path / f"{number}.tar", numbered([number % 9973]))
+        (tmp_path / f"{number}.tar").write_bytes(pack(numbered([number % 9973])))
     stamp = files.stamp(tmp_path / "7.tar")
     other = tar.Tar(tmp_path / "missing.tar", stamp)
     found = [tar.Tar(tmp_path / f"{n}.tar", stamp) if n % 8000 == 7 else other for n in range(400_000)]
