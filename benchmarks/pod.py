@@ -80,7 +80,7 @@ def _open(folder: Path, unchanged: bool) -> "Run":
 
     if not (folder / "model").exists():
         towers = {"locking": "uu", "image.variant": "B/32", "image.depth": 0, "text.family": "bert", "text.depth": 0}
-        towers |= {"text.variant": "Ti", "text.tokenizer": str(folder / "vocab.txt"), "text.max_tokens": 64}
+        towers |= {"text.variant": "Ti", "text.tokenizer": str(folder / "vocab.txt"), "text.pooling": "mean"}
         model_folder.write(initial_model.assemble(configs.build(configs.Config(), towers), None), folder / "model")
     fields = {"init": str(folder / "model"), "epochs": 1, "batch_size": BATCH, "microbatch_size": BATCH // DEVICES}
     fields |= {"data.train": str(folder / "pairs.csv"), "data.lanes": HOSTS, "data.unchanged": unchanged}
