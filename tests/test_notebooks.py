@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import subprocess
 import tarfile
@@ -7,6 +8,7 @@ import tomllib
 import venv
 import zipfile
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -107,6 +109,33 @@ def test_installing_keeps_jax_and_its_plugin_or_replaces_both(wheels, tmp_path, 
     assert found == {"jax": after, plugin: after, "lit_jax": "1", "matplotlib": "1"}, done.stderr
     stale = loaded and before != after
     assert (done.returncode, "holds the old jax. Choose Runtime > Restart" in done.stderr) == (stale, stale)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("COLAB_BACKEND_INFO" not in os.environ, reason="set it to a clone of googlecolab/backend-info")
+def test_installing_over_the_packages_of_colabs_gpu_runtime(toy, tmp_path):
+    """With Colab's Python, JAX's CUDA plugin, and its versions of all that these tests' own environment has too."""
+    published, python = Path(os.environ["COLAB_BACKEND_INFO"]), tmp_path / "colab/bin/python"
+    version = re.search(r"Python (3\.\d+)", (published / "os-info-gpu.txt").read_text())[1]
+    pins = re.findall(r"(?m)^([\w.-]+)==([^+\s]+)$", (published / "pip-freeze.gpu.txt").read_text())
+    here = {each.name.lower().replace("_", "-") for each in metadata.distributions()} - {"triton"}
+    pins = [pin for pin in pins if pin[0].lower().replace("_", "-") in here or re.match("jax|nvidia-.*-cu12", pin[0])]
+    subprocess.run(["uv", "venv", "--seed", f"--python={version}", tmp_path / "colab"], check=True)
+    subprocess.run(["uv", "pip", "install", "--no-deps", f"--python={python}", *map("==".join, pins)], check=True)
+    subprocess.run(["git", "clone", toys.ROOT, tmp_path / "clone"], check=True)  # pip builds within the folder
+
+    def run(*arguments):
+        settings = os.environ | {"PYTHONPATH": "", "PIP_COMPILE": "false"}
+        done = subprocess.run([python, *arguments], env=settings, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    run("-c", "REPOSITORY = 'clone'\n" + install_cell("train.ipynb"))
+    found = dict(re.findall(r"(?m)^(jax(?:lib|.cuda\S+)?)==(.+)", run("-m", "pip", "freeze")))
+    assert len(found) == 4 and len(set(found.values())) == 1 and "cuda13" not in str(found), found
+    run("-c", "import jax, tensorflow_text, tensorflow_datasets, matplotlib.pyplot")
+    run("-m", "lit_jax.main", *toy.flags("run"))
+    assert (tmp_path / "run/results.json").exists()
 
 
 @pytest.mark.heavy
