@@ -26,7 +26,7 @@ from input_pipeline.augment import Augmentation
 from input_pipeline.dataset import ImageFiles
 from input_pipeline.images import Preprocessing
 from input_pipeline.io import columns
-from input_pipeline.io.tf import tensorflow
+from input_pipeline.io.tf import cores, tensorflow
 
 SIZE, BATCH, PASSES, THUMBNAIL = 224, 256, 3, 16
 DECODERS = ("tf.data", "Worker processes")
@@ -35,6 +35,7 @@ AUGMENTATIONS = {
     "Random crop": Augmentation(0.9),  # open_clip's default
     "And RandAugment": Augmentation(0.9, True, 2, 10),
 }
+Pass = Iterator[int]  # over some images, giving the size of each batch
 Table = dict[str, dict[str, str]]
 
 
@@ -50,19 +51,18 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("It needs TensorFlow and open_clip: install the test extra.")
     paths = [str(path.resolve()) for path in itertools.islice(itertools.cycle(jpegs), arguments.images)]
     _print("Images a second of one core", core_rates(paths))
-    _print("Serial ms an image", serial_times(paths[0], 16 * len(paths)))
+    _print("Serial ms an image", serial_times(paths[0], 32 * len(paths)))
 
 
 def core_rates(paths: list[str]) -> Table:
     """By the CPU time of all threads and processes. The loaders take turns, so that a drifting speed favours none."""
     loaders = {name: functools.partial(_ours, name) for name in DECODERS} | {"open_clip": _open_clip}
-    rates = collections.defaultdict(list)
-    for turn, column, row in itertools.product(range(1 + PASSES), AUGMENTATIONS, loaders):
-        before = sum(os.times()[:4])
-        count = sum(loaders[row](paths if turn else paths[:8], SIZE, AUGMENTATIONS[column]))
-        if turn:  # the first imports and traces
-            rates[row, column].append(count / max(sum(os.times()[:4]) - before, 0.01))
-    return {row: {each: f"{statistics.median(rates[row, each]):,.0f}" for each in AUGMENTATIONS} for row in loaders}
+    times = collections.defaultdict(list)
+    for _, column, row in itertools.product(range(PASSES), AUGMENTATIONS, loaders):
+        load = functools.partial(loaders[row], size=SIZE, augmentation=AUGMENTATIONS[column])
+        times[row, column].append(_per_image(_cpu_seconds, load, paths, first=not times[row, column]))
+    rates = {key: f"{1 / statistics.median(seconds):,.0f}" for key, seconds in times.items()}
+    return {row: {column: rates[row, column] for column in AUGMENTATIONS} for row in loaders}
 
 
 def serial_times(path: str, count: int) -> Table:
@@ -74,13 +74,28 @@ def serial_times(path: str, count: int) -> Table:
     with tempfile.NamedTemporaryFile(suffix=".jpg") as file, Image.open(path) as photo:
         photo.resize((THUMBNAIL, THUMBNAIL)).save(file.name)
         for row, (column, augmentation) in itertools.product(DECODERS, AUGMENTATIONS.items()):
-            sum(_ours(row, [file.name], THUMBNAIL, augmentation))
-            seconds = _python_seconds(_ours(row, [file.name] * count, THUMBNAIL, augmentation))
-            table[row][column] = f"{1e3 * seconds / count:.3f}"
+            load = functools.partial(_ours, row, size=THUMBNAIL, augmentation=augmentation)
+            table[row][column] = f"{1e3 * _per_image(_python_seconds, load, [file.name] * count):.3f}"
     return table
 
 
-def _python_seconds(batches: Iterator[int]) -> float:
+def _per_image(
+    seconds: Callable[[Pass], float], load: Callable[[list[str]], Pass], paths: list[str], first: bool = True
+) -> float:
+    """Leaves out what starting a pass costs, by subtracting a short one. The very first also imports and traces."""
+    few = paths[:1] * 2 * cores()
+    if first:
+        sum(load(few))
+    return (seconds(load(few + paths)) - seconds(load(few))) / len(paths)
+
+
+def _cpu_seconds(batches: Pass) -> float:
+    before = time.process_time() + sum(os.times()[2:4])  # the latter are those of ended workers
+    sum(batches)
+    return time.process_time() + sum(os.times()[2:4]) - before
+
+
+def _python_seconds(batches: Pass) -> float:
     """Of the calling thread, the threads that the loader starts, and the calls that tf.data makes into Python."""
     spent, tf = [], tensorflow()
 
@@ -101,7 +116,7 @@ def _python_seconds(batches: Iterator[int]) -> float:
     return sum(spent)
 
 
-def _ours(decoder: str, paths: list[str], size: int, augmentation: Augmentation) -> Iterator[int]:
+def _ours(decoder: str, paths: list[str], size: int, augmentation: Augmentation) -> Pass:
     images, rng = ImageFiles("photos", "/", columns.as_text(paths), 0), np.random.default_rng(0)
     requests = (
         loader.Request(rows, rng.random((len(rows), augmentation.draws)))
@@ -112,7 +127,7 @@ def _ours(decoder: str, paths: list[str], size: int, augmentation: Augmentation)
             yield batch.faults.count("")
 
 
-def _open_clip(paths: list[str], size: int, augmentation: Augmentation) -> Iterator[int]:
+def _open_clip(paths: list[str], size: int, augmentation: Augmentation) -> Pass:
     """What a worker of its loader does, without handing the batch over. RandAugment is torchvision's."""
     import open_clip
     import torch

@@ -1,6 +1,7 @@
 """How benchmarks.check runs and judges its rows. CI runs `check --cpu` itself. Nothing here asserts a speed."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -125,6 +126,16 @@ def test_a_failed_row_is_in_the_file_and_the_exit_status(tmp_path):
     rows = json.loads((tmp_path / "check.json").read_text())["rows"]
     assert (done.returncode, [row["status"] for row in rows]) == (1, ["passed", "passed", "failed"]), done.stderr
     assert rows[1]["seconds"] == min(rows[1]["by_precision"][name] for name in ("float32", "bfloat16"))
+
+
+@pytest.mark.slow
+def test_the_loading_benchmark_fills_both_tables(tmp_path, capsys):
+    from benchmarks import input
+
+    toys.picture(0).save(tmp_path / "a.jpg")
+    input.main([str(tmp_path), "--images=4"])
+    rows = re.findall(r"(?m)^\| (.+?)(?: \| -?[\d,.]+){3} \|$", capsys.readouterr().out)
+    assert rows == [*input.DECODERS, "open_clip", *input.DECODERS]
 
 
 @pytest.mark.slow
