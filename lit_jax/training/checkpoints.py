@@ -164,7 +164,9 @@ class Checkpoints:
         with self._resources:
             futures.wait(self._jobs)
             if self._has_saved:
-                self._remove_unsealed()
+                # After a failure, abandoned writes may still add files. What stays is removed at the next start.
+                with contextlib.suppress(OSError):
+                    self._remove_unsealed()
             self.wait()
 
     def _path(self, step: int) -> Path:
