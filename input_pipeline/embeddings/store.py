@@ -84,7 +84,8 @@ class Store:
         self._check()
         self._remote, self._open = files.is_remote(path), functools.lru_cache(cache.most_maps())(self._map)
         self._offset = functools.cache(self._read_header)
-        self._lanes, self._wanted = (share.lanes, Index(share.images)) if share else (None, None)
+        self._lanes = share.lanes if share else None
+        self._wanted = Index(share.images) if share else None
         self._useful: dict[str, bool] = {}  # of the shards that have been looked into
         self._shards: list[str] = []
         self._starts, self._index = np.zeros(1, int), Index(np.zeros((0, 2), np.uint64))

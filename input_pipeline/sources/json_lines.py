@@ -97,7 +97,10 @@ def _rows_of(number: int, values: list[Any], columns: Columns) -> Iterator[Row]:
     group, id, language = (
         "" if at is None else _text(values[at]) for at in (columns.group, columns.id, columns.language)
     )
-    split = _text(values[columns.split]) if columns.split is not None and isinstance(values[columns.split], str) else ""
+    cell = None if columns.split is None else values[columns.split]
+    split = _text(cell) if isinstance(cell, str) else ""
+    if columns.answers:
+        split = columns.answers.get(str(cell).strip().lower(), "")
     listed = [values[column] if isinstance(values[column], list) else [values[column]] for column in columns.captions]
     if columns.yfcc:
         texts = [(",".join(map(_text, parts)), kind) for kind, parts in enumerate(listed)]

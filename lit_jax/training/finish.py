@@ -99,7 +99,8 @@ def write(
 
 def count_unreadable(data: Data) -> dict[str, int]:
     """How many images of each source could not be read, on any host. Logs a warning for each such source."""
-    lanes, found = data.lanes, []
+    lanes = data.lanes
+    found: list[tuple[Any, ...]] = []  # a source's images, how many were unreadable, and of how many
     sources = [images for images, _ in data.images()]
     if lanes.count > 1:
         own, sources = sources[: len(lanes.mine)], sources[len(lanes.mine) :]

@@ -186,6 +186,7 @@ class _Columns:
         # Class labels come as the named captions of every image.
         named = table.candidates(header, "caption", options) if options.caption_column else []
         self.captions, self.yfcc = [header[column] for column in found.captions or named], found.yfcc
+        self.answers = found.answers
         self.group, self.id, self.language, self.split = (
             None if column is None else header[column]
             for column in (found.group, found.id, found.language, found.split)
@@ -224,6 +225,7 @@ class _Columns:
         split = ""
         with contextlib.suppress(InputError, UnicodeError):  # a column of that name may hold anything
             split = "".join(texts(fields.get(self.split))[:1])
+            split = self.answers.get(split.lower(), "") if self.answers else split
         kinds = [found[place][1] if self.yfcc else -1 for place in kept]
         return group, split, [found[place][0] for place in kept], beside(self.id), beside(self.language), kinds
 

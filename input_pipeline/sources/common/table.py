@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -35,7 +35,8 @@ RARER_NAMES = {
     "image": r"(image|img|picture|photo)s(path)?",
     "caption": r"comment|(text|description|sentence)s|(caption|sentence|text)s?(text|raw|caption)",
 }
-SPLIT_NAMES = (r"(data|dataset|image)?split(name)?", r"subset|set|partition|fold|phase|usage")
+YES_OR_NO = r"is(train|val|test)(?:ing|id|idation)?"  # as fastai's is_valid
+SPLIT_NAMES = (r"(data|dataset|image)?split(name)?", r"subset|set|partition|fold|phase|usage", YES_OR_NO)
 METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 YFCC_NAMES = ("title", "description", "(user)?tags")
 
@@ -76,6 +77,7 @@ class Columns(NamedTuple):
     language: int | None = None
     split: int | None = None
     yfcc: bool = False
+    answers: Mapping[str, str] = {}  # the split that each cell means, where its column holds yes or no
 
 
 class Row(NamedTuple):
@@ -171,7 +173,15 @@ def find_columns(path: object, header: Sequence[str], options: Options) -> Colum
         for role in ("group", "id", "language")
     )
     split = split_column(["" if index in image + captions else name for index, name in enumerate(header)])
-    return Columns(image[0] if image else None, captions, group, id, language, split, bool(yfcc))
+    answers = {} if split is None else _answers(header[split])
+    return Columns(image[0] if image else None, captions, group, id, language, split, bool(yfcc), answers)
+
+
+def _answers(column: str) -> dict[str, str]:
+    if not (asked := re.fullmatch(YES_OR_NO, plain(column.rpartition("/")[2]))):
+        return {}
+    yes, no = asked[1], "test" if asked[1] == "train" else "train"
+    return dict.fromkeys(("true", "yes", "1", "1.0"), yes) | dict.fromkeys(("false", "no", "0", "0.0"), no)
 
 
 def yfcc_columns(header: Sequence[str], options: Options) -> list[int]:
@@ -196,6 +206,8 @@ def spread(lines: np.ndarray, cells: Sequence[pa.Array], columns: Columns) -> pa
         (blank if column is None else cells[column]).take(row)
         for column in (columns.image, columns.group, columns.id, columns.language, columns.split)
     )
+    if columns.answers:
+        others[-1] = as_text(columns.answers.get(cell.lower(), "") for cell in others[-1].to_pylist())
     caption = pa.concat_arrays(captions).take(kind * len(lines) + row)
     return pa.table([lines[row], image, caption, *others, np.where(columns.yfcc, kind, -1)], schema=SCHEMA)
 

@@ -176,3 +176,13 @@ def test_what_datasets_saves(tmp_path):
             "dog",
             "cat",
         ]
+
+
+@pytest.mark.parametrize("suffix", TABLES)
+@pytest.mark.parametrize(("name", "cells"), [("is_valid", [False, True]), ("Is Training", [1, 0])])
+def test_a_column_of_yes_and_no_tells_splits(tmp_path, suffix, name, cells):
+    listed = rows("train", "val", path="{i}.jpg")
+    marked = [row | {name: cells[n // 2]} for n, row in enumerate(plain(listed))]
+    source = f"{fill(tmp_path, images(listed) | {f'a.{suffix}': table(suffix, marked)})}/a.{suffix}"
+    assert found(read_pairs(source, Options())) == ["train"]
+    assert found(mixture.read_evaluation(source, Options())) == ["val"]
