@@ -14,6 +14,7 @@ import json
 import logging
 import math
 import re
+import time
 import zlib
 from collections.abc import Iterator
 from concurrent import futures
@@ -164,8 +165,9 @@ class Checkpoints:
         with self._resources:
             futures.wait(self._jobs)
             if self._has_saved:
-                # After a failure, abandoned writes may still add files. What stays is removed at the next start.
-                with contextlib.suppress(OSError):
+                if self._orbax.failed or any(job.exception() for job in self._jobs):
+                    time.sleep(1)  # Orbax abandons its other writes, which go on adding files and cannot be awaited
+                with contextlib.suppress(OSError):  # what stays is removed at the next start
                     self._remove_unsealed()
             self.wait()
 
