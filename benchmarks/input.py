@@ -42,7 +42,7 @@ Table = dict[str, dict[str, str]]
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.input", description=__doc__)
     parser.add_argument("folder", type=Path, help="of full-size photos, which are repeated if they are few")
-    parser.add_argument("--images", type=int, default=512, help="in a pass; default: %(default)s")
+    parser.add_argument("--images", type=int, default=384, help="in a pass; default: %(default)s")
     arguments = parser.parse_args(argv)
     jpegs = sorted(path for path in arguments.folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     if not jpegs or arguments.images < 1:
@@ -112,6 +112,7 @@ def _python_seconds(batches: Pass) -> float:
         mock.patch.object(threading.Thread, "run", timed(threading.Thread.run)),
         mock.patch.object(tf, "numpy_function", lambda function, *rest: numpy_function(timed(function), *rest)),
     ):
+        next(batches)  # builds tf.data's graph, whose time varies by more than all the rest takes
         timed(sum)(batches)
     return sum(spent)
 
