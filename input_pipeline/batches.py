@@ -69,6 +69,7 @@ class Plan:
     parts: int = 1  # microbatches in a global batch, over all devices
     lanes: Lanes = dataclasses.field(default_factory=Lanes)
     joint: bool = False  # a YFCC image comes with its title, description and tags, and not with one of them
+    always_joint: bool = False  # even in a step in which this host's lanes draw none, as another's may
 
     @property
     def rows(self) -> slice:
@@ -90,7 +91,8 @@ class Plan:
     def _draw(self, step: int) -> Rows:
         pair, example, epoch = self.sampler(step)
         texts, image = pair[:, None], self.pairs.image[pair]
-        if self.joint and self.pairs.kinds is not None and not (plain := self.pairs.kinds[pair] < 0).all():
+        kinds = self.pairs.kinds if self.joint else None
+        if kinds is not None and (not (plain := kinds[pair] < 0).all() or self.always_joint):
             texts = self._by_kind[image]
             texts[plain] = -1
             texts[plain, 0] = pair[plain]

@@ -121,6 +121,7 @@ class Selected:
         self.wrapped, self.chosen, before = [whole], chosen, whole.unreadable
         self.streamed = getattr(whole, "streamed", False)
         self.unreadable = Unreadable(before.source, len(chosen), before.limit)
+        self.unreadable.slack = before.slack
         known = np.flatnonzero(np.isin(chosen, list(before.reasons))).tolist()
         self.unreadable.reasons = {index: before.reasons[chosen[index]] for index in known}
         whole.unreadable = _Unreported(before.source, before.total, before.limit)

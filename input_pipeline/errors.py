@@ -25,20 +25,30 @@ class Unreadable:
     def __init__(self, source: str, total: int, limit: float) -> None:
         self.source, self.total, self.limit = source, total, limit
         self.reasons: dict[int, str] = {}
+        self.slack = 0.0  # how many more than the limit it takes
+
+    @property
+    def first(self) -> str:
+        return next(iter(self.reasons.values()), "")
+
+    def share_allowance(self, lanes: int) -> None:
+        """Bad images cluster, so one of several lanes may use up some of the others' allowance."""
+        self.slack = min(self.limit * self.total * (lanes - 1), max(self.total / 4, 100))
+
+    def error(self, pictures: str, example: str) -> InputError:
+        elsewhere = "If they are elsewhere, name the folder with --config.data.image_folder. " * ("No such" in example)
+        return InputError(
+            f"More than {self.limit * 100:g}% of {pictures} of {self.source} cannot be read. The first: {example}. "
+            f"{elsewhere}Mend them, or allow a larger share with --config.data.max_unreadable."
+        )
 
     def add(self, image: int, reason: str) -> None:
         if image in self.reasons:
             return
         self.reasons[image] = reason
-        if len(self.reasons) > self.limit * self.total or len(self.reasons) == self.total:
-            elsewhere = "If they are elsewhere, name the folder with --config.data.image_folder. " * (
-                "No such" in reason
-            )
-            raise InputError(
-                f"More than {self.limit * 100:g}% of the {self.total:,} pictures of {self.source} cannot be read. "
-                f"The first: {next(iter(self.reasons.values()))}. "
-                f"{elsewhere}Mend them, or allow a larger share with --config.data.max_unreadable."
-            )
+        count = len(self.reasons)
+        if count > self.limit * self.total + self.slack or (count == self.total and not self.slack):
+            raise self.error(f"the {self.total:,} pictures{' in one lane' * bool(self.slack)}", self.first)
         if len(self.reasons) <= self.NAMED:
             log.warning("Leaving out %s.", reason)
 

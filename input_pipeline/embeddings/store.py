@@ -29,6 +29,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Float, Int, UInt64
 
+from input_pipeline.dataset import ImageSet, Indices
 from input_pipeline.embeddings.identities import Identities, Index
 from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import cache, checksums, files
@@ -58,13 +59,18 @@ class Share(NamedTuple):
     lanes: Collection[str]  # their tags
     images: Identities
 
+    @classmethod
+    def of(cls, sources: Sequence[tuple[ImageSet, Indices]], lanes: Collection[str] = ()) -> "Share":
+        each = (images.identities[used] for images, used in sources)
+        return cls(lanes, np.concatenate([np.zeros((0, 2), np.uint64), *each]))
+
 
 class Store:
     """An append-only folder of embeddings, which are looked up by their images' identities."""
 
     _checksums: UInt64[np.ndarray, " rows"] | None = None
     _rows: Int[np.ndarray, " rows"] | None = None  # with a share: where each of its rows is among those of the shards
-    _remote = False
+    _remote = _has_written = False
 
     def __init__(
         self, path: Path, provenance: Provenance, defaults: dict[str, Any] | None = None, share: Share | None = None
@@ -202,10 +208,12 @@ class Store:
                 f"The image tower's output is not finite in {self.provenance.dtype}. "
                 "If its weights are sound, use a new store with --config.data.store_dtype=float32."
             )
-        files.make_folder(self.path)
-        self._check()
-        if not (self.path / "store.json").exists():
-            files.write_json(self.path / "store.json", {"format_version": FORMAT_VERSION, **vars(self.provenance)})
+        if not self._has_written:  # another run may have made the store since it was opened
+            files.make_folder(self.path)
+            self._check()
+            if not (self.path / "store.json").exists():
+                files.write_json(self.path / "store.json", {"format_version": FORMAT_VERSION, **vars(self.provenance)})
+            self._has_written = True
         table = _npy(ids, checksums.of_rows(stored))
         shard = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}{f'_{lane}' * bool(lane)}-{checksums.of_bytes(table)}"
         for part, content in (("embeddings", _npy(stored)), ("ids", table)):

@@ -62,7 +62,7 @@ def resolve(source: str, kind: str | None = None, data_dir: str | None = None) -
 
 def _read_file(source: str, path: Path, options: Options) -> Pairs | Large:
     kind = options.format or path.suffix[1:].lower()
-    if options.lazy and kind in ROWS and files.stamp(path).size >= dividing.LARGE_TABLE:
+    if options.lazy and kind in ROWS and dividing.is_long(path):
         return Large(functools.partial(_read_file, source, path), options)
     try:
         if kind in ROWS:

@@ -147,7 +147,7 @@ class _Shared(Unreadable):
         super().__init__(source, len(joined), max(part.limit for part in each))
         for part, start in zip(each, joined.starts.tolist(), strict=False):
             self.reasons |= {start + image: reason for image, reason in part.reasons.items()}
-        self._locate = joined.locate
+        self._locate, self.slack = joined.locate, sum(part.slack for part in each)
 
     def add(self, image: int, reason: str) -> None:
         self.reasons.setdefault(image, reason)

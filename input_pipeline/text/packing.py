@@ -96,18 +96,20 @@ def place(lengths: Lengths, width: int) -> Int[np.ndarray, " captions"]:
 def _patterns(lengths: Lengths, width: int) -> Iterator[tuple[list[int], int]]:
     """The lengths that share a row, and the number of such rows. Working on the histogram makes any batch cheap."""
     counts = np.bincount(lengths, minlength=width + 1).tolist()
-    while any(counts):
-        left, room = counts.copy(), width
+    present = [length for length in range(width, 0, -1) if counts[length]]
+    while present := [length for length in present if counts[length]]:
+        left, room, fitting = counts.copy(), width, present
         pattern: list[int] = []
-        while fitting := [length for length in range(room, 0, -1) if left[length]]:
-            length = fitting[0]
-            if pattern and length < room:  # a pair that fills the row exactly beats the longest that fits
-                pairs = [one for one in fitting if left[room - one] > (2 * one == room)]
-                length = max(pairs, key=lambda one: min(left[one], left[room - one]), default=length)
+        while fitting := [length for length in fitting if length <= room and left[length]]:
+            length, most = fitting[0], 0
+            if pattern and length < room <= 2 * length:  # a pair that fills the row exactly beats the longest that fits
+                for one in fitting:
+                    if left[one] > most and left[room - one] > max(most, 2 * one == room):
+                        length, most = one, min(left[one], left[room - one])
             pattern.append(length)
             left[length] -= 1
             room -= length
-        repeats = min(counts[length] // pattern.count(length) for length in pattern)
+        repeats = min([counts[length] // (counts[length] - left[length]) for length in pattern])
         for length in pattern:
             counts[length] -= repeats
         yield pattern, repeats

@@ -1,5 +1,7 @@
 """Contrastive losses as pure functions of embeddings. None of them builds an N x N array.
 
+`tiled.py` all-gathers the embeddings and sweeps the logits in tiles. `reference.py` has each loss's dense formula.
+
 All take `image` and `text`, global [n, d] arrays of unit-length rows, and `scale`, the multiplier of the cosines (not
 its logarithm). They compute in float32, but multiply bfloat16 embeddings as they are. All accept these keywords:
 

@@ -1,4 +1,7 @@
-"""Progressive self-distillation: soft targets from the model itself, for a growing share of each batch."""
+"""Progressive self-distillation: soft targets from the model itself, for a growing share of each batch.
+
+This file chooses the rows and the teacher. The targets are `cross_entropy.Teacher.log_soft_targets`.
+"""
 
 import functools
 from typing import Literal, get_args

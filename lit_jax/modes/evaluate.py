@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from input_pipeline.embeddings import external
-from input_pipeline.embeddings.store import Store
+from input_pipeline.embeddings.store import Share, Store
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import __version__, formats, sharding
@@ -45,9 +45,9 @@ def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
     if hosts.is_lead():
         output.mkdir(parents=True, exist_ok=True)
 
-    store, mesh = _open_store(config.data, workdir, output, loaded), sharding.make_mesh()
+    wanted = [(images, chosen) for images, chosen in tasks.wanted if external.store_of(images) is None]
+    store, mesh = _open_store(config.data, workdir, output, loaded, Share.of(wanted)), sharding.make_mesh()
     if store is not None:
-        wanted = [(images, chosen) for images, chosen in tasks.wanted if external.store_of(images) is None]
         precompute.fill(store, loaded.image, wanted, config.precision, mesh, config.kernels)
     compute = Compute.choose(config.precision, kernels=config.kernels)
     evaluation = tasks.evaluate(Model(loaded, compute, mesh), store)
@@ -75,7 +75,7 @@ def _open_held_out(config: Config, model: str, workdir: Path) -> Tasks:
     for field in ("eval_share", "group_column"):
         if getattr(data, field) != (own := getattr(trained.data, field)):
             log.warning("The run in %s had data.%s=%s, so it may have trained on these pairs.", home, field, own)
-    return open_data(dataclasses.replace(config, seed=trained.seed, data=data), home).tasks
+    return open_data(dataclasses.replace(config, seed=trained.seed, data=data), home, keep=False).tasks
 
 
 def _earlier_results(output: Path) -> dict[str, Any] | None:
@@ -100,14 +100,14 @@ def _set_aside(output: Path) -> None:
     log.info("The earlier results are kept as %s.", kept["results.json"])
 
 
-def _open_store(data: DataConfig, workdir: Path, output: Path, model: Bundle) -> Store | None:
+def _open_store(data: DataConfig, workdir: Path, output: Path, model: Bundle, share: Share) -> Store | None:
     if data.store == "off":
         return None
     if data.store:
-        return precompute.store_at(files.path(data.store), model.image, data.store_dtype)
+        return precompute.store_at(files.path(data.store), model.image, data.store_dtype, share)
     if output != workdir and (workdir / "store").exists():
         try:
-            return precompute.store_at(workdir / "store", model.image, data.store_dtype)
+            return precompute.store_at(workdir / "store", model.image, data.store_dtype, share)
         except InputError:
             log.info("The run's embedding store is another image tower's, so this evaluation makes its own.")
-    return precompute.store_at(output / "store", model.image, data.store_dtype)
+    return precompute.store_at(output / "store", model.image, data.store_dtype, share)

@@ -10,6 +10,7 @@ import jax
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
+from input_pipeline.text.learn_vocabulary import LEARNERS
 from lit_jax import formats, sharding
 from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.formats import export as exports
@@ -79,7 +80,8 @@ def _checkpoint(workdir: Path, step: str) -> tuple[Bundle, int]:
         if facts and model_folder.is_one(workdir / "model") and (number or facts["step"] == 0):
             start = model_folder.read(workdir / "model")
         else:
-            start = initial_model.assemble(config, open_data(config, workdir).sample)
+            learned = config.text.tokenizer in LEARNERS
+            start = initial_model.assemble(config, open_data(config, workdir, keep=False).sample if learned else None)
             workdirs.check(workdir, config, workdirs.model_digests(config, start))
         if not number:
             return start, 0

@@ -10,6 +10,7 @@ import numpy as np
 from input_pipeline.errors import InputError
 from input_pipeline.io import cache, files
 from input_pipeline.lanes import Host
+from input_pipeline.sources.common import dividing
 from lit_jax import sharding
 from lit_jax.config import Config
 from lit_jax.planning import abstract_step, cost, hardware
@@ -20,7 +21,6 @@ from lit_jax.training import build, lanes, precompute
 log = logging.getLogger(__name__)
 
 MOST_HOSTS = 100_000
-LARGE = 2_500_000  # pairs: about where a table, or a set of shards, is first read in lanes
 
 
 def run(
@@ -95,5 +95,5 @@ def _host_share(config: Config, step: abstract_step.AbstractStep, flops: float, 
     row = stored * (step.trainer.spec.image.width * np.dtype(data.store_dtype).itemsize + 24)
     rate = config.batch_size * flops / cost.flops(step.traced.jaxpr, step.trainer.mesh.size)
     remote = files.is_remote(data.store) if data.store else hosts > 1
-    count = lanes.choose(config, None, Host(), images >= LARGE).count
+    count = lanes.choose(config, None, Host(), images >= dividing.MANY_ROWS).count
     return HostShare(images, hosts, count, row, rate, cache.limit() if remote else None)

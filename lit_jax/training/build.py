@@ -31,7 +31,7 @@ from lit_jax.training.step import Frozen, Trainer
 
 
 class Run:
-    """The data, the initial model and the trainer of a config, opened and checked. Only `precompute` writes.
+    """The data, the initial model and the trainer of a config, opened and checked.
 
     run.precompute()
     state, frozen = run.trainer.initial_state(run.trained), run.frozen()

@@ -65,15 +65,22 @@ class Data:
 
     def share(self) -> Share | None:
         """What this host wants of a store, if not all of it."""
-        if self.lanes.count == 1:
-            return None
-        identities = np.concatenate([images.identities[used] for images, used in self.images()])
-        return Share([lane.tag for lane in self.lanes.mine], identities)
+        return Share.of(self.images(), [lane.tag for lane in self.lanes.mine]) if self.lanes.count > 1 else None
 
     def tokens(self, tokenizer: Tokenizer) -> RaggedTokens:
         """Of the captions of `train`."""
         each = zip(self.by_lane, self._digests, strict=True)
         return corpus.end_to_end(tokenizer, [run_lanes.tokens(*lane, tokenizer, self.lanes) for lane in each])
+
+    def check_unreadable(self) -> None:
+        """Refuses too large a share in all lanes together. A single lane may well have more."""
+        each = [pairs.images.unreadable for pairs in self.by_lane]
+        if self.lanes.count > 1:
+            counts, totals, reasons = zip(
+                *self.lanes.gather([(len(x.reasons), x.total, x.first) for x in each]), strict=True
+            )
+            if sum(counts) > each[0].limit * sum(totals):
+                raise each[0].error(f"the {sum(totals):,} pictures", max(reasons))
 
     def digests(self) -> dict[str, str | None]:
         count = self.lanes.count
@@ -86,9 +93,21 @@ class Data:
 
 
 def open_data(
-    config: Config, workdir: Path | None = None, in_memory: Mapping[str, Any] = {}, host: Host | None = None
+    config: Config,
+    workdir: Path | None = None,
+    in_memory: Mapping[str, Any] = {},
+    host: Host | None = None,
+    keep: bool = True,
 ) -> Data:
-    """Opens this host's training pairs and the evaluation tasks. `in_memory` may hold the `train` and `eval` pairs."""
+    """Opens this host's training pairs and the evaluation tasks.
+
+    Args:
+        config: the run's.
+        workdir: a run that has started there keeps its split and its lanes.
+        in_memory: may hold the `train` and `eval` pairs.
+        host: stands in for this process.
+        keep: write what a restart can reuse into `workdir`.
+    """
     data = config.data
     if not data.train:
         raise InputError("Name the pairs to train on with --config.data.train=TABLE.")
@@ -110,6 +129,7 @@ def open_data(
         found = [sources.find_pairs(name, for_training) for name in mixture.split(data.train)]
     large = any(isinstance(source, dividing.Large) for source in found)
     lanes = run_lanes.choose(config, workdir, host or hosts.this(), large)
+    lanes = lanes if keep else dataclasses.replace(lanes, kept=None)
     tested = shuffled = split = first_lane = None
     if "eval" in in_memory:
         tested = memory.read(in_memory["eval"], dataclasses.replace(options, split=None, evaluation=True), "eval")
@@ -119,6 +139,7 @@ def open_data(
     def read(lane: Lane) -> Pairs:
         parts = [dividing.pairs_of(source, lane) for source in found]
         for part in parts:
+            part.images.unreadable.share_allowance(lanes.count)
             run_lanes.keep_identities(part, lanes)
         return yfcc.prepare(mixture.join(parts), config.seed) if data.yfcc else mixture.join(parts)
 
@@ -191,7 +212,8 @@ def make_plan(config: DataConfig, data: Data, batch_size: int, seed: int, microb
     sampler: Sampler | MixtureSampler | LaneSampler = samplers[0]
     if lanes.count > 1:
         sampler = LaneSampler(samplers, list(map(len, data.by_lane)), lanes.mine[0].number, lanes.count, sum(sizes))
-    return Plan(data.train, sampler, microbatches, lanes, config.yfcc == "joint")
+    always_joint = lanes.count > 1 and not config.alternate
+    return Plan(data.train, sampler, microbatches, lanes, config.yfcc == "joint", always_joint)
 
 
 def augmentation(config: Config) -> Augmentation:

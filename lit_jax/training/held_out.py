@@ -109,8 +109,8 @@ def _highest_held(hashes: Hashes, share: float) -> int:
     return min(max(highest, distinct[1]), distinct[-2] - 1) if len(distinct) >= 4 else highest
 
 
-def group_hashes(pairs: Pairs, group: np.ndarray, of_images: Hashes) -> Hashes:
-    """Each group's, from its label or, where it has none, from its image."""
+def group_hashes(pairs: Pairs, group: np.ndarray, of_images: Hashes, salt: np.ndarray | int = 0) -> Hashes:
+    """Each group's, from its label plus `salt` or, where it has none, from its image."""
     hashes = of_images[pairs.image]
     lowest = np.full(group.max() + 1, np.iinfo(np.uint64).max)
     rows = np.ones(len(pairs), bool)
@@ -118,7 +118,8 @@ def group_hashes(pairs: Pairs, group: np.ndarray, of_images: Hashes) -> Hashes:
         labels = pairs.group_labels.dictionary_encode()
         names, label = labels.dictionary.to_pylist(), labels.indices.to_numpy()
         labelled = np.array(list(map(bool, names)))[label]
-        hashes = np.where(labelled, _hash(unicodedata.normalize("NFD", name) for name in names)[label], hashes)
+        of_labels = _hash(unicodedata.normalize("NFD", name) for name in names)
+        hashes = np.where(labelled, of_labels[label] + np.asarray(salt, np.uint64), hashes)
         rows = labelled | ~np.isin(group, group[labelled])
     np.minimum.at(lowest, group[rows], hashes[rows])
     return lowest * np.uint64(0x9E3779B97F4A7C15)  # scatters them again, as the least of several is small

@@ -50,7 +50,7 @@ def outline(config: Config) -> Outline:
     return Outline(_spec(config, finished, image.spec, text.spec), image.preprocessing, text.tokenizer.framing)
 
 
-def assemble(config: Config, pairs: Pairs, random: Random | None = None) -> Bundle:
+def assemble(config: Config, pairs: Pairs | None, random: Random | None = None) -> Bundle:
     """The model at step 0. A new vocabulary is learned from the captions of `pairs`; `random` makes new weights."""
     random = random or _random
     finished = formats.load_model(config.init) if config.init else None

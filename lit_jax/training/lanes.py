@@ -65,7 +65,9 @@ def tokens(pairs: Pairs, digest: str, tokenizer: Tokenizer, lanes: Lanes) -> Rag
 
 def with_shared_groups(pairs: Pairs) -> Pairs:
     """Numbers the groups by a 32-bit hash of their label or image, which is the same in every lane."""
-    hashes = held_out.group_hashes(pairs, pairs.group[pairs.image], pairs.images.identities[:, 0])
+    of_images = np.bitwise_xor.reduce(pairs.images.identities, axis=1)
+    source = 0 if pairs.source is None else pairs.source  # a label does not reach across sources
+    hashes = held_out.group_hashes(pairs, pairs.group[pairs.image], of_images, source)
     return dataclasses.replace(pairs, group=(hashes >> np.uint64(32)).astype(np.int32)[pairs.group])
 
 

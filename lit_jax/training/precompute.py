@@ -1,9 +1,10 @@
-"""Fills the embedding store: each image goes through a locked tower once."""
+"""Fills the embedding store: each image goes through a locked tower once (`_embed`), on one of the hosts."""
 
 import dataclasses
 import hashlib
 import logging
 import time
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -114,17 +115,10 @@ def fill(
 
 def _fill_lanes(store: Store, encoder: ImageEncoder, sources: Sequence[tuple[ImageSet, Indices]], lanes: Lanes) -> None:
     source, kept = sources[0][0].unreadable.source, Kept(lanes.kept)
-    missing = [_missing(store, *each) for each in sources]
-    keys = [_key(images, chosen) for (images, _), chosen in zip(sources, missing, strict=True)]
-    agreed = lanes.gather(keys)
-    if not all(lanes.host.gather(keys == [agreed[lane.number] for lane in lanes.mine])):
-        raise InputError(
-            f"The hosts disagree on which pictures of {source} to embed. "
-            "They must all see the same files, at the same path."
-        )
-    for lane, (images, _), chosen, key in zip(lanes.mine, sources, missing, keys, strict=True):
+    missing = _missing_on_any_host(store, sources, lanes)
+    for lane, (images, _), chosen in zip(lanes.mine, sources, missing, strict=True):
         mine = np.array_split(chosen, len(lane.hosts))[lane.hosts.index(lanes.host.index)]
-        if len(mine) and not (lanes.unchanged and kept.find(key)):  # these very images have failed before
+        if len(mine) and not (lanes.unchanged and kept.find(_key(images, chosen))):  # these very ones failed before
             _embed(store, encoder, images, mine, lane.tag)
     lanes.host.gather("embedded")
     store.refresh()
@@ -138,6 +132,24 @@ def _fill_lanes(store: Store, encoder: ImageEncoder, sources: Sequence[tuple[Ima
         new = len(chosen) - len(failed)
         counts.append((new, int(np.sum(store.find(images.identities[wanted]) >= 0)) - new))
     log.info("%s: %d pictures embedded, %d already in the store.", source, *np.sum(lanes.gather(counts), axis=0))
+
+
+def _missing_on_any_host(store: Store, sources: Sequence[tuple[ImageSet, Indices]], lanes: Lanes) -> list[Indices]:
+    """For each lane, the images that one of its hosts cannot find. Each sees only some of the store's shards."""
+    lacking = [np.packbits(np.isin(wanted, _missing(store, images, wanted))) for images, wanted in sources]
+    told = zip(lanes.mine, sources, lacking, strict=True)
+    answers = lanes.host.gather({x.tag: (_key(*source), zlib.compress(bits).hex()) for x, source, bits in told})
+    found = []
+    for lane, (images, wanted) in zip(lanes.mine, sources, strict=True):
+        keys, texts = zip(*(answers[host][lane.tag] for host in lane.hosts), strict=True)
+        if len(set(keys)) > 1:
+            raise InputError(
+                f"The hosts disagree on which pictures of {images.unreadable.source} to embed. "
+                "They must all see the same files, at the same path."
+            )
+        bits = np.bitwise_or.reduce([np.frombuffer(zlib.decompress(bytes.fromhex(x)), np.uint8) for x in texts])
+        found.append(wanted[np.unpackbits(bits, count=len(wanted)).astype(bool)])
+    return found
 
 
 def _key(images: ImageSet, chosen: Indices) -> str:

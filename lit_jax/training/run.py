@@ -88,6 +88,7 @@ def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
     assert store is not None
     mesh = mesh or sharding.make_mesh()
     precompute.fill(store, tower, data.images(), config.precision, mesh, config.kernels, data.lanes)
+    data.check_unreadable()
     finish.count_unreadable(data)
     log.info("The embeddings are in %s.", store.path)
 
@@ -112,7 +113,9 @@ def _prepare(run: build.Run, workdir: Path, digests: workdirs.Digests) -> None:
     pairs = summary.describe(run.data, run.feeds[0].texts)
     summary.announce(run.trainer, pairs, run.trained, config.locking, config.loss.name, config.batch_size)
     summary.warn_of_leaks(run.data)
+    run.data.check_unreadable()
     run.precompute()
+    run.data.check_unreadable()
     hosts.wait_for_all_hosts("checked")
     if hosts.is_lead():
         if run.data.split:

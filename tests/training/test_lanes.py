@@ -1,6 +1,7 @@
 """Large data sets in lanes. The limits are lowered, so that 256 images count as large."""
 
 import collections
+import contextlib
 import json
 import logging
 import os
@@ -13,6 +14,7 @@ from input_pipeline.batches import Feed, StoredImages, Texts, batches
 from input_pipeline.dataset import image_names
 from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
+from input_pipeline.lanes import Lanes
 from input_pipeline.sources import tar
 from input_pipeline.sources.common import dividing
 from input_pipeline.text import corpus
@@ -47,7 +49,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch, tmp_path):
-    for name, value in {"MANY_SHARDS": SHARDS, "LARGE_TABLE": 8192, "BLOCK": 5}.items():
+    for name, value in {"MANY_SHARDS": SHARDS, "MANY_ROWS": 200, "BLOCK": 5}.items():
         monkeypatch.setattr(dividing, name, value)
     monkeypatch.setenv("LIT_JAX_INDEX", str(tmp_path / "index"))
 
@@ -193,3 +195,52 @@ def test_a_store_made_in_other_lanes_is_searched_before_anything_is_embedded(toy
         with caplog.at_level(logging.INFO, "lit_jax"):
             run.embed(toy.config(data__train=folder / "*.tar", data__lanes=lanes), tmp_path, toys.mesh(1))
     assert "256 pictures embedded, 0 already" in caplog.text and "0 pictures embedded, 256 already" in caplog.text
+
+
+def test_hosts_fill_a_store_although_only_one_has_an_evaluation_image_in_its_lane(toy, folder, tmp_path, monkeypatch):
+    (tmp_path / "val.tsv").write_text("file\ttext\n" + "".join(f"{folder}/{n}.png\ta cat\n" for n in (0, 1, 8, 9)))
+    config = toy.config(data__train=folder / "pairs.tsv", data__eval=tmp_path / "val.tsv", data__lanes=2)
+    monkeypatch.setattr(
+        precompute, "_embed", lambda store, _, x, rows, lane: store.append(x.identities[rows], rows[:, None], lane)
+    )
+
+    def fill(host):
+        data = open_data(config, host=host)
+        store = Store(tmp_path / "store", Provenance("", {}, {}, 1, "float32"), share=data.share())
+        for source, lanes in zip(data.images(), (data.lanes, Lanes(host=host)), strict=True):
+            precompute._fill_lanes(store, None, [source], lanes)
+        return all((store.find(images.identities) >= 0).all() for images, _ in data.images())
+
+    assert on_hosts(4, fill) == [True] * 4
+
+
+def test_external_embeddings_and_labels_of_two_sources_stay_groups_of_their_own(toy, tmp_path):
+    for seed, name in enumerate("ab"):
+        np.save(tmp_path / f"{name}.npy", np.random.default_rng(seed).random((40, 4)))
+        (tmp_path / f"{name}.csv").write_text("text,item\n" + "".join(f"a cat,{n // 2}\n" for n in range(40)))
+    fields = {"data.train": f"{tmp_path}/a.npy::{tmp_path}/b.npy", "data.lanes": 4}
+    assert len(set(open_data(toy.config(**fields)).train.group)) == 80
+    assert len(set(open_data(toy.config(**fields, data__group_column="item")).train.group)) == 40
+
+
+def test_all_hosts_have_three_texts_when_any_may_draw_from_yfcc(toy, folder, tmp_path):
+    rows = "".join(f"{folder}/{n}.png,a cat,a dog,a hat\n" for n in range(0, 64, 8))
+    (tmp_path / "yfcc.csv").write_text(f"image,title,description,tags\n{rows}")
+    config = toy.config(data__train=f"{tmp_path}/yfcc.csv::{folder}/pairs.tsv", data__yfcc="joint", data__lanes=2)
+
+    def texts(host):
+        plan = make_plan(config.data, open_data(config, host=host), 4, 0, 2)
+        return {plan(step).texts.shape[1] for step in range(50)}
+
+    assert on_hosts(2, texts) == [{3}, {3}]
+
+
+@pytest.mark.parametrize("missing", [10, 14])
+def test_the_limit_of_unreadable_images_holds_for_all_lanes_together(toy, folder, tmp_path, missing):
+    names = [f"{folder}/{'gone' * (n < missing)}{n}.png" for n in range(IMAGES)]  # 5% are 12.8
+    (tmp_path / "t.tsv").write_text("file\ttext\n" + "".join(f"{name}\ta cat\n" for name in names))
+    data = open_data(toy.config(data__train=tmp_path / "t.tsv"))
+    refused = pytest.raises(InputError, match="More than 5% of the 256 pictures")
+    with refused if missing > 12 else contextlib.nullcontext():
+        data.check_unreadable()
+    assert len(data.by_lane[0].images.unreadable.reasons) == 5

@@ -25,8 +25,10 @@ if TYPE_CHECKING:
 
 # These decide the batches of runs that have started: never change them.
 MANY_SHARDS = 512
-LARGE_TABLE = 1 << 28  # bytes
+MANY_ROWS = 2_000_000
 BLOCK = 1024  # rows
+
+ROWS_VERSION = 1  # part of the name of a lane's kept rows, so that older ones are never opened
 
 Shard = TypeVar("Shard")
 
@@ -41,6 +43,12 @@ class Large(NamedTuple):
         pairs = self.read(dataclasses.replace(self.options, lazy=False, lane=lane))
         assert isinstance(pairs, Pairs)
         return pairs
+
+
+def is_long(table: Path) -> bool:
+    """True for a table of many rows, going by the lines in its first megabyte."""
+    start = files.read_range(table, 0, 1 << 20)
+    return start.count(b"\n") * files.stamp(table).size >= MANY_ROWS * max(1, len(start))
 
 
 def pairs_of(source: Pairs | Large, lane: Lane) -> Pairs:
@@ -64,9 +72,9 @@ def rows_of(table: Path, chunks: Iterable[pa.Table], schema: pa.Schema, options:
     """The rows of `options.lane`. One pass over `chunks` keeps those of all this host's lanes, each in a file."""
     if (lane := options.lane) is None:
         return chunks
-    kept, count = Kept.indexes(lane.lanes.kept), lane.lanes.count
+    kept, count = Kept(lane.lanes.kept) if lane.lanes.kept else Kept.indexes(None), lane.lanes.count
     version = (str(table) if files.is_remote(table) else os.path.realpath(table), *files.stamp(table))
-    key = ("rows", version, options.for_index(), count)
+    key = ("rows", ROWS_VERSION, version, options.for_index(), count)
     if not kept.find((*key, lane.number)):
         with contextlib.ExitStack() as stack:
             writers = {

@@ -67,8 +67,11 @@ def choose(source: object, names: Sequence[str], options: Options, certain: bool
     """
     if options.split == ALL or (options.only and not options.split):
         return list(names)
-    if options.lane and (options.split or _roles(names)):  # a lane may lack the splits that would mark the others
-        return _in_a_lane(source, names, options.split)
+    if options.lane and not options.split:  # a rule for each row alone, since a lane may lack some of the splits
+        kept = [name for name in names if role_of(name) in (None, "training")]
+        if names and not kept:
+            raise InputError(f"A lane of {source} has no training split. Name another, as in {source}@{names[0]}.")
+        return kept
     shown = sorted(filter(None, names))
     has = f"{source} has the split{'s' * (len(shown) > 1)} {', '.join(shown)[:300]}"
     if options.split:
@@ -92,18 +95,6 @@ def choose(source: object, names: Sequence[str], options: Options, certain: bool
     log.info("%s. Reading %s.", has, " and ".join(chosen))
     if "" in names:
         log.warning("%s: leaving out what belongs to no split. @all reads everything.", source)
-    return chosen
-
-
-def _in_a_lane(source: object, names: Sequence[str], split: str | None) -> list[str]:
-    if split is None:
-        chosen = [name for name in names if role_of(name) == "training"]
-    else:
-        chosen = list({name for part in KARPATHY.get(split, split).split("+") for name in _called(part, names)})
-    if not chosen:
-        raise InputError(
-            f"A lane of {source} has no {split or 'training'} split. Name another with @SPLIT, or lower data.lanes."
-        )
     return chosen
 
 
