@@ -13,7 +13,7 @@ from input_pipeline.text.tokenizer import Tokens
 
 Lengths = Int[np.ndarray, " captions"]
 
-OVERFLOWS = 0.001  # the share of steps that would overflow, if a microbatch's need of rows were normally distributed
+OVERFLOWS = 1e-4  # the share of steps that overflow if the rows needed are normally distributed. Real tails are longer.
 
 
 class PackedText(NamedTuple):

@@ -8,8 +8,8 @@ from input_pipeline.lanes import Host, Lanes
 # For short captions, as benchmarks/pod.py measures them. A pair's:
 KEPT_BYTES = 220  # index, identity and tokens
 TEMPORARY_BYTES = 130  # name and caption, in mapped files
-MEMORY_BYTES = 150  # peak while its lane is opened
-BASE_MEMORY = 2**29
+MEMORY_BYTES = 130  # at the peak of the first start
+BASE_MEMORY = 1.1 * 2**30
 MOST_PAIRS = 2**31 - 1  # in a lane, whose names Arrow numbers in 32 bits
 
 
@@ -30,7 +30,7 @@ class HostShare:
         return math.ceil(self.images * lanes / self.lanes)
 
     @property
-    def memory(self) -> int:
+    def memory(self) -> float:
         return BASE_MEMORY + self.held * MEMORY_BYTES
 
     def describe(self) -> dict[str, str]:
