@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.worker import READY, Job
+from lit_jax.runtime.allocator import TUNABLES
 
 Result = dict[str, Any]  # a job's figures, its "status", and why that is not "passed"
 TURN_SECONDS = 4.0  # kept back from the budget for each job that may be waiting to be timed
@@ -90,7 +91,7 @@ class Process:
             bufsize=0,
             pass_fds=[writing],
             cwd=Path(__file__).parents[1],
-            env=os.environ | {"XLA_FLAGS": flags},
+            env={"GLIBC_TUNABLES": TUNABLES} | os.environ | {"XLA_FLAGS": flags},
             start_new_session=True,
         )
         os.close(writing)

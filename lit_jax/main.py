@@ -27,7 +27,7 @@ from input_pipeline.io import files
 from lit_jax import config as configs
 from lit_jax.config import checks, recipes
 from lit_jax.modes.table import MODES
-from lit_jax.runtime import startup
+from lit_jax.runtime import allocator, startup
 
 # The config's sections that these modes read. They are given a finished model, which brings all the rest.
 SECTIONS_READ = {"eval": ("data", "eval", "precision", "kernels", "seed"), "encode": ("data", "precision", "kernels")}
@@ -194,5 +194,11 @@ def _show_messages(level: int) -> None:
         logger.setLevel(level)
 
 
-if __name__ == "__main__":
+def program() -> NoReturn:
+    """`main` as a process of its own, which is free to start itself again."""
+    allocator.restart_with_tunables()
     sys.exit(main())
+
+
+if __name__ == "__main__":
+    program()

@@ -138,7 +138,7 @@ def _missing_on_any_host(store: Store, sources: Sequence[tuple[ImageSet, Indices
     """For each lane, the images that one of its hosts cannot find. Each sees only some of the store's shards."""
     lacking = [np.packbits(np.isin(wanted, _missing(store, images, wanted))) for images, wanted in sources]
     told = zip(lanes.mine, sources, lacking, strict=True)
-    answers = lanes.host.gather({x.tag: (_key(*source), zlib.compress(bits).hex()) for x, source, bits in told})
+    answers = lanes.host.gather({x.tag: (_key(*source), zlib.compress(bits.data).hex()) for x, source, bits in told})
     found = []
     for lane, (images, wanted) in zip(lanes.mine, sources, strict=True):
         keys, texts = zip(*(answers[host][lane.tag] for host in lane.hosts), strict=True)

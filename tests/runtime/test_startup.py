@@ -6,7 +6,8 @@ import sys
 import jax
 import pytest
 
-from lit_jax.runtime import startup
+from lit_jax import main
+from lit_jax.runtime import allocator, startup
 
 STEPS = """
 import ctypes
@@ -37,6 +38,19 @@ def test_the_command_line_keeps_one_scratch_block_and_no_other_program_is_restar
     assert spread < 4096 and 200 << 20 <= room < 201 << 20  # the same place, at the top of the heap
     _, room = spread_and_room("users_program.py")
     assert room < 0  # mapped, as by default
+
+
+def test_the_command_line_starts_itself_again_with_the_tunables(monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "-m", "lit_jax.main", "--help"])
+    monkeypatch.setattr(sys, "argv", [main.__file__, "--help"])
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(allocator, "_is_glibc_on_a_cpu", lambda: True)
+    monkeypatch.setattr(
+        os, "execve", lambda _, words, environment: sys.exit([*words[1:], environment["GLIBC_TUNABLES"]])
+    )
+    with pytest.raises(SystemExit) as ended:
+        main.program()
+    assert ended.value.code == ["-m", "lit_jax.main", "--help", allocator.TUNABLES]
 
 
 @pytest.mark.parametrize("users", [{}, {"XLA_CLIENT_MEM_FRACTION": ".5"}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}])
