@@ -66,20 +66,27 @@ def sources_in(images: ImageSet) -> list[ImageSet]:
     return [source for each in getattr(images, "wrapped", ()) for source in sources_in(each)] or [images]
 
 
-class ImageFiles:
-    """Images that are a local file each. Their `paths` start at `base`, and are by default their names."""
+class NamedImages:
+    """The part of an `ImageSet` that every source has: a column of names, and a count of the unreadable images."""
 
-    def __init__(
-        self, source: str, base: str, names: pa.Array, max_unreadable: float, paths: pa.Array | None = None
-    ) -> None:
-        self.base, self.names, self.paths = os.path.realpath(base), names, names if paths is None else paths
-        self.unreadable = Unreadable(source, len(names), max_unreadable)
+    def __init__(self, source: str, names: pa.Array, max_unreadable: float) -> None:
+        self.names, self.unreadable = names, Unreadable(source, len(names), max_unreadable)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def name(self, index: int) -> str:
         return self.names[index].as_py()
+
+
+class ImageFiles(NamedImages):
+    """Images that are a local file each. Their `paths` start at `base`, and are by default their names."""
+
+    def __init__(
+        self, source: str, base: str, names: pa.Array, max_unreadable: float, paths: pa.Array | None = None
+    ) -> None:
+        super().__init__(source, names, max_unreadable)
+        self.base, self.paths = os.path.realpath(base), names if paths is None else paths
 
     def open(self, index: int) -> str:
         return os.path.join(self.base, self.paths[index].as_py())

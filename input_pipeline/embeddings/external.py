@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float, Int
 
-from input_pipeline.dataset import ImageSet, sources_in
+from input_pipeline.dataset import ImageSet, NamedImages, sources_in
 from input_pipeline.embeddings.identities import Identities
 from input_pipeline.embeddings.store import Provenance, Store
-from input_pipeline.errors import InputError, StorageError, Unreadable
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.images import ImageLike
 from input_pipeline.io import files
 
@@ -68,24 +68,18 @@ def checksum(path: Path, matrix: Matrix) -> bytes:
     return crc.to_bytes(4, "little")
 
 
-class ExternalEmbeddings:
+class ExternalEmbeddings(NamedImages):
     """An image set that holds embeddings and no pixels.
 
     An identity is a digest of the array and a row's number, so it leads to the embedding through any subset or mixture.
     """
 
     def __init__(self, path: Path, matrix: Matrix, names: pa.Array, rows: Int[np.ndarray, " images"]) -> None:
-        self.matrix, self.names, self.checksum = matrix, names, checksum(path, matrix)
-        self.unreadable = Unreadable(str(path), len(names), 0)
+        super().__init__(str(path), names, max_unreadable=0)
+        self.matrix, self.checksum = matrix, checksum(path, matrix)
         content = self.checksum + repr(matrix.shape).encode() + matrix[0].tobytes()  # a copy has the same images
         self.number = np.frombuffer(hashlib.blake2b(content, digest_size=8).digest(), "<u8")[0]
         self.identities = np.stack([np.full(len(rows), self.number), rows.astype(np.uint64)], axis=1)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def name(self, index: int) -> str:
-        return self.names[index].as_py()
 
     def open(self, index: int) -> ImageLike:
         raise InputError(f"{self.unreadable.source} holds embeddings, and no pictures")

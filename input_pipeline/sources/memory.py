@@ -17,8 +17,8 @@ import pyarrow as pa
 from PIL import Image
 
 from input_pipeline import images
-from input_pipeline.dataset import ImageSet, Pairs
-from input_pipeline.errors import InputError, Unreadable
+from input_pipeline.dataset import ImageSet, NamedImages, Pairs
+from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.sources.common import arrow, captions, image_folder, records, splits, table
 from input_pipeline.sources.common.loose import NamedBytes, image_files
@@ -63,19 +63,13 @@ def read(data: Any, options: Options, name: str = "the pairs") -> Pairs:
     return captions.tidy(name, pairs, options)
 
 
-class MemoryImages:
+class MemoryImages(NamedImages):
     """Images that Python holds, and any files among them."""
 
     def __init__(self, source: str, names: pa.Array, items: list[Any], digests: np.ndarray, limit: float) -> None:
-        self.names, self.items, self.identities = names, items, np.ascontiguousarray(digests)
-        self.unreadable = Unreadable(source, len(names), limit)
+        super().__init__(source, names, limit)
+        self.items, self.identities = items, np.ascontiguousarray(digests)
         self.checksum = hashlib.sha256(self.identities.data).digest()  # for `Pairs.digest`: the names say nothing
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def name(self, index: int) -> str:
-        return self.names[index].as_py()
 
     def open(self, index: int) -> images.ImageLike:
         item = self.items[index]

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from input_pipeline.dataset import ImageFiles, ImageSet, strings
+from input_pipeline.dataset import ImageFiles, ImageSet, NamedImages, strings
 from input_pipeline.embeddings.store import Identities
-from input_pipeline.errors import InputError, Unreadable
+from input_pipeline.errors import InputError
 from input_pipeline.io import files
 
 
@@ -27,20 +27,14 @@ class NamedBytes(io.BytesIO):
         return self.label
 
 
-class BucketFiles:
+class BucketFiles(NamedImages):
     """A request an image: right for one embedding pass, and slow for live training, which wants shards."""
 
     def __init__(
         self, source: str, base: str, names: pa.Array, max_unreadable: float, paths: pa.Array | None = None
     ) -> None:
-        self.base, self.names, self.paths = base, names, names if paths is None else paths
-        self.unreadable = Unreadable(source, len(names), max_unreadable)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def name(self, index: int) -> str:
-        return self.names[index].as_py()
+        super().__init__(source, names, max_unreadable)
+        self.base, self.paths = base, names if paths is None else paths
 
     def open(self, index: int) -> NamedBytes:
         url = self.url(self.paths[index].as_py())

@@ -19,9 +19,9 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from input_pipeline.dataset import Indices, Pairs
+from input_pipeline.dataset import Indices, NamedImages, Pairs
 from input_pipeline.embeddings.store import Identities
-from input_pipeline.errors import InputError, StorageError, Unreadable
+from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
 from input_pipeline.io.cache import Cache, shared
 from input_pipeline.io.kept import Kept
@@ -111,23 +111,17 @@ class _Reader(io.RawIOBase):
         return len(data)
 
 
-class ShardImages:
+class ShardImages(NamedImages):
     AHEAD = 4096  # images
 
     def __init__(
         self, source: str, shards: Sequence[Shard], names: pa.Array, places: np.ndarray, options: Options
     ) -> None:
-        self.shards, self.names, self.places, self.options = shards, names, places, options
-        self.unreadable = Unreadable(source, len(names), options.max_unreadable)
+        super().__init__(source, names, options.max_unreadable)
+        self.shards, self.places, self.options = shards, places, options
         self.streamed = any(shard.streamed for shard in shards)
         self._fetcher = ThreadPoolExecutor(THREADS)
         self._last = self._streak = 0
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def name(self, index: int) -> str:
-        return self.names[index].as_py()
 
     @property
     def identities(self) -> Identities:
