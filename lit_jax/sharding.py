@@ -44,8 +44,11 @@ def arrange(devices: Sequence[Any], fsdp: int) -> np.ndarray:
 
 def fsdp_size(devices: Sequence[Any], most: int) -> int:
     """The largest groups that divide the devices. None spans two TPU slices, whose link is slow."""
-    common = math.gcd(*map(len, _slices(devices)))
-    return next(size for size in range(min(most, common), 0, -1) if common % size == 0)
+    return largest_divisor(math.gcd(*map(len, _slices(devices))), most)
+
+
+def largest_divisor(number: int, most: float) -> int:
+    return next(size for size in range(max(1, int(min(most, number))), 0, -1) if number % size == 0)
 
 
 def _slices(devices: Sequence[Any]) -> list[list[Any]]:

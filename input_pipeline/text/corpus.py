@@ -3,7 +3,6 @@
 import itertools
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 
 from input_pipeline.io import columns
 from input_pipeline.text.tokenizer import MAX_CHARACTERS, RaggedTokens, Tokenizer
-from input_pipeline.text.vocabulary import Vocabulary
+from input_pipeline.text.vocabulary import Vocabulary, steps_of
 
 FEW = 4096  # captions, among which too few words repeat to gain anything
 MOST_WORDS = 1_000_000  # that are remembered
@@ -77,12 +76,6 @@ def _splits_at_whitespace(vocabulary: Vocabulary) -> bool:
     return (
         settings["model"]["type"] == "WordPiece"
         and settings["pre_tokenizer"] == {"type": "BertPreTokenizer"}
-        and _steps(settings["normalizer"]) <= _LETTER_BY_LETTER
+        and all(step["type"] in _LETTER_BY_LETTER for step in steps_of(settings["normalizer"], "normalizers"))
         and not any(" " in token["content"] for token in settings["added_tokens"])
     )
-
-
-def _steps(normalizer: dict[str, Any] | None) -> set[str]:
-    if normalizer is None:
-        return set()
-    return set().union(*map(_steps, normalizer["normalizers"])) if "normalizers" in normalizer else {normalizer["type"]}

@@ -17,6 +17,7 @@ from typing import Any
 from input_pipeline.errors import InputError
 from input_pipeline.io.tf import tensorflow
 from input_pipeline.text.tokenizer import MAX_CHARACTERS, Tokenizer
+from input_pipeline.text.vocabulary import steps_of
 
 Step = Callable[[Any], Any]  # from one tensor to another
 
@@ -91,8 +92,8 @@ class GraphTokenizer:
         return {"none": [], "lower": lower, "canonical": canonical}[self.framing.cleaning]  # type: ignore[return-value]
 
     def _translate(self, settings: dict[str, Any]) -> Step:
-        normalise = _chain([self._normaliser(step) for step in _steps(settings["normalizer"], "normalizers")])
-        splitters = [self._splitter(step) for step in _steps(settings["pre_tokenizer"], "pretokenizers")]
+        normalise = _chain([self._normaliser(step) for step in steps_of(settings["normalizer"], "normalizers")])
+        splitters = [self._splitter(step) for step in steps_of(settings["pre_tokenizer"], "pretokenizers")]
         model = settings["model"]
         encode_words = self._wordpiece(model) if model["type"] == "WordPiece" else self._unigram(model)
 
@@ -205,12 +206,6 @@ def _bare_sentencepiece() -> Any:
 
     untouched = {"add_dummy_prefix": False, "remove_extra_whitespaces": False, "escape_whitespaces": False}
     return ModelProto(pieces=[{"piece": "<unknown piece>", "type": "UNKNOWN"}], normalizer_spec=untouched)
-
-
-def _steps(step: dict[str, Any] | None, members: str) -> list[dict[str, Any]]:
-    if step is None:
-        return []
-    return [inner for member in step[members] for inner in _steps(member, members)] if members in step else [step]
 
 
 def _chain(steps: list[Step]) -> Step:

@@ -5,7 +5,7 @@ import dataclasses
 import gzip
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import sentencepiece
 import tokenizers
@@ -123,6 +123,13 @@ def read(path: Path) -> Vocabulary:
             ids = models.WordPiece.read_file(str(path))
             return HuggingFaceVocabulary(wordpiece(ids, normalizers.BertNormalizer()))
         return SentencePieceVocabulary(path.read_bytes())
+
+
+def steps_of(step: dict[str, Any] | None, members: str) -> list[dict[str, Any]]:
+    """A tokenizer.json's normaliser or pre-tokenizer as a flat list. A sequence has its steps under `members`."""
+    if step is None:
+        return []
+    return [inner for member in step[members] for inner in steps_of(member, members)] if members in step else [step]
 
 
 def wordpiece(ids: dict[str, int], normalizer: normalizers.Normalizer) -> tokenizers.Tokenizer:

@@ -3,9 +3,9 @@
 import numpy as np
 from jaxtyping import Float
 
-from input_pipeline.dataset import Pairs, strings
+from input_pipeline.dataset import Indices, Pairs, strings
 from input_pipeline.embeddings.store import Store
-from lit_jax.evaluation.images import Indices, embed_images
+from lit_jax.evaluation.images import embed_images
 from lit_jax.evaluation.results import LeastAligned, Pair
 from lit_jax.inference import Model
 from lit_jax.runtime import hosts, progress

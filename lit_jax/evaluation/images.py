@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from input_pipeline import loader
-from input_pipeline.dataset import ImageSet
+from input_pipeline.dataset import ImageSet, Indices
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Store
 from lit_jax.inference import Embeddings, ImageEncoder, Model
 
-Indices = Int[np.ndarray, " n"]
 Readable = Bool[np.ndarray, " n"]
 
 

@@ -15,6 +15,7 @@ from input_pipeline.text import packing
 from lit_jax import formats, sharding
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
+from lit_jax.runtime import hosts
 
 Features = Float[np.ndarray, "n width"]
 Embeddings = Float[np.ndarray, "n d"]
@@ -48,7 +49,7 @@ class ImageEncoder:
         running: list[tuple[Array, list[str]]] = []
         for pixels, faults in batches:
             size = pad_to or _bucket(len(pixels), self.mesh, self.batch_size)
-            pixels = sharding.distribute(_pad(pixels, size), self.mesh)
+            pixels = sharding.distribute(hosts.pad(pixels, size), self.mesh)
             running.append((image_features(self.tower.spec, self._weights, pixels, self.compute), faults))
             if len(running) > 1:
                 yield _fetch(*running.pop(0))
@@ -86,7 +87,7 @@ def project(
     for first in range(0, len(features), most):
         with np.errstate(over="ignore"):
             chunk = features[first : first + most].astype(np.float32)
-        padded = sharding.distribute(_pad(chunk, _bucket(len(chunk), mesh, most)), mesh)
+        padded = sharding.distribute(hosts.pad(chunk, _bucket(len(chunk), mesh, most)), mesh)
         embeddings.append(_finite(np.asarray(head(spec, weights, side, padded))[: len(chunk)]))
         if not (is_unit(embeddings[-1]) | ~chunk.any(axis=1)).all():
             raise NotFinite
@@ -124,7 +125,3 @@ def _bucket(count: int, mesh: Mesh, most: int) -> int:
     while size < count:
         size *= 4
     return min(size, most)
-
-
-def _pad(array: np.ndarray, size: int) -> np.ndarray:
-    return array if len(array) == size else np.pad(array, [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1))

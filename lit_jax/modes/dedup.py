@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from input_pipeline.dataset import ImageSet
+from input_pipeline.dataset import ImageSet, Indices
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
@@ -19,7 +19,6 @@ from input_pipeline.io import files
 from input_pipeline.sources import mixture
 from lit_jax import formats, sharding
 from lit_jax.config import AugmentConfig, Config
-from lit_jax.evaluation.images import Indices
 from lit_jax.models.layers import unit_length
 from lit_jax.reports import duplicates
 from lit_jax.reports.duplicates import Nearest

@@ -80,7 +80,7 @@ def smaller_microbatches(step: AbstractStep, capacity: float) -> AbstractStep | 
         if step.rows == 1 or room <= 0:
             return None
         shrink = 0.5 if step.compiled == UNTOLD else min(room / max(step.memory - step.resident, 1), 0.5)
-        step = step.changed(microbatch_size=_divisor(share, step.rows * shrink))
+        step = step.changed(microbatch_size=sharding.largest_divisor(share, step.rows * shrink))
     return step
 
 
@@ -112,7 +112,3 @@ def largest_microbatch(step: AbstractStep) -> int:
 
 def _bytes(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def _divisor(number: int, most: float) -> int:
-    return next(size for size in range(max(1, int(most)), 0, -1) if number % size == 0)

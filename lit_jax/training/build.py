@@ -54,7 +54,7 @@ class Run:
         if config.loss.mask_groups and np.ptp(pairs.group) == 0:
             raise InputError(f"All pairs of {config.data.train} are of one picture or group, so none has a negative.")
         steps = _count_steps(config, self.plan.sampler.examples)
-        self.start = start = initial_model.assemble(config, self.data.sample, self._random_weights)
+        self.start = start = initial_model.assemble(config, self.data.sample, mesh)
         self.teacher = teacher = formats.load_model(config.loss.teacher) if config.loss.teacher else None
         self.trainer = make_trainer(config, steps, mesh, compute, start.spec, teacher.spec if teacher else None)
         self.trained, self.locked = locked_towers.lock(
@@ -73,11 +73,13 @@ class Run:
 
     @functools.cached_property
     def teacher_store(self) -> Store | None:
-        if not (self.teacher and self.workdir):
+        """The teacher's, which is the student's if both have the same image tower."""
+        data, student = self.config.data, self.store
+        if not (self.teacher and self.workdir) or precompute.obstacle(data, self.config.augment, "LU"):
             return None
-        return precompute.open_teacher_store(
-            self.config.data, self.config.augment, self.workdir, self.teacher.image, self.store, self.data.share()
-        )
+        path = self.workdir / "teacher_store"
+        own = precompute.store_at(path, self.teacher.image, data.store_dtype, self.data.share())
+        return student if student is not None and student.provenance == own.provenance else own
 
     def precompute(self) -> None:
         """Embeds the images that the stores lack."""
@@ -114,13 +116,6 @@ class Run:
         """The whole model with these trained weights. All hosts must call this."""
         whole = dataclasses.replace(self.start, weights=self.locked | sharding.gather(trained, self.mesh))
         return Model(whole, self.trainer.compute, self.mesh)
-
-    def _random_weights(self, part: str, spec: two_tower.Part, seed: int) -> Weights:
-        """Under FSDP they are made in their shards, and no device or host ever holds them whole."""
-        if self.mesh.shape["fsdp"] == 1:
-            return jax.device_get(two_tower.random_weights(part, spec, seed))
-        shardings = sharding.in_shards(two_tower.part_shapes(part, spec), self.mesh)
-        return jax.jit(lambda: two_tower.random_weights(part, spec, seed), out_shardings=shardings)()
 
 
 def make_compute(config: Config, mesh: Mesh, workdir: Path | None = None) -> Compute:

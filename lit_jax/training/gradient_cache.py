@@ -25,7 +25,7 @@ def count_microbatches(batch_size: int, microbatch_size: int | str | None, devic
     if rows % size:
         raise InputError(
             f"microbatch_size={size} does not divide the {rows} pairs that each device takes of batch_size="
-            f"{batch_size}. Try --config.microbatch_size={next(n for n in range(size, 0, -1) if rows % n == 0)}."
+            f"{batch_size}. Try --config.microbatch_size={sharding.largest_divisor(rows, size)}."
         )
     return rows // size
 

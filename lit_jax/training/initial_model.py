@@ -3,11 +3,11 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from input_pipeline.dataset import Pairs
 from input_pipeline.embeddings import external
@@ -18,7 +18,7 @@ from input_pipeline.text import learn_vocabulary
 from input_pipeline.text.packing import PackedText
 from input_pipeline.text.tokenizer import Framing, Tokenizer
 from input_pipeline.text.vocabulary import Placeholder, Vocabulary
-from lit_jax import formats
+from lit_jax import formats, sharding
 from lit_jax.config import Config, ImageConfig, TextConfig
 from lit_jax.formats import Bundle, ImageTower, TextTower
 from lit_jax.losses.registry import LOSSES
@@ -33,7 +33,6 @@ from lit_jax.models.vit import ViTSpec
 log = logging.getLogger(__name__)
 
 Record = TypeVar("Record")
-Random = Callable[[str, two_tower.Part, int], Weights]  # (part, spec, seed) -> new weights
 
 
 class Outline(NamedTuple):
@@ -50,11 +49,10 @@ def outline(config: Config) -> Outline:
     return Outline(_spec(config, finished, image.spec, text.spec), image.preprocessing, text.tokenizer.framing)
 
 
-def assemble(config: Config, pairs: Pairs | None, random: Random | None = None) -> Bundle:
-    """The model at step 0. A new vocabulary is learned from the captions of `pairs`; `random` makes new weights."""
-    random = random or _random
+def assemble(config: Config, pairs: Pairs | None, mesh: Mesh | None = None) -> Bundle:
+    """The model at step 0. A new vocabulary is learned from the captions of `pairs`. See `_random` for `mesh`."""
     finished = formats.load_model(config.init) if config.init else None
-    image = image_tower(config, finished, random)
+    image = image_tower(config, finished, mesh)
     text = _choose_text(config.text, config.locking[1], pairs, finished)
     spec = _spec(config, finished, image.spec, text.spec)
 
@@ -62,26 +60,26 @@ def assemble(config: Config, pairs: Pairs | None, random: Random | None = None) 
     if spec.logit_bias:
         weights["logit_bias"] = np.float32(config.loss.initial_bias)
     for part in ("image_head", "text_head"):
-        weights |= random(part, getattr(spec, part), config.seed)
+        weights |= _random(part, getattr(spec, part), config.seed, mesh)
     if finished:
         weights = {name: finished.weights.get(name, weight) for name, weight in weights.items()}
         if spec.logit_bias and not finished.spec.logit_bias:
             log.warning("%s was not trained with the sigmoid loss. --config.loss.name=softmax suits it.", config.init)
-    weights = image.weights | _weights("text", text, config.locking[1], config.seed, random) | weights
+    weights = image.weights | _weights("text", text, config.locking[1], config.seed, mesh) | weights
     return Bundle(spec, weights, image.preprocessing, text.tokenizer)
 
 
-def image_tower(config: Config, finished: Bundle | None, random: Random | None = None) -> ImageTower:
+def image_tower(config: Config, finished: Bundle | None, mesh: Mesh | None = None) -> ImageTower:
     """The image tower alone. `finished` is the model that `config.init` names."""
     tower = _choose_image(config.image, config.locking[0], config.data.train, finished)
-    return _with(tower, weights=_weights("image", tower, config.locking[0], config.seed, random or _random))
+    return _with(tower, weights=_weights("image", tower, config.locking[0], config.seed, mesh))
 
 
-def _weights(side: str, tower: ImageTower | TextTower, letter: str, seed: int, random: Random) -> Weights:
+def _weights(side: str, tower: ImageTower | TextTower, letter: str, seed: int, mesh: Mesh | None) -> Weights:
     """Random weights for u. For L and U the pretrained ones, with their positions fitted to the run's sizes."""
     spec = tower.spec
     if letter == "u" or not tower.weights:  # a user's tower is pretrained if its constructor loads weights
-        return random(side, spec, seed if letter == "u" else 0)
+        return _random(side, spec, seed if letter == "u" else 0, mesh)
     weights = {name: tower.weights[name] for name in two_tower.part_shapes(side, spec)}  # without an unused pool
     table = weights.get(f"{side}.positions")
     if table is not None and isinstance(spec, ViTSpec):
@@ -248,8 +246,12 @@ def _heads(config: Config, image_width: int, text_width: int) -> tuple[HeadSpec,
     return image, text
 
 
-def _random(part: str, spec: two_tower.Part, seed: int) -> Weights:
-    return jax.device_get(two_tower.random_weights(part, spec, seed))
+def _random(part: str, spec: two_tower.Part, seed: int, mesh: Mesh | None) -> Weights:
+    """New weights. Under FSDP they are made in their shards, and no device or host ever holds them whole."""
+    if mesh is None or mesh.shape["fsdp"] == 1:
+        return jax.device_get(two_tower.random_weights(part, spec, seed))
+    shardings = sharding.in_shards(two_tower.part_shapes(part, spec), mesh)
+    return jax.jit(lambda: two_tower.random_weights(part, spec, seed), out_shardings=shardings)()
 
 
 def _with(record: Record, **changes: Any) -> Record:

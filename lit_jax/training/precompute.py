@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from input_pipeline.augment import Augmentation
-from input_pipeline.dataset import ImageSet
+from input_pipeline.dataset import ImageSet, Indices
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Provenance, Share, Store
 from input_pipeline.errors import InputError
@@ -21,7 +21,7 @@ from input_pipeline.io import files
 from input_pipeline.io.kept import Kept
 from input_pipeline.lanes import Lanes
 from lit_jax.config import AugmentConfig, DataConfig
-from lit_jax.evaluation.images import Indices, run_tower
+from lit_jax.evaluation.images import run_tower
 from lit_jax.formats import ImageTower, bundle
 from lit_jax.inference import ImageEncoder
 from lit_jax.models.layers import Compute
@@ -55,21 +55,6 @@ def open_store(
             raise InputError(f"The embedding store {data.store} cannot serve this run: {reason}.")
         return None
     return store_at(files.path(data.store or workdir / "store"), tower, data.store_dtype, share)
-
-
-def open_teacher_store(
-    data: DataConfig,
-    augment: AugmentConfig,
-    workdir: Path,
-    tower: ImageTower,
-    student: Store | None,
-    share: Share | None,
-) -> Store | None:
-    """Opens the teacher's store, which is the student's if both have the same image tower."""
-    if data.store == "off" or Augmentation(**dataclasses.asdict(augment)):
-        return None
-    store = store_at(workdir / "teacher_store", tower, data.store_dtype, share)
-    return student if student is not None and student.provenance == store.provenance else store
 
 
 def store_at(path: Path, tower: ImageTower, dtype: str, share: Share | None = None) -> Store:

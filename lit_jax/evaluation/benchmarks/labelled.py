@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
-from input_pipeline.dataset import Classes, ImageSet
+from input_pipeline.dataset import Classes, ImageSet, Indices
 from input_pipeline.errors import InputError
-from lit_jax.evaluation.images import Indices
 
 
 @dataclasses.dataclass(frozen=True)

@@ -84,7 +84,7 @@ def read(name: str, benchmark: Benchmark, root: Path, with_train: bool, max_unre
         test = labelled(root, benchmark.split, split=benchmark.split, label_key=key)
         prepared = [split["name"] for split in files.read_json(root / tfds.INFO).get("splits", ())]
         return test, labelled(root, "train", split="train") if with_train and "train" in prepared else None
-    if is_webdataset(root):
+    if clip_benchmark.fits(root):
         if name == "imagenet_real":
             raise InputError(f"{root} has one label a picture, not ReaL's. Use TFDS's copy, or folders and real.json.")
         with_train = with_train and (root / "train/nshards.txt").exists()
@@ -112,10 +112,6 @@ def read(name: str, benchmark: Benchmark, root: Path, with_train: bool, max_unre
 
 def is_tfds(root: Path) -> bool:
     return (root / tfds.INFO).exists()
-
-
-def is_webdataset(root: Path) -> bool:
-    return bool(clip_benchmark.kind(root)) and any(root.glob("*/nshards.txt"))
 
 
 def _root(data_dir: str | None) -> Path:

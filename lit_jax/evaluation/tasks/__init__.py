@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from input_pipeline.dataset import ImageSet, Pairs
+from input_pipeline.dataset import ImageSet, Indices, Pairs
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from lit_jax.config import DataConfig, EvalConfig
 from lit_jax.evaluation import intervals
 from lit_jax.evaluation.benchmarks.catalogue import SUITES
-from lit_jax.evaluation.images import Indices
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.tasks import opening
 from lit_jax.evaluation.tasks.embedder import Cache, Embedder

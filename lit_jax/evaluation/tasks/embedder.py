@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from input_pipeline.dataset import ImageSet, strings
+from input_pipeline.dataset import ImageSet, Indices, strings
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from lit_jax.evaluation.images import Indices, Readable, run_tower
+from lit_jax.evaluation.images import Readable, run_tower
 from lit_jax.evaluation.metrics import Embeddings, Features, Logits
 from lit_jax.inference import Model
 from lit_jax.runtime import hosts, progress

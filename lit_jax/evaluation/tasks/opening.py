@@ -45,7 +45,7 @@ def own_classes(data: DataConfig, settings: EvalConfig) -> dict[str, Task]:
         return Labelled.of(classes, source.rpartition("@")[2] if "@" in source.rpartition("/")[2] else split or "all")
 
     root = files.path(data.zero_shot)
-    test = read(data.zero_shot, "test" if layouts.is_webdataset(root) else None)
+    test = read(data.zero_shot, "test" if clip_benchmark.fits(root) else None)
     templates = _users_templates(settings) or ((data.templates, "data.templates") if data.templates else None)
     task = _with_own_prompts("", test, root, templates)
     if settings.class_names:
@@ -80,7 +80,7 @@ def named_tasks(settings: EvalConfig, max_unreadable: float) -> dict[str, Task]:
 
 
 def _open_named(name: str, root: Path, published: Published, settings: EvalConfig, limit: float) -> dict[str, Task]:
-    benchmark, field, packed = BENCHMARKS.get(name, _UNKNOWN), f"the task {name}", layouts.is_webdataset(root)
+    benchmark, field, packed = BENCHMARKS.get(name, _UNKNOWN), f"the task {name}", clip_benchmark.fits(root)
     if packed and clip_benchmark.kind(root) == "retrieval":
         pairs = sources.read_pairs(str(root), sources.Options(max_unreadable=limit, split="test"))
         return {field: Retrieval(pairs, "test", name)}
@@ -114,7 +114,7 @@ def _with_own_prompts(name: str, test: Labelled, root: Path, templates: Template
     """A task with the data set's own class names and, unless the user gave `templates`, its templates or ours."""
     if not templates and (root / _OWN_TEMPLATES).exists():
         templates = prompts.read_templates(root / _OWN_TEMPLATES), "the data set"
-    if not (test.words or layouts.is_webdataset(root)):
+    if not (test.words or clip_benchmark.fits(root)):
         test = test.renamed([name.replace("_", " ") for name in test.names])
     return ZeroShot(test, *(templates or (TEMPLATES, "lit_jax")), "the data set", name)
 

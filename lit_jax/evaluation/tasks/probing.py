@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.dataset import ImageSet
+from input_pipeline.dataset import ImageSet, Indices
 from input_pipeline.errors import InputError
 from lit_jax.evaluation import intervals, probes
 from lit_jax.evaluation.benchmarks.labelled import Labelled
-from lit_jax.evaluation.images import Indices
 from lit_jax.evaluation.metrics import Labels
 from lit_jax.evaluation.results import Evaluation, under
 from lit_jax.evaluation.tasks.embedder import Embedder

@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow.compute as pc
 from jax.sharding import Mesh
 
-from input_pipeline.dataset import ImageSet, Pairs
+from input_pipeline.dataset import ImageSet, Indices, Pairs
 from lit_jax.evaluation import alignment, intervals, metrics
-from lit_jax.evaluation.images import Indices
 from lit_jax.evaluation.intervals import Estimate
 from lit_jax.evaluation.metrics import EmbeddedPairs, Labels
 from lit_jax.evaluation.results import Evaluation, Gallery, Hit, Query, under

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.dataset import ImageSet
+from input_pipeline.dataset import ImageSet, Indices
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.evaluation import metrics
 from lit_jax.evaluation.benchmarks import prompts
 from lit_jax.evaluation.benchmarks.labelled import Labelled
-from lit_jax.evaluation.images import Indices
 from lit_jax.evaluation.metrics import Ranking
 from lit_jax.evaluation.results import Confusion, Confusions, Evaluation, under
 from lit_jax.evaluation.tasks.embedder import Embedder
