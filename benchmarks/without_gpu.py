@@ -49,7 +49,7 @@ def main() -> None:
         traced = _trace(SHAPES["device"][name], mesh)
         compiled = traced.lower().compile(UNTUNED)
         moved = _moved(compiled.as_text())
-        cells = [name, f"{sum(cost.memory(compiled)) / 2**30:.1f} GiB", f"{cost.flops(traced.jaxpr) / 1e12:,.1f} TFLOP"]
+        cells = [name, f"{cost.memory(compiled) / 2**30:.1f} GiB", f"{cost.flops(traced.jaxpr) / 1e12:,.1f} TFLOP"]
         print("|", " | ".join([*cells, f"{moved / 1e9:.0f} GB" if moved else ""]), "|", flush=True)
 
 

@@ -55,7 +55,8 @@ class Parquet(Shard):
         """The records of a table that only names its images, with the names as seen from `first`'s folder."""
         folder = posixpath.relpath(posixpath.dirname(self.name), posixpath.dirname(first.name))
         with self._file() as (file, schema, parts):
-            column, classes = self._path_column(schema, options), arrow.class_names(schema, options)
+            column = schema.names[table.find_column(self.path, schema.names, "image", options)[0]]
+            classes = arrow.class_names(schema, options)
             batches = (batch for part in range(parts) for batch in self._batches(file, part, schema.names))
             for number, row in enumerate(row for batch in batches for row in arrow.rows(batch, classes)):
                 cell = row.pop(column)
@@ -111,9 +112,6 @@ class Parquet(Shard):
         if not found:
             raise _NoImagesError
         return found[0]
-
-    def _path_column(self, schema: pa.Schema, options: Options) -> str:
-        return schema.names[table.find_column(self.path, schema.names, "image", options)[0]]
 
 
 class Arrow(Parquet):

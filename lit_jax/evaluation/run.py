@@ -36,7 +36,6 @@ def evaluate(
     changes: dict[str, Any] = {"eval.tasks": tasks, "data.eval": pairs, "data.zero_shot": classes}
     changes["eval.templates" if isinstance(templates, Path) else "data.templates"] = templates
     changes |= {f"{'eval' if hasattr(Config().eval, name) else 'data'}.{name}": x for name, x in fields.items()}
-    changes = {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in changes.items()}
     config = configs.build(Config(), changes)
     return open_alone(config.data, config.eval).evaluate(model, None)
 

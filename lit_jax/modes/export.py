@@ -27,7 +27,7 @@ def run(model: str, step: str | None, format: str, output: Path) -> None:
     exports.check_output(format, output, [*exports.FORMATS, "lit_jax"])
     path = files.path(model)
     if step:
-        bundle, number = _checkpoint(path, step)
+        bundle, number = at_step(path, step)
         log.info("Exporting step %d.", number)
         facts = _facts(path)
         if not facts or facts["step"] != number:  # the run's scores are another step's
@@ -59,11 +59,7 @@ def _best_step(workdir: Path, checkpoints: Checkpoints, best_score: str | None) 
     return step if math.isfinite(merit) else None
 
 
-def at_step(workdir: Path, step: str) -> Bundle:
-    return _checkpoint(workdir, step)[0]
-
-
-def _checkpoint(workdir: Path, step: str) -> tuple[Bundle, int]:
+def at_step(workdir: Path, step: str) -> tuple[Bundle, int]:
     """A checkpoint has the trained weights. The rest come from the finished model, or from where the run got them."""
     if not ((workdir / "config.json").exists() and (workdir / "checkpoints").exists()):
         raise InputError(f"{workdir} has no checkpoints. With --step, --model names a run's workdir.")

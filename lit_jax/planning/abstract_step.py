@@ -65,7 +65,7 @@ class AbstractStep:
     @property
     def memory(self) -> int:
         """A device's peak in bytes, prefetched batches included."""
-        step = self.compiled if isinstance(self.compiled, int) else sum(cost.memory(self.compiled))
+        step = self.compiled if isinstance(self.compiled, int) else cost.memory(self.compiled)
         return step + self.prefetched * _bytes(self.arguments[2])
 
     def fits(self, capacity: float) -> bool:

@@ -42,12 +42,12 @@ def _flops(program: core.Jaxpr, devices: int) -> float:
     return total
 
 
-def memory(compiled: jax.stages.Compiled) -> tuple[int, int]:
-    """The bytes that stay on a device between steps, and those that a step needs besides."""
+def memory(compiled: jax.stages.Compiled) -> int:
+    """The bytes that stay on a device between steps, plus those that a step needs besides."""
     used = compiled.memory_analysis()
     assert used is not None
     results = used.output_size_in_bytes - used.alias_size_in_bytes
-    return used.argument_size_in_bytes, used.temp_size_in_bytes + results + used.generated_code_size_in_bytes
+    return used.argument_size_in_bytes + used.temp_size_in_bytes + results + used.generated_code_size_in_bytes
 
 
 def collectives(compiled: jax.stages.Compiled) -> dict[str, Collective]:

@@ -20,7 +20,7 @@ def write(
     settings: Mapping[str, Any] = {},
     metrics: curves.Lines = (),
 ) -> None:
-    """Writes the page from the content of results.json and, of a training run, its flat config and metrics.jsonl."""
+    """Writes the page from the content of results.json and, of a training run, its config and metrics.jsonl."""
     settings, defaults = configs.flatten(settings), configs.flatten(Config())
     tasks = tables.by_task(results)
     languages = {task.removeprefix("language_"): tasks.pop(task) for task in [*tasks] if task.startswith("language_")}

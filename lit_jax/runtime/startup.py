@@ -8,7 +8,7 @@ from lit_jax.runtime.allocator import keep_freed_memory
 GPU_MEMORY_SHARE = "0.9"  # JAX's own is 0.75. The rest is for CUDA's context, NCCL and the compiled programs.
 
 
-def prepare_process(compile_cache: bool = True) -> None:
+def prepare_process() -> None:
     """Sets up the allocator, JAX's share of a GPU's memory, timeouts and the compile cache, unless the user has.
 
     Call it before JAX first uses a device. It starts no backend, so hosts can still connect afterwards.
@@ -21,5 +21,5 @@ def prepare_process(compile_cache: bool = True) -> None:
     os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "256")
     import jax
 
-    if compile_cache and jax.config.values["jax_compilation_cache_dir"] is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder("xla")))

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +56,7 @@ def _worst(count: int, *lists: list[Any]) -> list[Any]:
     return sorted(itertools.chain(*lists), key=lambda row: row[2])[:count]
 
 
-def write(
-    workdir: Path, model: Model, outcome: Outcome, more: Results, config: dict[str, Any], flat_config: Mapping[str, Any]
-) -> Results:
+def write(workdir: Path, model: Model, outcome: Outcome, more: Results, config: dict[str, Any]) -> Results:
     """Writes the model, the report and results.json, and returns what that holds.
 
     Args:
@@ -67,8 +64,7 @@ def write(
         model: the model of `outcome`.
         outcome: of the training loop.
         more: further entries for results.json.
-        config: the run's settings by section, for the model card.
-        flat_config: the same by dotted name, for the report.
+        config: the run's settings by section, for the model card and the report.
     """
     hosts.wait_for_all_hosts("metrics written")
     lines = metrics_writer.read(workdir)
@@ -91,7 +87,7 @@ def write(
     if hosts.is_lead():
         facts = {"config": config, "scores": outcome.evaluation.scores, "step": outcome.model_step}
         model_folder.write(model.bundle, workdir / "model", facts)
-        report.write(workdir, results, outcome.evaluation, flat_config, lines)
+        report.write(workdir, results, outcome.evaluation, config, lines)
         files.write_json(workdir / "results.json", results)  # last: it marks the run as finished
     hosts.wait_for_all_hosts("finished")
     return results

@@ -18,7 +18,6 @@ from input_pipeline.io.tf import tensorflow
 log = logging.getLogger(__name__)
 
 FILE = "metrics.jsonl"
-TIMINGS = ("pairs_per_second", "input_wait")  # the only entries that differ between two equal runs
 
 _LINE = pydantic.TypeAdapter(dict[str, int | pydantic.FiniteFloat | None])
 

@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from lit_jax import config as configs
 from lit_jax import formats, sharding
 from lit_jax.config import Config
 from lit_jax.evaluation.results import Evaluation
@@ -154,4 +153,4 @@ def _finish(run: build.Run, workdir: Path, outcome: loop.Outcome) -> finish.Resu
         "unreadable_pictures": finish.count_unreadable(data),
         "stopped_early": outcome.step < run.trainer.steps,
     }
-    return finish.write(workdir, model, outcome, more, dataclasses.asdict(config), configs.flatten(config))
+    return finish.write(workdir, model, outcome, more, dataclasses.asdict(config))

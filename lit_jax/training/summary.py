@@ -13,7 +13,6 @@ from input_pipeline.batches import Texts
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.io import files
 from lit_jax.evaluation import scores
-from lit_jax.evaluation.scores import label
 from lit_jax.models.two_tower import Weights
 from lit_jax.runtime import hosts
 from lit_jax.training.data import Data
@@ -84,13 +83,13 @@ def write_parameters(path: Path, trained: Weights, locked: Weights) -> None:
 def show(results: dict[str, Any], workdir: Path) -> None:
     """Prints a run's results."""
     names = list(filter(scores.is_headline, results["scores"]))
-    width = max([22, *(len(label(name)) for name in names)]) + 2
+    width = max([22, *(len(scores.label(name)) for name in names)]) + 2
     if names:
         print(f"\n{'held-out, %':<{width}}{'before':>8}{'after':>8}")
     for name in names:
         before, after = (each.get(name) for each in (results["scores_before"], results["scores"]))
         shown = "" if before is None else scores.show(name, before)
-        print(f"{label(name):<{width}}{shown:>8}{scores.show(name, after):>8}")
+        print(f"{scores.label(name):<{width}}{shown:>8}{scores.show(name, after):>8}")
     if results["searches"]:
         print("\nsearches among the held-out pictures")
     for query, names in results["searches"].items():

@@ -132,9 +132,9 @@ def test_a_locked_tower_embeds_once_and_a_trained_one_anew(toy, model, monkeypat
     def after_training(side):
         other = {name: x for name, x in toys.model(seed=1).weights.items() if name.startswith(side)}
         trained = Model(dataclasses.replace(model.bundle, weights=model.bundle.weights | other), Compute(), model.mesh)
-        return tasks.scores(trained, None)
+        return tasks.evaluate(trained, None, full=False).scores
 
-    first = tasks.scores(model, None)
+    first = tasks.evaluate(model, None, full=False).scores
     assert after_training("text") != first and len(runs) == 1
     assert after_training("image") != first and len(runs) == 2
 

@@ -49,7 +49,7 @@ def test_callbacks_watch_and_stop_a_run_which_then_goes_on_as_if_unbroken(toy, t
     assert (results["step"], results["model_step"], results["stopped_early"]) == (2, 2, True)
     assert [step for step, _ in stopped] == [0, 2, 2] and results["scores"].items() <= stopped[-1][1].items()
     assert results["loss"] == seen[2]["loss"]
-    np.testing.assert_equal(lit_jax.load(broken).bundle.weights, export.at_step(broken, "2").weights)
+    np.testing.assert_equal(lit_jax.load(broken).bundle.weights, export.at_step(broken, "2")[0].weights)
 
     assert train(broken) == unbroken and not unbroken["stopped_early"]
     np.testing.assert_equal(lit_jax.load(broken).bundle.weights, lit_jax.load(whole).bundle.weights)

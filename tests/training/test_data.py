@@ -48,7 +48,8 @@ def test_a_group_column_reaches_the_batch_the_held_out_share_and_recall(toy, tmp
         pictures[best].split("/")[1] == name.split("/")[1]
         for best, (name, _) in zip(cosines.argmax(1), held, strict=True)
     ]
-    assert len(held) == 32 and data.open_data(config).tasks.scores(model, None)["text_to_image_r1"] == np.mean(hits)
+    scores = data.open_data(config).tasks.evaluate(model, None, full=False).scores
+    assert len(held) == 32 and scores["text_to_image_r1"] == np.mean(hits)
 
 
 def test_excluding_a_picture_changes_no_draw(toy, tmp_path):

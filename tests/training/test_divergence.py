@@ -92,4 +92,4 @@ def test_the_start_can_be_the_best_model_even_across_a_resume(toy, tmp_path, mon
     assert "validation loss went from" in warning and warning in caplog.text
     np.testing.assert_equal(lit_jax.load(tmp_path).bundle.weights, toys.model().weights)
     (tmp_path / "results.json").unlink()
-    np.testing.assert_equal(export.at_step(tmp_path, "best").weights, toys.model().weights)
+    np.testing.assert_equal(export.at_step(tmp_path, "best")[0].weights, toys.model().weights)

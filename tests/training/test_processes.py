@@ -13,12 +13,11 @@ from tests import toys
 from tests.training.faults import address
 from tests.training.steps import assert_close
 
+TIMINGS = ("pairs_per_second", "input_wait")  # the only entries that differ between two equal runs
+
 
 def outcome(workdir):
-    lines = [
-        {name: x for name, x in line.items() if name not in metrics_writer.TIMINGS}
-        for line in metrics_writer.read(workdir)
-    ]
+    lines = [{name: x for name, x in line.items() if name not in TIMINGS} for line in metrics_writer.read(workdir)]
     return lines, model_folder.read(workdir / "model").weights
 
 

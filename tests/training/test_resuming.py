@@ -41,15 +41,15 @@ def test_a_signal_saves_and_stops_and_the_unfinished_run_can_be_exported(toy, tm
     with pytest.raises(Stopped) as stop:
         train(toy.config(), tmp_path)
     assert (stop.value.number, stop.value.saved, saved(tmp_path)) == (number, 3, [3])
-    early = export.at_step(tmp_path, "latest").weights
+    early = export.at_step(tmp_path, "latest")[0].weights
 
     assert train(toy.config(), tmp_path)["step"] == 6
     assert [line["step"] for line in metrics_writer.read(tmp_path)] == [1, 2, 3, 4, 5, 6]
-    np.testing.assert_equal(export.at_step(tmp_path, "3").weights, early)
+    np.testing.assert_equal(export.at_step(tmp_path, "3")[0].weights, early)
     export.run(str(tmp_path), "3", "lit_jax", tmp_path / "early")
     assert "| Steps | `3` |" in (tmp_path / "early/README.md").read_text()
-    np.testing.assert_equal(export.at_step(tmp_path, "6").weights, lit_jax.load(tmp_path).bundle.weights)
-    assert early["log_scale"] != export.at_step(tmp_path, "6").weights["log_scale"]
+    np.testing.assert_equal(export.at_step(tmp_path, "6")[0].weights, lit_jax.load(tmp_path).bundle.weights)
+    assert early["log_scale"] != export.at_step(tmp_path, "6")[0].weights["log_scale"]
     with pytest.raises(lit_jax.InputError, match="Its checkpoints are: 3, 6"):
         export.at_step(tmp_path, "4")
 
@@ -74,7 +74,7 @@ def test_the_best_checkpoint_is_kept_through_a_restart_and_can_be_the_model(toy,
     results = train(config, tmp_path)
     assert saved(tmp_path) == [2, 6] and (results["model_step"], results["step"]) == (2, 6)
     assert results["scores"] == {name: metrics_writer.read(tmp_path)[2][name] for name in results["scores"]}
-    np.testing.assert_equal(export.at_step(tmp_path, "best").weights, lit_jax.load(tmp_path).bundle.weights)
+    np.testing.assert_equal(export.at_step(tmp_path, "best")[0].weights, lit_jax.load(tmp_path).bundle.weights)
 
 
 def test_merit_is_the_mean_recall_unless_a_score_is_named():

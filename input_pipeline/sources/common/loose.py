@@ -23,9 +23,6 @@ class NamedBytes(io.BytesIO):
         super().__init__(content)
         self.label = name
 
-    def __str__(self) -> str:
-        return self.label
-
 
 class BucketFiles(NamedImages):
     """A request an image: right for one embedding pass, and slow for live training, which wants shards."""

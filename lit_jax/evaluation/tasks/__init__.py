@@ -38,20 +38,15 @@ class Tasks:
             found[id(images)] = images, np.union1d(earlier, chosen)
         return list(found.values())
 
-    @property
-    def images(self) -> list[ImageSet]:
-        return [images for images, _ in self.wanted]
-
     def digests(self) -> dict[str, str | None]:
         found = {field: task.digest() for field, task in self.tasks.items()}
         return {"data.eval": None, "data.zero_shot": None} | found
 
-    def scores(self, model: Model, store: Store | None) -> dict[str, float]:
-        """The quick scores, for use during training: all but the linear probe's."""
-        return self.evaluate(model, store, full=False).scores
-
     def evaluate(self, model: Model, store: Store | None, full: bool = True) -> Evaluation:
-        """Scores every task. A `store` must hold all that is `wanted`: what it lacks counts as unreadable."""
+        """Scores every task. A `store` must hold all that is `wanted`: what it lacks counts as unreadable.
+
+        Without `full`, as during training, it leaves out the linear probe and the report's examples.
+        """
         embedder, found = Embedder(model, store, self.caches, progress_bars=full), Evaluation()
         for task in self.tasks.values():
             found |= task.evaluate(embedder, full)
@@ -89,6 +84,6 @@ def open_tasks(data: DataConfig, settings: EvalConfig, held_out: Pairs | None = 
             "--config.data.zero_shot, or choose a named task that has a train split."
         )
     opened = Tasks(tasks)
-    for images in opened.images:
+    for images, _ in opened.wanted:
         images.identities  # noqa: B018  (finds missing files now, and not in the last evaluation)
     return opened
