@@ -15,7 +15,7 @@ from jaxtyping import Int, Shaped, UInt8
 from input_pipeline import tf_augment, tf_images
 from input_pipeline.augment import Augmentation, Draws
 from input_pipeline.images import Preprocessing
-from input_pipeline.io.tf import cores
+from input_pipeline.io.tf import cores, without_autotune
 
 Files = Shaped[np.ndarray, "n 2"]  # of bytes objects: each image's path or else its content, with the other empty
 Tag = TypeVar("Tag")
@@ -41,17 +41,14 @@ def decode_chunks(
         tags.append(tag)
         return files, draws
 
-    options = tf.data.Options()
-    options.autotune.enabled = False  # the end of a pass would wait for the tuner, whose naps keep doubling
     dataset = (
         tf.data.Dataset.from_tensors(0)
         .repeat()
         .map(lambda _: tuple(tf.numpy_function(next_chunk, [], (tf.string, tf.float64))))
         .take_while(lambda files, _: tf.size(files) > 0)
         .interleave(_chunk_decoder(preprocessing, augmentation), cores(), num_parallel_calls=cores())
-        .with_options(options)
     )
-    for rows, pixels in dataset.as_numpy_iterator():
+    for rows, pixels in without_autotune(dataset).as_numpy_iterator():
         yield tags.popleft(), rows[:-1], pixels[:-1]
     if not isinstance(errors[0], StopIteration):
         raise errors[0]

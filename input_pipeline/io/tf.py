@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -38,13 +38,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_on_all_cores(dataset: Any, function: Callable[..., Any]) -> Any:
-    """In order, and without AUTOTUNE: the end of a pass would wait for the tuner, whose naps keep doubling."""
+def without_autotune(dataset: Any) -> Any:
+    """With AUTOTUNE, the end of a pass would wait for the tuner, whose naps keep doubling."""
     import tensorflow as tf
 
     options = tf.data.Options()
     options.autotune.enabled = False
-    return dataset.map(function, num_parallel_calls=cores(), deterministic=True).with_options(options)
+    return dataset.with_options(options)
 
 
 @contextlib.contextmanager

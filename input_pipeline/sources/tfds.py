@@ -23,9 +23,13 @@ INFO = "dataset_info.json"
 SHARDS: dict[str, type[shards.Shard]] = {"tfrecord": TFRecord, "array_record": ArrayRecord}
 
 
+def data_root(data_dir: str | None) -> Path:
+    return files.path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+
+
 def find(name: str, data_dir: str | None = None) -> Path:
     """The folder of NAME[/CONFIG][:VERSION]: by default the default config, in its newest version."""
-    root = files.path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+    root = data_root(data_dir)
     dataset, config, version = re.fullmatch(r"([^/:]*)/?([^:]*):?(.*)", name, re.DOTALL).groups()  # type: ignore[union-attr]
     names = files.listing(root / dataset) if dataset else {}
     prepared = [match for name in names if (match := re.fullmatch(rf"(?:(.+)/)?(\d+\.\d+\.\d+)/{INFO}", name))]

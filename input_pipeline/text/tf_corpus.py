@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from input_pipeline.errors import InputError
-from input_pipeline.io.tf import map_on_all_cores
+from input_pipeline.io.tf import cores, without_autotune
 from input_pipeline.text import tf_tokenizer
 from input_pipeline.text.corpus import join, tokenize_all
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
@@ -39,8 +39,8 @@ def _batches(tokenizer: Tokenizer, captions: pa.Array) -> Iterator[RaggedTokens]
         lambda: (captions[start : start + BATCH].to_pylist() for start in starts),
         output_signature=tf.TensorSpec([None], tf.string),
     )
-    dataset = map_on_all_cores(texts, tf.autograph.experimental.do_not_convert(tokenize))
-    for start, (values, splits) in zip(starts, dataset.as_numpy_iterator(), strict=True):
+    dataset = texts.map(tf.autograph.experimental.do_not_convert(tokenize), cores(), deterministic=True)
+    for start, (values, splits) in zip(starts, without_autotune(dataset).as_numpy_iterator(), strict=True):
         sample = captions[start : start + CHECKED].to_pylist()
         expected = tokenizer.tokenize(sample)
         if not all(map(np.array_equal, expected, (values[: splits[len(sample)]], splits[: len(sample) + 1]))):

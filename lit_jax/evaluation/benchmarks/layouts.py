@@ -1,7 +1,6 @@
 """Finds, downloads and reads a benchmark's images, in its usual layouts. Classes keep the data's own names here."""
 
 import logging
-import os
 import posixpath
 import re
 from pathlib import Path
@@ -29,7 +28,7 @@ def locate(name: str, benchmark: Benchmark, folder: str | None, data_dir: str | 
         if not files.path(folder).is_dir():
             raise InputError(f"{folder}, the data of the task {name}, is not a folder.")
         return files.path(folder)
-    root = _root(data_dir)
+    root = tfds.data_root(data_dir)
     if benchmark.tfds is None:
         if not (root / name).is_dir():
             raise InputError(
@@ -54,7 +53,7 @@ def locate(name: str, benchmark: Benchmark, folder: str | None, data_dir: str | 
 
 
 def prepare(name: str, benchmark: Benchmark, data_dir: str | None) -> Path:
-    root, dataset = _root(data_dir), str(benchmark.tfds)
+    root, dataset = tfds.data_root(data_dir), str(benchmark.tfds)
     log.info("Downloading %s into %s, once.", dataset, root)
     try:
         _download(dataset, root)
@@ -112,10 +111,6 @@ def read(name: str, benchmark: Benchmark, root: Path, with_train: bool, max_unre
 
 def is_tfds(root: Path) -> bool:
     return (root / tfds.INFO).exists()
-
-
-def _root(data_dir: str | None) -> Path:
-    return files.path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
 
 
 def _holds_folders(folder: Path) -> bool:
