@@ -4,6 +4,7 @@ import json
 import pytest
 
 from lit_jax import InputError, config
+from lit_jax.config import checks
 
 RECIPE = """
 from lit_jax.config import defaults
@@ -64,3 +65,11 @@ def test_another_image_tower_keeps_its_own_size_unless_one_is_set(name):
     assert size(recipe) is None
     recipe.image.size = 160
     assert size(recipe, **{"image.init": "another"}) == 160
+
+
+@pytest.mark.parametrize("source", ["pairs.npy", "pairs.NPY@train"])
+def test_external_embeddings_need_no_image_tower(source):
+    fields = {"locking": "Lu", "text.variant": "Ti"}
+    checks.check_towers(config.build(config.Config(), fields | {"data.train": source}))
+    with pytest.raises(InputError, match="needs a pretrained image tower"):
+        checks.check_towers(config.build(config.Config(), fields | {"data.train": "pairs.tsv@train"}))

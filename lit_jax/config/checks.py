@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Iterable, Mapping
 
 from input_pipeline.errors import InputError
@@ -46,7 +47,7 @@ def check_names(config: Config) -> None:
 
 def check_towers(config: Config) -> None:
     """Refuses a tower that has nothing to start from. Only the modes that make a model need this."""
-    external = (config.data.train or "").lower().endswith(".npy")  # embeddings in place of an image tower
+    external = bool(re.search(r"(?i)\.npy(@[^/]+)?\s*$", config.data.train or ""))  # embeddings in place of a tower
     for side, letter, tower in _towers(config)[external:]:
         if tower.is_custom or tower.init or config.init:
             continue
