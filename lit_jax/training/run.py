@@ -81,6 +81,7 @@ def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
     """Makes or extends the embedding store, and nothing else."""
     if reason := precompute.obstacle(config.data, config.augment, config.locking):
         raise InputError(f"This config uses no embedding store: {reason}.")
+    config = workdirs.with_recorded_size(workdir, config)
     data = open_data(config, workdir)
     tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
     store = precompute.open_store(config.data, config.augment, config.locking, workdir, tower, data.share())

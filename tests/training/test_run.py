@@ -93,6 +93,14 @@ def test_unreadable_pictures_are_named_counted_and_left_out(tmp_path, caplog, st
     assert sum(round(np.exp(line["chance_loss"])) for line in metrics_writer.read(tmp_path / "run")[:4]) == 60
 
 
+def test_embedding_for_a_started_run_keeps_its_image_size(toy, tmp_path, decodes):
+    assert toys.model().preprocessing.size != 24
+    train(toy.config(image__size=24, steps=1), tmp_path)
+    decodes.clear()
+    run.embed(toy.config(image__size=None, steps=1), tmp_path, toys.mesh(1))
+    assert not decodes
+
+
 def test_fine_tuning_starts_from_the_finished_model(toy, tmp_path):
     train(toy.config(init=toy.teacher, optimizer__learning_rate=0, optimizer__text_rate=1e-2), tmp_path)
     start, tuned = model_folder.read(toy.teacher), model_folder.read(tmp_path / "model")
