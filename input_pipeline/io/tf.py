@@ -4,16 +4,24 @@ import contextlib
 import functools
 import importlib.util
 import os
+import threading
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from input_pipeline.errors import InputError
 
+_loading = threading.Lock()  # the loader's thread and the main one may both be first
 
-@functools.cache
+
 def tensorflow() -> ModuleType | None:
     """TensorFlow, or None on a machine without it."""
+    with _loading:
+        return _load()
+
+
+@functools.cache
+def _load() -> ModuleType | None:
     if importlib.util.find_spec("tensorflow") is None:
         return None
     settings = {"TF_ENABLE_ONEDNN_OPTS": os.environ.get("TF_ENABLE_ONEDNN_OPTS", "0")}  # oneDNN prints a banner

@@ -22,11 +22,11 @@ def outcome(workdir):
 
 
 def stored(workdir):
-    """Every embedding, in the order of the identities."""
+    """Every embedding, in the order of the identities. With lanes, an evaluation image may have been stored twice."""
     settings = json.loads((workdir / "store/store.json").read_text())
     store = Store(workdir / "store", Provenance(**{k: v for k, v in settings.items() if k != "format_version"}))
     ids = np.concatenate([np.load(shard) for shard in (workdir / "store").glob("*.ids.npy")])
-    return store.read(store.find(ids[np.argsort(ids[:, 0])]))
+    return store.read(store.find(np.unique(ids, axis=0)))
 
 
 def assert_same_metrics(got, wanted):
