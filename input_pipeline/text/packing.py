@@ -13,7 +13,7 @@ from input_pipeline.text.tokenizer import Tokens
 
 Lengths = Int[np.ndarray, " captions"]
 
-OVERFLOWS = 1e-4  # the share of steps that overflow if the rows needed are normally distributed. Real tails are longer.
+OVERFLOWS = 1e-4  # the share of steps that may overflow
 
 
 class PackedText(NamedTuple):
@@ -69,7 +69,8 @@ def choose_shape(rows: Mapping[int, Sequence[int]], parts: int) -> Shape:
         rows: For each width, the rows that some typical microbatches need.
         parts: The microbatches of a step, any of which can make it overflow.
     """
-    deviations = -statistics.NormalDist().inv_cdf(OVERFLOWS / parts)
+    # Divided by `parts` twice, since the further out, the more the real tail exceeds the normal one.
+    deviations = -statistics.NormalDist().inv_cdf(OVERFLOWS / parts**2)
     shapes = [Shape(max(*each, math.ceil(np.mean(each) + deviations * np.std(each))), w) for w, each in rows.items()]
     # Wide rows pack tighter but attend over more. At 512 tokens attention costs about what the rest of a block does.
     return min(shapes, key=lambda shape: shape.rows * shape.width * (1 + shape.width / 512))

@@ -10,12 +10,15 @@ import importlib.util
 import os
 import platform
 import sys
+import threading
+import time
 
 # Aligning a block cuts a few bytes off its end. In a thread's cache, they never rejoin it.
 TUNABLES = "glibc.malloc.tcache_count=0"
 
 _MXFAST, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = 1, -1, -3, -8  # from malloc.h
 _LARGEST_KEPT = 2**31 - 1  # larger blocks still go back, which bounds what fragmentation can waste
+_TRIM_SECONDS = 1.0
 _HOLES, _HOLE_BYTES = 16, 2**27  # address space, which takes memory only once it is used
 
 
@@ -41,6 +44,14 @@ def keep_freed_memory() -> None:
         libc.mallopt(_MXFAST, 0)  # fast bins would hold those few bytes too
         libc.mallopt(_ARENA_MAX, 1)  # the other arenas map large blocks regardless
         _make_room_for_small_blocks(libc)
+        threading.Thread(target=_give_back_idle_pages, args=(libc,), daemon=True).start()
+
+
+def _give_back_idle_pages(libc: ctypes.CDLL) -> None:
+    """Scratch memory is in use nearly all the time, so this finds only what compiling and saving have left behind."""
+    while True:
+        time.sleep(_TRIM_SECONDS)
+        libc.malloc_trim(0)
 
 
 def _is_glibc_on_a_cpu() -> bool:
