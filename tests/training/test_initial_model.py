@@ -122,9 +122,7 @@ def test_what_a_tower_cannot_do_is_refused(toy, tmp_path, kind, changes, message
 )
 def test_the_outline_is_what_gets_built(toy, changes):
     config = toy.config(**changes)
-    model = initial_model.assemble(
-        config, data.open_data(config).train, lambda part, spec, _: two_tower.part_shapes(part, spec)
-    )
+    model = initial_model.assemble(config, data.open_data(config).train)
     text = dataclasses.replace(model.spec.text, vocab_size=changes.get("text__vocab_size", model.spec.text.vocab_size))
     wanted = dataclasses.replace(model.spec, text=text), model.preprocessing, model.tokenizer.framing
     assert initial_model.outline(config) == wanted
