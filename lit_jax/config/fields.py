@@ -35,6 +35,8 @@ class ImageConfig:
     # A pretrained tower that trains (U) can be held back.
     unlock_step: NonNegativeInt = 0
     trained_blocks: PositiveInt | None = None  # only the last so many, and the final norm
+    lora_rank: PositiveInt | None = None  # trains only updates of this rank to the blocks' matrices (LoRA)
+    feature_blocks: tuple[int, ...] = ()  # the head reads the class token and mean patch after these; -1 is the last
     options: Options = field(default_factory=dict, hash=False)
 
     @property
@@ -50,6 +52,8 @@ class TextConfig:
     end_token: bool = True  # LiT's BERT has no [SEP]
     pooling: Literal["first", "last", "mean", "max", "sqrt_mean", "weighted_mean"] | None = None
     head: str = "linear"
+    lora_rank: PositiveInt | None = None  # trains only updates of this rank to the blocks' matrices (LoRA)
+    feature_blocks: tuple[int, ...] = ()  # the head reads the mean token after these; 0 is before all, -1 the last
     dropout: BelowOne = 0.0
     random_windows: bool = False  # of captions past max_tokens, in training
     # A random tower (u) has this architecture and vocabulary or, where they are None, those of `init`.
@@ -126,6 +130,8 @@ class DataConfig:
     group_column: str | None = None
     id_column: str | None = None  # what --mode=encode calls a row
     language_column: str | None = None  # retrieval is then also scored within each language
+    label_column: str | None = None  # of a table in data.zero_shot or eval.probe_train
+    keep_columns: tuple[str, ...] = ()  # those that --mode=encode writes beside each embedding
     yfcc: Literal["sample", "joint"] | None = None  # reads title, description and tags: one of them, or a loss each
     exclude: str | None = None  # a table of images to leave out, such as --mode=dedup writes
     max_unreadable: Share = 0.05
@@ -149,6 +155,7 @@ class EvalConfig:
     probe_train: str | None = None  # labelled images that the probes fit on. They are scored on data.zero_shot.
     few_shot: tuple[PositiveInt, ...] = ()  # examples a class, for LiT's ridge regression
     linear_probe: bool = False
+    hub_reference: str | None = None  # training pairs, for recall with hub correction beside the plain one
 
 
 @dataclass(frozen=True)
@@ -162,11 +169,17 @@ class SweepConfig:
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0, 1, 2)
 
 
+@dataclass(frozen=True)
+class AutoConfig:
+    minutes: Positive | None = None  # the time in which to find the best model. None: train this config as it is.
+    published: str | None = "google/siglip-base-patch16-224"  # the model to beat
+
+
 @pydantic.with_config(extra="forbid", allow_inf_nan=False)
 @dataclass(frozen=True)
 class Config:
     seed: Seed = 0
-    steps: PositiveInt | None = None  # or epochs
+    steps: NonNegativeInt | None = None  # or epochs. 0 keeps the starting model, such as a closed-form fit.
     epochs: Positive | None = None
     batch_size: Annotated[int, Field(ge=2)] = 256
     microbatch_size: PositiveInt | Literal["auto"] | None = None  # auto: compiles ever smaller ones until one fits
@@ -175,6 +188,8 @@ class Config:
     init: str | None = None  # a finished model, whose towers, heads and scale stand in for the fields that make them
     embed_dim: PositiveInt | None = None  # None: the width of a tower without a head, or else the image tower's
     head_bias: bool = False
+    head_init: Literal["random", "closed_form"] = "random"  # closed_form fits the linear heads before the first step
+    head_ridge: Positive = 0.3  # the closed form's, as a share of the features' mean variance
     head_options: Options = field(default_factory=dict, hash=False)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     kernels: str = "auto"  # auto: the fastest that proves correct on this device. Or `plain`, or a kernel's name.
@@ -188,6 +203,10 @@ class Config:
     keep_checkpoints: PositiveInt = 2  # besides the best
     best_score: str | None = None  # None: the mean of both R@1, or else the first score
     final_model: Literal["last", "best"] = "last"
+    patience: PositiveInt | None = None  # stops after so many evaluations in a row without a new best
+    blend: tuple[Share, ...] = ()  # shares of the trained weights to try against the starting ones; the best is kept
+    baseline: str | None = None  # a published model, which is scored on the same held-out data
+    tracker: Literal["wandb", "mlflow"] | None = None  # also sends the config and the metrics there
     max_skipped_steps: PositiveInt = 10  # non-finite ones in a row
     least_aligned: NonNegativeInt | None = None  # pairs to list. None: 1,000 if the run saw every example.
     searches: tuple[str, ...] = ()  # tried on data.eval after training
@@ -200,6 +219,7 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     dedup: DedupConfig = field(default_factory=DedupConfig)
     sweep: SweepConfig = field(default_factory=SweepConfig)
+    auto: AutoConfig = field(default_factory=AutoConfig)
     extra: Options = field(default_factory=dict, hash=False)  # the fields that a recipe added, by dotted name
 
 

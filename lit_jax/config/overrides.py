@@ -18,7 +18,15 @@ from lit_jax.config.fields import OPEN_FIELDS, Config, flatten
 from lit_jax.config.recipes import assign
 
 _DEFAULTS = flatten(Config())
-_SPLIT_AT_COMMAS = ("sweep.seeds", "data.weights", "eval.tasks", "eval.few_shot")
+_SPLIT_AT_COMMAS: tuple[str, ...] = (
+    "sweep.seeds",
+    "data.weights",
+    "eval.tasks",
+    "eval.few_shot",
+    "data.keep_columns",
+    "blend",
+)
+_SPLIT_AT_COMMAS += ("image.feature_blocks", "text.feature_blocks")
 _ADVICE = {
     "locking": "It is two letters, image then text: L (pretrained, locked), U (pretrained, trained) or u (random)",
     "image.variant": "It is a size (Ti, S, M, B, L, So400m, H or g) and a patch size, such as B/16",
@@ -68,7 +76,8 @@ def _typed(changes: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, A
             raise _unknown(name)
     checked = flatten(_validate(_DEFAULTS | typed))
     typed = {name: checked.get(name, value) for name, value in typed.items()}
-    return {"steps": None, "epochs": None} | typed if typed.get("steps") or typed.get("epochs") else typed
+    has_length = typed.get("steps") is not None or typed.get("epochs")
+    return {"steps": None, "epochs": None} | typed if has_length else typed
 
 
 def _followers(recipe: ml_collections.ConfigDict, changes: Mapping[str, Any]) -> dict[str, Any]:

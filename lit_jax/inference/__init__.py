@@ -32,6 +32,7 @@ __all__ = ["TEMPLATES", "Embeddings", "ImageEncoder", "Model", "NotFinite", "loa
 log = logging.getLogger(__name__)
 
 TEMPLATES = ("a photo of a {}.", "a picture of a {}.", "the {}")
+_TEXTS_AT_ONCE = 4096
 
 Images = ImageLike | Iterable[ImageLike]
 
@@ -108,15 +109,13 @@ class Model:
         """
         if isinstance(spec := self.bundle.spec.image, two_tower.ExternalSpec):
             return self.project("image", arguments.external_features(images, spec.width))
-        features = [np.zeros((0, spec.width), np.float32)]
-        features += [batch for batch, _ in self.image_encoder(self._load(images))]
-        return encoders.unit(self.project("image", np.concatenate(features)))
+        return self._through_head("image", (batch for batch, _ in self.image_encoder(self._load(images))))
 
     def encode_texts(self, texts: str | Iterable[str]) -> Embeddings:
         """Embeds texts. One past the model's limit of tokens keeps its start; one past the caption limit is refused."""
-        tower = dataclasses.replace(self.bundle, weights=self._weights).text
-        features = encoders.encode_texts(tower, arguments.texts(texts), self.compute, self.mesh)
-        return encoders.unit(self.project("text", features))
+        listed = arguments.texts(texts)
+        chunks = (listed[first : first + _TEXTS_AT_ONCE] for first in range(0, len(listed), _TEXTS_AT_ONCE))
+        return self._through_head("text", map(self._run_text_tower, chunks))
 
     def encode_classes(self, classes: Sequence[str], templates: Sequence[str] = TEMPLATES) -> Embeddings:
         """Embeds each class as the mean direction of its prompts. In a template, `{}` stands for the class's name."""
@@ -236,6 +235,15 @@ class Model:
         text = packing.PackedText(ids, caption, rows * width, lengths)  # type: ignore[arg-type]
         features = two_tower.text_features(self.bundle.spec.text, weights, text, self.compute)
         return two_tower.project(self.bundle.spec, weights, "text", features)
+
+    def _run_text_tower(self, texts: Sequence[str]) -> encoders.Features:
+        tower = dataclasses.replace(self.bundle, weights=self._weights).text
+        return encoders.encode_texts(tower, texts, self.compute, self.mesh)
+
+    def _through_head(self, side: Literal["image", "text"], batches: Iterable[encoders.Features]) -> Embeddings:
+        """Batch by batch, because features that hold every token are large."""
+        empty = np.zeros((0, self.bundle.spec.text_head.outputs), np.float32)
+        return encoders.unit(np.concatenate([empty, *(self.project(side, batch) for batch in batches)]))
 
     def _load(self, images: Images) -> Iterator[loader.Loaded]:
         listed = arguments.listed(images)

@@ -30,13 +30,16 @@ _BY_DIGEST = {"data.train", "data.eval", "data.zero_shot", "init", "image.init",
 _BY_DIGEST |= {"loss.teacher", "data.format", "data.image_column", "data.caption_column", "data.group_column"}
 _BY_DIGEST |= {"data.exclude", "data.id_column", "data.language_column", "data.split", "data.image_folder"}
 _BY_DIGEST |= {"eval.data_dir", "eval.prompts", "eval.class_names", "eval.templates", "eval.probe_train", "data.lanes"}
+_BY_DIGEST |= {"data.label_column"}
 _FREE = {"microbatch_size", "fsdp", "remat", "scan_layers", "profile_step", "log_every", "eval_every", "searches"}
 _FREE |= {"checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "max_skipped_steps", "least_aligned"}
 _FREE |= {"final_model", "data.store", "data.max_unreadable", "sweep.variants", "sweep.seeds", "dedup.threshold"}
-_FREE |= {"kernels", "extra", "data.unchanged"}
+_FREE |= {"kernels", "extra", "data.unchanged", "data.keep_columns", "tracker", "baseline", "blend", "patience"}
+_FREE |= {"eval.hub_reference", "auto.minutes", "auto.published"}
 # A checkpoint means nothing under other values of these, so no consent can change them.
 _FIXED = {"seed", "locking", "image.trained_blocks", "optimizer.name", "the architecture", "best_score"}
-_FIXED |= {"init", "image.init", "text.init", "text.tokenizer"}
+_FIXED |= {"init", "image.init", "text.init", "text.tokenizer", "image.lora_rank", "text.lora_rank"}
+_FIXED |= {"image.feature_blocks", "text.feature_blocks"}
 _SCORING = ("data.eval", "data.zero_shot", "data.templates", "eval.")
 
 
