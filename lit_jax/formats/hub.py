@@ -1,14 +1,18 @@
 """A folder, gs:// or a Hugging Face id -> files on disk. Only data is fetched: no pickles and no code."""
 
+import contextlib
 import hashlib
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import safetensors.numpy
+from tqdm import tqdm
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
@@ -35,10 +39,38 @@ def locate(name: str, weights: bool = True) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"{name} does not exist.")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+        return _fetch(name, wanted)
     except Exception as error:  # the hub's client has no common base for its errors and its transport's
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"{name} is not a folder, and could not be fetched from huggingface.co: {reason}") from None
+
+
+def _fetch(name: str, wanted: list[str]) -> Path:
+    """A hub's model in the cache, fetched file by file as Transformers does: some mirrors serve no snapshots."""
+    try:
+        info = huggingface_hub.model_info(name, timeout=30)
+    except Exception:  # offline, the cache serves
+        with contextlib.suppress(FileNotFoundError):
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, local_files_only=True))
+        raise
+    folder = None
+    for file in _matching([sibling.rfilename for sibling in info.siblings or ()], wanted):
+        if not isinstance(path := huggingface_hub.try_to_load_from_cache(name, file, revision=info.sha), str):
+            large = _matching([file], _WEIGHTS)  # only these are worth a bar, which shows if they are downloaded
+            path = huggingface_hub.hf_hub_download(name, file, tqdm_class=None if large else _NoBar)
+        folder = Path(path).parents[file.count("/")]
+    if folder is None:
+        raise InputError("it has none of a model's files.")
+    return folder
+
+
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(disable=True)
+
+
+def _matching(names: Iterable[str], patterns: list[str]) -> list[str]:
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
 
 
 def _copy(folder: Path, wanted: list[str]) -> Path:
@@ -46,10 +78,10 @@ def _copy(folder: Path, wanted: list[str]) -> Path:
     listing = {name: stamp for name, stamp in files.listing(folder).items() if name.count("/") < 2}
     copy = files.cache_folder("models") / hashlib.sha256(f"{folder} {listing}".encode()).hexdigest()[:24]
     copy.mkdir(exist_ok=True)
-    for name, stamp in listing.items():
-        if any(fnmatch(name, pattern) for pattern in wanted) and not (copy / name).exists():
+    for name in _matching(listing, wanted):
+        if not (copy / name).exists():
             (copy / name).parent.mkdir(exist_ok=True)
-            files.copy_file(folder / name, copy / name, stamp)
+            files.copy_file(folder / name, copy / name, listing[name])
     return copy
 
 
