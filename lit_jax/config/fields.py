@@ -1,4 +1,7 @@
-"""Every field of the config, with its type, its default and its range."""
+"""Every field of the config, with its type, its default, its range and its meaning.
+
+The string under a field is its meaning, which `--help=config` and docs/reference.md show.
+"""
 
 import dataclasses
 import json
@@ -23,21 +26,32 @@ Size = Literal["Ti", "S", "M", "B", "L", "So400m", "H", "g"]
 
 @dataclass(frozen=True)
 class ImageConfig:
-    init: str | None = None  # a hub id, a folder or an .npz
-    size: Annotated[int, Field(gt=0, le=4096)] | None = None  # None: the pretrained tower's own, or 224
-    resize: Literal["squash", "crop", "pad"] | None = None  # None: the pretrained tower's own, or squash
+    init: str | None = None
+    """The pretrained image tower: a hub id, a folder or an .npz."""
+    size: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """The side of the square that images are resized to. None: the pretrained tower's own, or 224."""
+    resize: Literal["squash", "crop", "pad"] | None = None
+    """How an image is made square. None: the pretrained tower's own way, or squash."""
     pooling: Literal["first", "mean"] | None = None
-    head: str = "none"  # none, linear, mlp, or a registered name
-    # A random tower (u) has this architecture or, with no variant, that of `init`.
-    family: str = "vit"  # vit, clip, or a registered name, which stands in for `init` under any locking
+    """Takes a ViT's class token, or the mean of its patches. None: the tower's own way."""
+    head: str = "none"
+    """What follows the tower: none, linear, mlp, or a registered name."""
+    family: str = "vit"
+    """A random tower's kind: vit or clip. A registered name stands in for `image.init` under any locking."""
     variant: Annotated[str, Field(pattern=r"^(Ti|S|M|B|L|So400m|H|g)/[1-9]\d*$")] | None = None
+    """A random tower's size and patch, such as B/32. None: the architecture of `image.init`."""
     depth: NonNegativeInt | None = None
-    # A pretrained tower that trains (U) can be held back.
+    """A random tower's number of blocks. None: its architecture's own."""
     unlock_step: NonNegativeInt = 0
-    trained_blocks: PositiveInt | None = None  # only the last so many, and the final norm
-    lora_rank: PositiveInt | None = None  # trains only updates of this rank to the blocks' matrices (LoRA)
-    feature_blocks: tuple[int, ...] = ()  # the head reads the class token and mean patch after these; -1 is the last
+    """The step from which a pretrained tower trains, under a locking that starts with U."""
+    trained_blocks: PositiveInt | None = None
+    """Trains only the last so many blocks, and the final norm. None: the whole tower."""
+    lora_rank: PositiveInt | None = None
+    """Trains only updates of this rank to the blocks' matrices (LoRA)."""
+    feature_blocks: tuple[int, ...] = ()
+    """The head reads the class token and the mean patch after these blocks; -1 is the last."""
     options: Options = field(default_factory=dict, hash=False)
+    """Settings for a registered image tower."""
 
     @property
     def is_custom(self) -> bool:
@@ -47,22 +61,37 @@ class ImageConfig:
 @dataclass(frozen=True)
 class TextConfig:
     init: str | None = None
-    max_tokens: Annotated[int, Field(gt=0, le=2048)] | None = None  # None: a lit_jax model's own, or 64
-    prefix: str | None = None  # put before each text, such as `query: `. None: what the model's files ask for.
-    end_token: bool = True  # LiT's BERT has no [SEP]
+    """The pretrained text tower: a hub id, a folder or an .npz."""
+    max_tokens: Annotated[int, Field(gt=0, le=2048)] | None = None
+    """Longer texts are truncated to this. None: a lit_jax model's own, or at most 64."""
+    prefix: str | None = None
+    """Put before each text, such as `query: `. None: what the model's files ask for."""
+    end_token: bool = True
+    """Ends each text with the tokenizer's end token. LiT's BERT has no [SEP]."""
     pooling: Literal["first", "last", "mean", "max", "sqrt_mean", "weighted_mean"] | None = None
+    """How the tokens' outputs become one vector. None: the tower's own way."""
     head: str = "linear"
-    lora_rank: PositiveInt | None = None  # trains only updates of this rank to the blocks' matrices (LoRA)
-    feature_blocks: tuple[int, ...] = ()  # the head reads the mean token after these; 0 is before all, -1 the last
+    """What follows the tower: none, linear, mlp, or a registered name."""
+    lora_rank: PositiveInt | None = None
+    """Trains only updates of this rank to the blocks' matrices (LoRA)."""
+    feature_blocks: tuple[int, ...] = ()
+    """The head reads the mean token after these blocks; 0 is before all, -1 the last."""
     dropout: BelowOne = 0.0
-    random_windows: bool = False  # of captions past max_tokens, in training
-    # A random tower (u) has this architecture and vocabulary or, where they are None, those of `init`.
-    family: str = "plain"  # plain, clip, bert, or a registered name
+    """The dropout rate on the embeddings and both residual branches, while the tower trains."""
+    random_windows: bool = False
+    """Trains on a random stretch of each caption that is too long, not on its start."""
+    family: str = "plain"
+    """A random tower's kind: plain, clip or bert. Or a registered name."""
     variant: Size | None = None
+    """A random tower's size. None: the architecture of `text.init`."""
     depth: NonNegativeInt | None = None
-    tokenizer: str | None = None  # a file, folder or hub id; `wordpiece` or `sentencepiece` learns one
-    vocab_size: PositiveInt = 32_000  # the most that a learned vocabulary has
+    """A random tower's number of blocks. None: its architecture's own."""
+    tokenizer: str | None = None
+    """A random tower's: a file, folder or hub id; wordpiece or sentencepiece learns one. None: `text.init`'s."""
+    vocab_size: PositiveInt = 32_000
+    """The most tokens that a learned vocabulary has."""
     options: Options = field(default_factory=dict, hash=False)
+    """Settings for a registered text tower."""
 
     @property
     def is_custom(self) -> bool:
@@ -71,145 +100,247 @@ class TextConfig:
 
 @dataclass(frozen=True)
 class LossConfig:
-    name: str = "softmax"  # softmax, sigmoid, psd, distill, or a registered name
+    name: str = "softmax"
+    """The loss: softmax, sigmoid, psd, distill, or a registered name."""
     initial_scale: Positive = 10.0
+    """The logit scale (one over the temperature) at the start."""
     max_scale: Positive | None = 100.0
-    mask_groups: bool = True  # rows of one group are not each other's negatives
+    """The logit scale is capped at this after each update. None: no cap."""
+    mask_groups: bool = True
+    """Rows of one image or group are not each other's negatives."""
     per_device: bool = False
-    initial_bias: float = -10.0  # sigmoid
-    # psd
+    """Contrasts pairs only within each device, as in LiT's ablation."""
+    initial_bias: float = -10.0
+    """The sigmoid loss's bias at the start."""
     targets: Literal["swapped", "column", "forward"] = "swapped"
+    """PSD's soft targets: swapped is the paper's equation 4, column its figure 2, forward its baseline."""
     teacher_temperature: Positive = 0.1
+    """The temperature of PSD's soft targets."""
     split: Literal["dynamic", "static"] = "dynamic"
+    """PSD draws the rows that keep one-hot targets for each batch (dynamic) or for each epoch (static)."""
     alpha_schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
+    """How PSD's alpha goes from its start to its end."""
     alpha_start: Share = 0.8
+    """PSD's alpha, the share of rows with one-hot targets, at the first step."""
     alpha_end: Share = 0.2
-    # distill
+    """PSD's alpha at the last step."""
     teacher: str | None = None
+    """The frozen model that the distill loss learns from: a folder, a hub id or a LiT .npz."""
     teacher_weight: NotNegative = 1.0
+    """The weight of the teacher's term in the distill loss."""
     options: Options = field(default_factory=dict, hash=False)
+    """Settings for a registered loss."""
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
     name: Literal["adamw", "adafactor"] = "adamw"
-    learning_rate: NotNegative = 1e-3  # the heads', and that of any group below that is None
+    """The optimizer. Adafactor is LiT's variant."""
+    learning_rate: NotNegative = 1e-3
+    """The peak learning rate of the heads, and of any group that has no rate of its own."""
     image_rate: NotNegative | None = None
+    """The image tower's peak learning rate. None: `optimizer.learning_rate`."""
     text_rate: NotNegative | None = None
-    scale_rate: NotNegative | None = None  # the log scale and the sigmoid loss's bias
-    weight_decay: NotNegative = 0.05  # multiplied by the rate, as in optax and PyTorch but not big_vision
-    warmup_steps: NonNegativeInt | None = None  # None: a tenth of the run. Never more than half of it.
+    """The text tower's peak learning rate. None: `optimizer.learning_rate`."""
+    scale_rate: NotNegative | None = None
+    """The peak learning rate of the log scale and the sigmoid loss's bias. None: `optimizer.learning_rate`."""
+    weight_decay: NotNegative = 0.05
+    """The kernels' decay. It is multiplied by the rate, as in optax and PyTorch but not big_vision."""
+    warmup_steps: NonNegativeInt | None = None
+    """The steps over which the rate rises, never more than half of the run. None: a tenth of it."""
     clip_norm: Positive | None = 1.0
+    """Gradients are clipped to this global norm. None: no clipping."""
     beta1: BelowOne = 0.9
+    """The decay of the gradients' running mean."""
     beta2: BelowOne = 0.999
+    """The decay of the squared gradients' running mean. For Adafactor, its cap."""
     epsilon: Positive = 1e-8
+    """Added to the denominator of AdamW's update."""
 
 
 @dataclass(frozen=True)
 class AugmentConfig:
-    min_crop_area: SomeShare | None = None  # turns on the random resized crop
+    min_crop_area: SomeShare | None = None
+    """Turns on the random resized crop, which keeps at least this share of the area."""
     flip: bool = False
+    """Mirrors half of the images."""
     randaugment_ops: NonNegativeInt = 0
+    """How many of RandAugment's operations an image gets."""
     randaugment_magnitude: Annotated[float, Field(ge=0, le=10)] = 10.0
+    """The strength of those operations, from 0 to 10."""
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: str | None = None  # a source, or several joined by ::
-    weights: tuple[Positive, ...] = ()  # each source's part of the batches. With none, they count as one source.
-    alternate: bool = False  # with weights: each batch comes whole from one source, as in LiT
+    train: str | None = None
+    """The training pairs: a source, such as a table's path, or several joined by ::."""
+    weights: tuple[Positive, ...] = ()
+    """Each source's part of the batches. With none, they count as one source."""
+    alternate: bool = False
+    """With `data.weights`, each batch comes whole from one source, as in LiT."""
     eval: str | None = None
-    eval_share: BelowOne = 0.0  # of the training groups, held out in place of data.eval
+    """Held-out pairs, for retrieval scores and the validation loss."""
+    eval_share: BelowOne = 0.0
+    """The share of the training groups to hold out, in place of `data.eval`."""
     zero_shot: str | None = None
+    """Labelled images for zero-shot classification, such as a folder for each class."""
     templates: Annotated[tuple[Annotated[str, Field(pattern=r"\{\}")], ...], Field(min_length=1)] | None = None
-    format: str | None = None  # such as csv or webdataset, or a registered name. None: told from the path.
-    split: str | None = None  # of data.train, where it has several. None: the training split.
-    image_folder: str | None = None  # where a table's images are, if not beside it
+    """Prompts for the classes of `data.zero_shot`, each with a {}. None: three such as `a photo of a {}.`"""
+    format: str | None = None
+    """The sources' format, such as csv or webdataset, or a registered name. None: told from the path."""
+    split: str | None = None
+    """The split of `data.train` to use, where it has several. None: the training split."""
+    image_folder: str | None = None
+    """Where a table's images are, if not beside it."""
     image_column: str | None = None
+    """The column of images or their paths. None: found by its name."""
     caption_column: str | None = None
+    """The column of captions. None: found by its name."""
     group_column: str | None = None
-    id_column: str | None = None  # what --mode=encode calls a row
-    language_column: str | None = None  # retrieval is then also scored within each language
-    label_column: str | None = None  # of a table in data.zero_shot or eval.probe_train
-    keep_columns: tuple[str, ...] = ()  # those that --mode=encode writes beside each embedding
-    yfcc: Literal["sample", "joint"] | None = None  # reads title, description and tags: one of them, or a loss each
-    exclude: str | None = None  # a table of images to leave out, such as --mode=dedup writes
+    """Rows with one value in this column, such as a product's, count as matches. None: rows of one image."""
+    id_column: str | None = None
+    """The column by which --mode=encode names a row."""
+    language_column: str | None = None
+    """The column of each caption's language. Retrieval is then also scored within each language."""
+    label_column: str | None = None
+    """The column of classes, for a table in `data.zero_shot` or `eval.probe_train`."""
+    keep_columns: tuple[str, ...] = ()
+    """The columns that --mode=encode writes beside each embedding."""
+    yfcc: Literal["sample", "joint"] | None = None
+    """Reads YFCC's title, description and tags: one of them at random (sample), or a loss for each (joint)."""
+    exclude: str | None = None
+    """A table of images to leave out of training, such as --mode=dedup writes."""
     max_unreadable: Share = 0.05
-    epoch: Literal["pairs", "pictures"] = "pairs"  # what an epoch visits once
-    share: SomeShare = 1.0  # of the training images
-    shuffled_captions: Share = 0.0  # noise, for studies
-    lanes: PositiveInt | None = None  # parts of the data, of which a host opens only its own. None: 64 if large, or 1.
-    unchanged: bool = False  # no image has changed since the run began, so a restart need not look at each file
-    store: str | None = None  # None: WORKDIR/store where a store can serve; `off`: never
+    """The run stops if more than this share of the images cannot be read."""
+    epoch: Literal["pairs", "pictures"] = "pairs"
+    """What an epoch visits once: each pair, or each image with one of its captions."""
+    share: SomeShare = 1.0
+    """Trains on this random share of the images."""
+    shuffled_captions: Share = 0.0
+    """The share of training captions to shuffle among the images: noise, for studies."""
+    lanes: PositiveInt | None = None
+    """The number of parts of the data, of which a host opens only its own. None: 64 if it is large, or 1."""
+    unchanged: bool = False
+    """Promises that no image has changed since the run began, so a restart need not look at each file."""
+    store: str | None = None
+    """The folder of a locked tower's embeddings, or off. None: WORKDIR/store where a store can serve."""
     store_dtype: Literal["float16", "float32"] = "float16"
+    """The type of the stored embeddings."""
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    tasks: tuple[str, ...] = ()  # named benchmarks: `cifar10`, or `imagenet_a=FOLDER`
-    data_dir: str | None = None  # where their data is. None: TFDS's own folder.
-    prompts: str | None = None  # the folder of CLIP_benchmark's JSON files. None: that of the installed package.
-    language: str = "en"  # of the named tasks' prompts
-    class_names: str | None = None  # a file of names for the classes of data.zero_shot
-    templates: str | None = None  # a file of templates, one a line
-    probe_train: str | None = None  # labelled images that the probes fit on. They are scored on data.zero_shot.
-    few_shot: tuple[PositiveInt, ...] = ()  # examples a class, for LiT's ridge regression
+    tasks: tuple[str, ...] = ()
+    """Named benchmarks, such as `cifar10` or `imagenet_a=FOLDER`."""
+    data_dir: str | None = None
+    """Where the named benchmarks' data is. None: TFDS's own folder."""
+    prompts: str | None = None
+    """The folder of CLIP_benchmark's JSON files. None: that of the installed package."""
+    language: str = "en"
+    """The language of the named benchmarks' prompts."""
+    class_names: str | None = None
+    """A file of names for the classes of `data.zero_shot`."""
+    templates: str | None = None
+    """A file of prompt templates for every task, one a line."""
+    probe_train: str | None = None
+    """Labelled images that the probes fit on. They are scored on `data.zero_shot`."""
+    few_shot: tuple[PositiveInt, ...] = ()
+    """The numbers of examples a class with which to fit LiT's ridge regression."""
     linear_probe: bool = False
-    hub_reference: str | None = None  # training pairs, for recall with hub correction beside the plain one
+    """Also scores a linear classifier fitted on the image embeddings."""
+    hub_reference: str | None = None
+    """Training pairs, for recall with hub correction beside the plain one."""
 
 
 @dataclass(frozen=True)
 class DedupConfig:
-    threshold: SomeShare = 0.9  # the cosine from which two images count as one
+    threshold: SomeShare = 0.9
+    """The cosine from which --mode=dedup counts two images as one."""
 
 
 @dataclass(frozen=True)
 class SweepConfig:
-    variants: tuple[dict[str, Any], ...] = ()  # each has a "name", and fields to change, such as "loss.name"
+    variants: tuple[dict[str, Any], ...] = ()
+    """What --mode=sweep compares: dicts with a "name" and fields to change, such as "loss.name"."""
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0, 1, 2)
+    """The seeds under which each variant trains."""
 
 
 @dataclass(frozen=True)
 class AutoConfig:
-    minutes: Positive | None = None  # the time in which to find the best model. None: train this config as it is.
-    published: str | None = "google/siglip-base-patch16-224"  # the model to beat
+    minutes: Positive | None = None
+    """The time in which to find the best model. None: train this config as it is."""
+    published: str | None = "google/siglip-base-patch16-224"
+    """The published model to beat."""
 
 
 @pydantic.with_config(extra="forbid", allow_inf_nan=False)
 @dataclass(frozen=True)
 class Config:
     seed: Seed = 0
-    steps: NonNegativeInt | None = None  # or epochs. 0 keeps the starting model, such as a closed-form fit.
+    """Fixes the random weights, the order of batches, dropout and augmentation."""
+    steps: NonNegativeInt | None = None
+    """How long to train; give this or `epochs`. 0 keeps the starting model, such as a closed-form fit."""
     epochs: Positive | None = None
+    """How long to train, in passes over the data; give this or `steps`."""
     batch_size: Annotated[int, Field(ge=2)] = 256
-    microbatch_size: PositiveInt | Literal["auto"] | None = None  # auto: compiles ever smaller ones until one fits
-    fsdp: PositiveInt = 1  # the most devices that share one copy of the weights and the optimizer's state
+    """The pairs in a step, over all devices. Each is contrasted with all the others."""
+    microbatch_size: PositiveInt | Literal["auto"] | None = None
+    """The pairs that a device runs at once, to save memory. auto finds a size that fits. None: all."""
+    fsdp: PositiveInt = 1
+    """The most devices that share one copy of the weights and the optimizer's state."""
     locking: Annotated[str, Field(pattern=r"^[LUu]{2}$")] = "LU"
-    init: str | None = None  # a finished model, whose towers, heads and scale stand in for the fields that make them
-    embed_dim: PositiveInt | None = None  # None: the width of a tower without a head, or else the image tower's
+    """Two letters, image tower then text tower: L (pretrained, locked), U (pretrained, trained), u (random)."""
+    init: str | None = None
+    """A finished model to go on from. Its towers, heads and scale stand in for the fields that make them."""
+    embed_dim: PositiveInt | None = None
+    """The embeddings' width. None: that of a tower without a head, or else the image tower's."""
     head_bias: bool = False
-    head_init: Literal["random", "closed_form"] = "random"  # closed_form fits the linear heads before the first step
-    head_ridge: Positive = 0.3  # the closed form's, as a share of the features' mean variance
+    """Gives the heads a bias."""
+    head_init: Literal["random", "closed_form"] = "random"
+    """How the heads start. closed_form fits the linear heads before the first step."""
+    head_ridge: Positive = 0.3
+    """The closed form's ridge, as a share of the features' mean variance."""
     head_options: Options = field(default_factory=dict, hash=False)
+    """Settings for a registered head."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    kernels: str = "auto"  # auto: the fastest that proves correct on this device. Or `plain`, or a kernel's name.
+    """The type to compute in. auto: bfloat16 on most accelerators, float32 on a CPU."""
+    kernels: str = "auto"
+    """auto: the fastest kernels that prove correct on this device. Or plain, or a kernel's name."""
     remat: bool = False
-    scan_layers: bool = False  # a loop over the blocks, which compiles sooner
-    profile_step: PositiveInt | None = None  # traces five steps from this one, into WORKDIR/profile
+    """Recomputes each block's activations in the backward pass, to save memory."""
+    scan_layers: bool = False
+    """Runs the blocks as a loop, which compiles sooner."""
+    profile_step: PositiveInt | None = None
+    """Traces five steps from this one, into WORKDIR/profile."""
     log_every: PositiveInt = 10
-    eval_every: PositiveInt | None = None  # besides the start and the end
-    checkpoint_every: PositiveInt | None = None  # in steps, besides those by the clock
-    checkpoint_minutes: Positive | None = 15.0  # the longest between two checkpoints
-    keep_checkpoints: PositiveInt = 2  # besides the best
-    best_score: str | None = None  # None: the mean of both R@1, or else the first score
+    """The steps between two lines of metrics."""
+    eval_every: PositiveInt | None = None
+    """The steps between two evaluations. None: only at the start and the end."""
+    checkpoint_every: PositiveInt | None = None
+    """The steps between two checkpoints, besides those by the clock."""
+    checkpoint_minutes: Positive | None = 15.0
+    """The longest time between two checkpoints."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the latest checkpoints to keep, besides the best."""
+    best_score: str | None = None
+    """The score that picks the best checkpoint. None: the mean of both R@1, or else the first score."""
     final_model: Literal["last", "best"] = "last"
-    patience: PositiveInt | None = None  # stops after so many evaluations in a row without a new best
-    blend: tuple[Share, ...] = ()  # shares of the trained weights to try against the starting ones; the best is kept
-    baseline: str | None = None  # a published model, which is scored on the same held-out data
-    tracker: Literal["wandb", "mlflow"] | None = None  # also sends the config and the metrics there
-    max_skipped_steps: PositiveInt = 10  # non-finite ones in a row
-    least_aligned: NonNegativeInt | None = None  # pairs to list. None: 1,000 if the run saw every example.
-    searches: tuple[str, ...] = ()  # tried on data.eval after training
+    """Which checkpoint becomes the run's model."""
+    patience: PositiveInt | None = None
+    """Stops after so many evaluations in a row without a new best."""
+    blend: tuple[Share, ...] = ()
+    """Shares of the trained weights to try against the starting ones. The best blend is kept."""
+    baseline: str | None = None
+    """A published model to score on the same held-out data."""
+    tracker: Literal["wandb", "mlflow"] | None = None
+    """Also sends the config and the metrics to Weights & Biases or MLflow."""
+    max_skipped_steps: PositiveInt = 10
+    """The run fails after so many steps in a row whose loss or gradient is not finite."""
+    least_aligned: NonNegativeInt | None = None
+    """How many of the worst-fitting training pairs to list. None: 1,000 if the run saw every example."""
+    searches: tuple[str, ...] = ()
+    """Texts to search the held-out images for, after training."""
     image: ImageConfig = field(default_factory=ImageConfig)
     text: TextConfig = field(default_factory=TextConfig)
     loss: LossConfig = field(default_factory=LossConfig)
@@ -220,7 +351,8 @@ class Config:
     dedup: DedupConfig = field(default_factory=DedupConfig)
     sweep: SweepConfig = field(default_factory=SweepConfig)
     auto: AutoConfig = field(default_factory=AutoConfig)
-    extra: Options = field(default_factory=dict, hash=False)  # the fields that a recipe added, by dotted name
+    extra: Options = field(default_factory=dict, hash=False)
+    """The fields that a recipe added, by dotted name."""
 
 
 OPEN_FIELDS = ("image.options", "text.options", "loss.options", "head_options", "extra")
