@@ -1,11 +1,12 @@
 """Trains a text model to read an image model.
 
-  python -m lit_jax.main --config=quickstart --workdir=runs/demo
-  python -m lit_jax.main --config=lit_pairs --workdir=runs/mine --config.data.train=train.tsv
-  python -m lit_jax.main --mode=eval --model=runs/mine --workdir=runs/scores --config.data.eval=val.tsv
-  python -m lit_jax.main --mode=export --model=runs/mine --format=onnx --output=exported
+  lit-jax --config=quickstart --workdir=runs/demo
+  lit-jax --config=lit_pairs --workdir=runs/mine --config.data.train=train.tsv
+  lit-jax --mode=eval --model=runs/mine --workdir=runs/scores --config.data.eval=val.tsv
+  lit-jax --mode=export --model=runs/mine --format=onnx --output=exported
 
-Any field of the config can be set with --config.NAME=VALUE. The same command again resumes a run.
+--config.NAME=VALUE sets any field of the config, and --help=config lists them. The same command again resumes a run.
+`python -m lit_jax.main` is the same as `lit-jax`.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from tqdm import tqdm
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
-from lit_jax.config import checks, recipes
+from lit_jax.config import checks, recipes, reference
 from lit_jax.modes.table import MODES
 from lit_jax.runtime import allocator, startup
 
@@ -118,7 +119,7 @@ def _fail(flags: argparse.Namespace, message: str, status: int = 1) -> int:
 
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     parser = argparse.ArgumentParser(
-        "python -m lit_jax.main",
+        "lit-jax",
         description=__doc__,
         epilog="modes:\n"
         + "".join(f"  {name:<8}{mode.__doc__}\n" for name, mode in MODES.items())
@@ -126,6 +127,10 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         + "\n  ".join(configs.shipped_recipes()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
+        add_help=False,
+    )
+    parser.add_argument(
+        "-h", "--help", action=_Help, nargs="?", metavar="WORD", help="this text, or the config's fields that have WORD"
     )
     parser.add_argument("--mode", default="train", choices=MODES, metavar="MODE", help="see below; default: train")
     parser.add_argument("--config", help="a recipe's file, or a shipped recipe's name; FILE:ARG calls get_config(ARG)")
@@ -180,6 +185,13 @@ def _check_flags(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> 
         parser.exit(2, "--coordinator, --hosts and --host go together, and --host counts from 0.\n")
     if (flags.coordinator or flags.cluster) and flags.mode not in ("train", "embed", "sweep", "eval"):
         parser.exit(2, f"--mode={flags.mode} runs on one host.\n")
+
+
+class _Help(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, _: object, word: Any, option: str | None = None) -> NoReturn:
+        with contextlib.suppress(BrokenPipeError):  # as after `| head`
+            print(reference.help_text(word) if word else parser.format_help().rstrip(), flush=True)
+        parser.exit()
 
 
 class _AboveBars(logging.Handler):

@@ -111,10 +111,11 @@ def test_flags_are_read_by_their_fields_type():
     assert (built.loss.max_scale, built.sweep.seeds, built.data.templates) == (None, (4, 5), ("ein {}, klein",))
 
 
-def test_help_does_not_wait_for_jax():
-    command = [sys.executable, "-X", "importtime", "-m", "lit_jax.main", "--help"]
+@pytest.mark.parametrize(("flag", "shown"), [("--help", "usage: lit-jax"), ("--help=config", "--config.seed=0")])
+def test_help_does_not_wait_for_jax(flag, shown):
+    command = [sys.executable, "-X", "importtime", "-m", "lit_jax.main", flag]
     done = subprocess.run(command, cwd=toys.ROOT, capture_output=True, text=True, check=True)
-    assert "quickstart" in done.stdout and "jaxlib" not in done.stderr and "tensorflow" not in done.stderr
+    assert shown in done.stdout and "jaxlib" not in done.stderr and "tensorflow" not in done.stderr
 
 
 def test_a_finished_run_and_its_checkpoint_export_with_a_card(finished, tmp_path, capsys):
