@@ -41,8 +41,14 @@ def locate(name: str, weights: bool = True) -> Path:
     try:
         return _fetch(name, wanted)
     except Exception as error:  # the hub's client has no common base for its errors and its transport's
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"{name} is not a folder, and could not be fetched from huggingface.co: {reason}") from None
+        raise InputError(
+            f"{name} is not a folder, and could not be fetched from huggingface.co: {reason(error)}"
+        ) from None
+
+
+def reason(error: Exception) -> str:
+    """An error of the hub's client, on one line."""
+    return getattr(error, "server_message", None) or str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _fetch(name: str, wanted: list[str]) -> Path:

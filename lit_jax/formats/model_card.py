@@ -41,10 +41,13 @@ _SOURCES = {
 _SETTINGS = {"locking": "Locking", "loss.name": "Loss", "batch_size": "Batch size", "seed": "Seed"}
 
 
-def render(model: Bundle, facts: Facts | None = None, usage: str = _USAGE, library: str = "lit_jax") -> str:
+def render(
+    model: Bundle, facts: Facts | None = None, usage: str = _USAGE, library: str = "lit_jax", notice: str = ""
+) -> str:
     facts = facts or {}
     sections = [
         f"---\nlibrary_name: {library}\npipeline_tag: zero-shot-image-classification\ntags:\n- lit_jax\n---",
+        notice and f"> {notice}",
         "# An image-text model",
         f"It embeds images and texts in one space of {model.spec.text_head.outputs} dimensions, for search and "
         f"zero-shot classification. Written by lit_jax {__version__}.",

@@ -14,6 +14,7 @@ from input_pipeline.text.learn_vocabulary import LEARNERS
 from lit_jax import formats, sharding
 from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.formats import export as exports
+from lit_jax.formats.export import upload
 from lit_jax.training import best, initial_model, locked_towers, metrics_writer
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.checkpoints import Checkpoints
@@ -22,9 +23,9 @@ from lit_jax.training.data import open_data
 log = logging.getLogger(__name__)
 
 
-def run(model: str, step: str | None, format: str, output: Path) -> None:
+def run(model: str, step: str | None, format: str, output: Path | str, public: bool = False) -> None:
     """With a `step` (a number, `latest` or `best`), `model` is a run's workdir. `lit_jax` is our own format."""
-    exports.check_output(format, output, [*exports.FORMATS, "lit_jax"])
+    exports.check_output(format, output, [*exports.FORMATS, "lit_jax"], public)
     path = files.path(model)
     if step:
         bundle, number = at_step(path, step)
@@ -34,12 +35,16 @@ def run(model: str, step: str | None, format: str, output: Path) -> None:
             facts = {"config": files.read_json(path / "config.json"), "step": number}
     else:
         bundle, facts = formats.load_model(model), _facts(path)
-    if format == "lit_jax":
-        exports.check_finite(bundle)
-        model_folder.write(bundle, output, facts)
-        log.info("Wrote %s.", output)
+    if format != "lit_jax":
+        exports.export(bundle, format, output, facts, public)
+        return
+    exports.check_finite(bundle)
+    if hub_id := upload.repository(output):
+        with upload.staging(hub_id, public) as staged:
+            model_folder.write(bundle, staged, facts)
     else:
-        exports.export(bundle, format, output, facts)
+        model_folder.write(bundle, files.path(output), facts)
+        log.info("Wrote %s.", output)
 
 
 def _facts(model: Path) -> model_card.Facts | None:

@@ -1,9 +1,10 @@
 """A model for other libraries and servers. Every export is one folder, with a card that shows its use."""
 
+import contextlib
 import dataclasses
 import logging
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import jax
@@ -14,9 +15,18 @@ from input_pipeline.io import files
 from lit_jax import __version__
 from lit_jax.formats import model_card, model_folder
 from lit_jax.formats.bundle import Bundle
-from lit_jax.formats.export import dual_encoder, npz, onnx, open_clip, savedmodel, stablehlo
+from lit_jax.formats.export import (
+    dual_encoder,
+    npz,
+    onnx,
+    open_clip,
+    savedmodel,
+    sentence_transformers,
+    stablehlo,
+    upload,
+)
 from lit_jax.formats.export.graphs import check_finite
-from lit_jax.formats.export.target import Target, Unrepresentable
+from lit_jax.formats.export.target import Notes, Target, Unrepresentable
 
 __all__ = ["FORMATS", "check_finite", "check_output", "export"]
 
@@ -27,40 +37,44 @@ SETTINGS = "export.json"
 FORMATS: dict[str, Target] = {
     "open_clip": open_clip,
     "transformers": dual_encoder,
+    "sentence_transformers": sentence_transformers,
     "npz": npz,
     "savedmodel": savedmodel,
     "stablehlo": stablehlo,
     "onnx": onnx,
 }
+PYTORCH = ("open_clip", "transformers", "sentence_transformers")
+# The hub's names, where they are not ours.
+_LIBRARIES = {"sentence_transformers": "sentence-transformers", "onnx_float16": "onnx", "onnx_int8": "onnx"}
 
 
-def export(model: Bundle, format: str, output: Path, facts: model_card.Facts | None = None) -> None:
-    """Writes `model` in one of `FORMATS` to the new or empty folder `output`, which appears whole or not at all.
+def export(
+    model: Bundle, format: str, output: Path | str, facts: model_card.Facts | None = None, public: bool = False
+) -> None:
+    """Writes `model` in another format. The result appears whole or not at all.
 
-    `facts` about its training go into the model card. Raises `InputError` if the format cannot hold the model, or
-    if its embeddings are not finite.
+    Args:
+        model: The model, with its weights.
+        format: One of `FORMATS`.
+        output: A new or empty folder, which may be in a bucket, or hf://user/name for the Hugging Face Hub.
+        facts: What the model card says of its training.
+        public: Whether a model on the hub is visible to all.
+
+    Raises:
+        InputError: if the format cannot hold the model, its embeddings are not finite, or `output` cannot take it.
     """
-    check_output(format, output)
-    target, remote = FORMATS[format], files.is_remote(output)
-    output = output if remote else output.resolve()
+    check_output(format, output, public=public)
+    target = FORMATS[format]
     try:
         target.check(model)
         check_finite(model)
-        with model_folder.staging(output, "the export") as staged:
-            target.write(model, staged, output)
-            files.write_json(staged / SETTINGS, _settings(model, format))
-            card = model_card.render(model, facts, target.USAGE, library=format)
+        with _delivery(output, public) as (staged, home):
+            notice, more = target.write(model, staged, home) or Notes()
+            files.write_json(staged / SETTINGS, _settings(model, format) | (more or {}))
+            card = model_card.render(model, facts, target.USAGE, _LIBRARIES.get(format, format), notice)
             (staged / model_card.FILE).write_bytes(card.encode())
-            if remote:
-                files.copy_folder(staged, output, last=SETTINGS)
-            elif output.is_mount() or output == Path.cwd():  # these have to stay
-                for entry in sorted(staged.iterdir(), key=lambda entry: entry.name == SETTINGS):
-                    shutil.move(entry, output)
-            else:
-                staged.rename(output)
     except Unrepresentable as reason:
-        able = ", ".join(name for name in FORMATS if name != format and _can(name, model)) or "only lit_jax"
-        raise InputError(f"{format} cannot hold this model: {reason}. These formats can: {able}.") from None
+        raise InputError(f"{format} cannot hold this model: {reason}. {_advice(model, format)}") from None
     except InputError:  # a full disk has its own message
         raise
     except OSError as error:
@@ -68,17 +82,52 @@ def export(model: Bundle, format: str, output: Path, facts: model_card.Facts | N
     log.info("Exported to %s. Its %s shows how to use it.", output, model_card.FILE)
 
 
-def check_output(format: str, output: Path, formats: Collection[str] = FORMATS) -> None:
+def check_output(format: str, output: Path | str, formats: Collection[str] = FORMATS, public: bool = False) -> None:
     """Raises `InputError` for an unknown format or an `output` that is taken, before any model is loaded."""
     if format not in formats:
         raise InputError(f"There is no format {format}. Choose one of: {', '.join(formats)}.")
-    if output.is_file() or (output.is_dir() and any(output.iterdir())):
+    if hub_id := upload.repository(output):
+        upload.check(hub_id, public)
+    elif public:
+        raise InputError(f"--public is for --output={upload.SCHEME}user/name, and {output} is a folder.")
+    elif (path := files.path(output)).is_file() or (path.is_dir() and any(path.iterdir())):
         raise InputError(f"{output} already exists, and an export overwrites nothing. Name a new or empty folder.")
+
+
+@contextlib.contextmanager
+def _delivery(output: Path | str, public: bool) -> Iterator[tuple[Path, str]]:
+    """An empty local folder, and the name of its home, to which it goes if the block succeeds."""
+    if hub_id := upload.repository(output):
+        with upload.staging(hub_id, public) as staged:
+            yield staged, str(output)
+        return
+    remote = files.is_remote(output)
+    home = files.path(output) if remote else files.path(output).resolve()
+    with model_folder.staging(home, "the export") as staged:
+        yield staged, str(home)
+        if remote:
+            files.copy_folder(staged, home, last=SETTINGS)
+        elif home.is_mount() or home == Path.cwd():  # these have to stay
+            for entry in sorted(staged.iterdir(), key=lambda entry: entry.name == SETTINGS):
+                shutil.move(entry, home)
+        else:
+            staged.rename(home)
+
+
+def _advice(model: Bundle, refused: str) -> str:
+    """Which formats hold the whole model and, if none is for PyTorch, what to train so that one does."""
+    family = _LIBRARIES.get(refused, refused)
+    others = [name for name in FORMATS if name != refused and family != name and not name.startswith("onnx_")]
+    able = [name for name in others if _can(name, model)]
+    advice = f"These formats can: {', '.join(able) or 'only lit_jax'}."
+    if refused in PYTORCH and not set(able) & set(PYTORCH):
+        advice += " For PyTorch, train with the towers and heads of --config=lit_small."
+    return advice
 
 
 def _can(format: str, model: Bundle) -> bool:
     try:
-        FORMATS[format].check(model)
+        getattr(FORMATS[format], "check_whole", FORMATS[format].check)(model)
     except Unrepresentable:
         return False
     return True

@@ -2,20 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from input_pipeline.io import files
 from lit_jax.formats import layout, model_folder
 from lit_jax.formats.bundle import Bundle, built_in
 from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
 from lit_jax.formats.export.settings import require_known
-from lit_jax.formats.export.target import Unrepresentable, require
+from lit_jax.formats.export.target import require
 from lit_jax.formats.export.transformers_towers import Config
 from lit_jax.formats.layout import Layout
 from lit_jax.models.two_tower import Weights
-from lit_jax.models.vit import ViTSpec
 
 log = logging.getLogger(__name__)
 
@@ -44,17 +40,15 @@ def check(model: Bundle) -> None:
     _towers(model)
 
 
-def write(model: Bundle, folder: Path, home: Path) -> None:
+def write(model: Bundle, folder: Path, home: str) -> None:
     image, text = _towers(model)
     siglip = text[0]["model_type"] == "siglip_text_model"
     weights, config = (_siglip if siglip else _dual_encoder)(model, *image, *text)
     files.write_json(folder / "config.json", config | {"dtype": "float32"})
     model_folder.save_weights(weights, folder / "model.safetensors", {"format": "pt"})
     processor = {"processor_class": "SiglipProcessor" if siglip else "VisionTextDualEncoderProcessor"}
-    files.write_json(folder / "preprocessor_config.json", _image_processor(model) | processor)
+    files.write_json(folder / "preprocessor_config.json", transformers_towers.image_processor(model) | processor)
     fast_tokenizer.write(model.tokenizer, folder, **processor)
-    if model.preprocessing.resize != "squash" and model.preprocessing.crop_rounding != "floor":
-        log.warning("Transformers has no crop_rounding=even: for some pictures its crop lies one pixel further back.")
     if model.spec.logit_bias and not siglip:
         log.warning("The dual encoder has no logit bias. Add the one in export.json to its logits.")
 
@@ -62,14 +56,11 @@ def write(model: Bundle, folder: Path, home: Path) -> None:
 def _towers(model: Bundle) -> tuple[tuple[Config, Layout], tuple[Config, Layout]]:
     spec = model.spec
     require_known(spec)
-    require_known(model.preprocessing, "preprocessing")
     fast_tokenizer.check(model.tokenizer)
-    require(model.preprocessing.resize != "pad", "it pads pictures, which Transformers' image processor does not")
-    if not isinstance(spec.image, ViTSpec):
-        raise Unrepresentable(f"its image tower is a {spec.image.kind}, and the dual encoder needs a ViT")
-    image = transformers_towers.image_tower(spec.image)
+    image = transformers_towers.image_tower(model)
     text = transformers_towers.text_tower(built_in(spec.text), model.tokenizer)
-    kind, pooling, probed = text[0]["model_type"], built_in(spec.text).pooling, spec.image.pooling == "attention"
+    kind, pooling = text[0]["model_type"], built_in(spec.text).pooling
+    probed = image[0]["model_type"] == "siglip_vision_model"
     require(kind != "mt5", "its text tower is a T5, which has no pooler")
     require(kind != "bert" or pooling == "first", f"its text tower has {pooling} pooling, where BERT's is first")
     require(not probed or not heads.has_bias(model, "image"), "its image head has a bias")
@@ -85,9 +76,9 @@ def _dual_encoder(model: Bundle, image: Config, image_table: Layout, text: Confi
     weights = layout.write(image_weights, image_table.places("image", spec.image, "vision_model."))
     weights |= transformers_towers.text_weights(built_in(spec.text), text_weights, text_table, "text_model.")
     if image["model_type"] == "vit":
-        weights |= _pooler("vision_model", spec.image.width, 1)
+        weights |= transformers_towers.pooler("vision_model.", spec.image.width)
     if text["model_type"] == "bert":
-        weights |= _pooler("text_model", spec.text.width, _SHRINK)
+        weights |= transformers_towers.pooler("text_model.", spec.text.width, _SHRINK)
         text_kernel = text_kernel / _SHRINK
     weights |= {"visual_projection.weight": image_kernel.T, "text_projection.weight": text_kernel.T}
     config = {"model_type": "vision-text-dual-encoder", "architectures": ["VisionTextDualEncoderModel"]}
@@ -108,23 +99,3 @@ def _siglip(model: Bundle, image: Config, image_table: Layout, text: Config, tex
     }
     config = {"model_type": "siglip", "architectures": ["SiglipModel"]}
     return weights, config | {"vision_config": image, "text_config": text | {"projection_size": spec.image.width}}
-
-
-def _pooler(tower: str, width: int, gain: float) -> Weights:
-    return {f"{tower}.pooler.dense.weight": gain * np.eye(width), f"{tower}.pooler.dense.bias": np.zeros(width)}
-
-
-def _image_processor(model: Bundle) -> Config:
-    images = model.preprocessing
-    tower: Any = model.spec.image
-    square, side = {"height": images.size, "width": images.size}, round(images.size / images.crop_share)
-    resized = {"crop": {"shortest_edge": side}, "squash_crop": {"height": side, "width": round(side * images.aspect)}}
-    return {
-        "image_processor_type": "CLIPImageProcessor",  # it can both squash and crop
-        "size": resized.get(images.resize, square),
-        "do_center_crop": images.resize in resized,
-        "crop_size": square,
-        "resample": int(images.filter),
-        "image_mean": tower.mean,
-        "image_std": tower.std,
-    }

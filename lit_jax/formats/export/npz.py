@@ -47,7 +47,7 @@ def check(model: Bundle) -> None:
     require_traits("text", text.encoder, **(bert if text.encoder.post_norm else {}))
 
 
-def write(model: Bundle, folder: Path, home: Path) -> None:
+def write(model: Bundle, folder: Path, home: str) -> None:
     heads = {name: head for name in ("image_head", "text_head") if (head := getattr(model.spec, name)).kind == "linear"}
     # Every head of big_vision's has a bias.
     spec = dataclasses.replace(model.spec, **{name: dataclasses.replace(h, bias=True) for name, h in heads.items()})

@@ -14,9 +14,9 @@ import numpy as np
 from input_pipeline.io import files
 from lit_jax.formats import layout, model_folder, timm
 from lit_jax.formats.bundle import Bundle, built_in
-from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
+from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers, upload
 from lit_jax.formats.export.settings import require_known
-from lit_jax.formats.export.target import Unrepresentable, require, require_traits
+from lit_jax.formats.export.target import Notes, Unrepresentable, require, require_traits
 from lit_jax.formats.export.transformers_towers import Config
 from lit_jax.formats.huggingface.names import BLOCK
 from lit_jax.formats.layout import PATCHES, Layout, leading_ones, within
@@ -48,11 +48,7 @@ with torch.inference_mode():
     images = model.eval().encode_image(preprocess(Image.open("photo.jpg"))[None], normalize=True)
     texts = model.encode_text(tokenizer(["a dog on a beach", "a cat"]), normalize=True)
     probabilities = (model.logit_scale.exp() * images @ texts.T).softmax(dim=1)
-```
-
-open_clip finds the config of a BERT or T5 only by the path in `hf_model_name`. Where the folder was written,
-`local-dir:PATH` alone is enough. After moving it, pass `text_cfg` as above, or put the new path or hub id in
-`open_clip_config.json`."""
+```"""
 
 _BLOCK = {
     "attention_norm": "ln_1",
@@ -87,11 +83,13 @@ def check(model: Bundle) -> None:
     _towers(model)
 
 
-def write(model: Bundle, folder: Path, home: Path) -> None:
+def write(model: Bundle, folder: Path, home: str) -> Notes:
     image, text, quick = _towers(model)
-    text_config = text.config | {"context_length": model.tokenizer.framing.max_tokens, "hf_tokenizer_name": "."}
+    hub_id = upload.repository(home)
+    text_config = text.config | {"context_length": model.tokenizer.framing.max_tokens}
+    text_config["hf_tokenizer_name"] = hub_id or "."
     if text.transformers_config:
-        text_config["hf_model_name"] = "." if files.is_remote(home) else str(home)
+        text_config["hf_model_name"] = hub_id or ("." if files.is_remote(home) else home)
         files.write_json(folder / "config.json", text.transformers_config)
     config = {
         "embed_dim": model.spec.text_head.outputs,
@@ -108,6 +106,19 @@ def write(model: Bundle, folder: Path, home: Path) -> None:
     fast_tokenizer.write(model.tokenizer, folder)
     if model.preprocessing.resize == "crop" and model.preprocessing.crop_rounding != "even":
         log.warning("open_clip rounds a crop's centre in another way: for some pictures it lies one pixel further on.")
+    return Notes(_notice(hub_id, bool(text.transformers_config)))
+
+
+def _notice(hub_id: str | None, wrapped: bool) -> str:
+    """open_clip looks for a BERT's or T5's config, and for a hub model's tokenizer, only where its own config says."""
+    if hub_id:
+        return f"open_clip loads this model and its tokenizer as `hf-hub:{hub_id}`."
+    if wrapped:
+        return (
+            "After moving this folder, load it by the code below, or put its new path in `hf_model_name` in "
+            "`open_clip_config.json`. After uploading it, put its hub id there and in `hf_tokenizer_name`."
+        )
+    return "After uploading this folder, put its hub id in `hf_tokenizer_name` in `open_clip_config.json`."
 
 
 def _towers(model: Bundle) -> tuple[Tower, Tower, bool]:

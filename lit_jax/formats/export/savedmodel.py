@@ -28,7 +28,7 @@ def check(model: Bundle) -> None:
     _refusing(tf_tokenizer.check, model)
 
 
-def write(model: Bundle, folder: Path, home: Path) -> None:
+def write(model: Bundle, folder: Path, home: str) -> None:
     tokenizer = _refusing(tf_tokenizer.GraphTokenizer, model)
     tf, towers = tokenizer.tf, graphs.towers(model)
     from jax.experimental import jax2tf

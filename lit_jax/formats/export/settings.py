@@ -57,15 +57,20 @@ KNOWN = {
 }
 
 
-def require_known(settings: Any, name: str = "") -> None:
-    """Raises `Unrepresentable` for anything in a spec, `Framing` or `Preprocessing` that `KNOWN` does not list."""
+def require_known(settings: Any, name: str = "", unchecked: Collection[str] = ()) -> None:
+    """Raises `Unrepresentable` for anything in a spec, `Framing` or `Preprocessing` that `KNOWN` does not list.
+
+    `unchecked` has the dotted names of the fields that the caller answers for.
+    """
     kind = getattr(settings, "kind", type(settings).__name__)
     require(kind != "external", "it has no image tower")
     require(type(settings) in KNOWN, f"its {name} is of the kind {kind}")
     for field in dataclasses.fields(settings):
         value, path = getattr(settings, field.name), f"{name}.{field.name}".lstrip(".")
+        if path in unchecked:
+            continue
         default = field.default if field.default_factory is MISSING else field.default_factory()
         known = KNOWN[type(settings)].get(field.name, [default])
         require(known is None or value in known, f"it has {path}={value}")
         if dataclasses.is_dataclass(value):
-            require_known(value, path)
+            require_known(value, path, unchecked)

@@ -1,7 +1,7 @@
 """What the module of each format provides."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from lit_jax.formats.bundle import Bundle
 from lit_jax.models.transformer import TransformerSpec
@@ -11,14 +11,21 @@ class Unrepresentable(Exception):
     """A format cannot hold a model. The text completes "FORMAT cannot hold this model: ..."."""
 
 
+class Notes(NamedTuple):
+    """What a format has to say of the folder that it wrote."""
+
+    notice: str = ""  # the card's first line
+    settings: dict[str, object] | None = None  # more keys of export.json
+
+
 class Target(Protocol):
     USAGE: str  # Markdown, for the card
 
     def check(self, model: Bundle) -> None:
         """Raises `Unrepresentable`. It is quick, and needs no weights."""
 
-    def write(self, model: Bundle, folder: Path, home: Path) -> None:
-        """Fills the empty `folder`, which will then move to `home`."""
+    def write(self, model: Bundle, folder: Path, home: str) -> Notes | None:
+        """Fills the empty `folder`, which will then move to `home`: a path, gs:// or hf://."""
 
 
 def require(condition: object, reason: str) -> None:

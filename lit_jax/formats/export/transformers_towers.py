@@ -1,13 +1,16 @@
 """A tower's spec -> the config of the Transformers model that equals it, and the table of its weights' names."""
 
+import logging
 from typing import Any
 
 import numpy as np
 
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.formats import layout
+from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export import fast_tokenizer
-from lit_jax.formats.export.target import require, require_traits
+from lit_jax.formats.export.settings import require_known
+from lit_jax.formats.export.target import Unrepresentable, require, require_traits
 from lit_jax.formats.huggingface import names
 from lit_jax.formats.layout import Layout
 from lit_jax.models.text import TextSpec
@@ -15,11 +18,19 @@ from lit_jax.models.transformer import TransformerSpec
 from lit_jax.models.two_tower import Weights
 from lit_jax.models.vit import ViTSpec
 
+log = logging.getLogger(__name__)
+
 Config = dict[str, Any]
 
 
-def image_tower(spec: ViTSpec) -> tuple[Config, Layout]:
-    """The config and weight names of a Transformers model whose `pooler_output` is this tower's features."""
+def image_tower(model: Bundle) -> tuple[Config, Layout]:
+    """The config and weight names of a Transformers model whose `pooler_output` is the image tower's features."""
+    spec = model.spec.image
+    require_known(spec, "image")
+    require_known(model.preprocessing, "preprocessing")
+    require(model.preprocessing.resize != "pad", "it pads pictures, which Transformers' image processor does not")
+    if not isinstance(spec, ViTSpec):
+        raise Unrepresentable(f"its image tower is a {spec.kind}, not a ViT")
     encoder, shape = spec.encoder, {"image_size": spec.size, "patch_size": spec.patch}
     require(spec.pooling != "mean", "its image tower has mean pooling, which no ViT of Transformers' has")
     require(spec.class_token == (spec.pooling == "first"), "its image tower has a class token that it does not pool")
@@ -104,3 +115,27 @@ def text_weights(spec: TextSpec, weights: Weights, table: Layout, prefix: str) -
     if table is names.BERT and not spec.segments:
         theirs[prefix + table.names["segments"]] = np.zeros((1, spec.width))
     return theirs
+
+
+def pooler(prefix: str, width: int, gain: float = 1) -> Weights:
+    """The weights of a ViT's or BERT's pooler that only scales its input."""
+    return {f"{prefix}pooler.dense.weight": gain * np.eye(width), f"{prefix}pooler.dense.bias": np.zeros(width)}
+
+
+def image_processor(model: Bundle) -> Config:
+    """The content of preprocessor_config.json."""
+    if model.preprocessing.resize != "squash" and model.preprocessing.crop_rounding != "floor":
+        log.warning("Transformers has no crop_rounding=even: for some pictures its crop lies one pixel further back.")
+    images = model.preprocessing
+    tower: Any = model.spec.image
+    square, side = {"height": images.size, "width": images.size}, round(images.size / images.crop_share)
+    resized = {"crop": {"shortest_edge": side}, "squash_crop": {"height": side, "width": round(side * images.aspect)}}
+    return {
+        "image_processor_type": "CLIPImageProcessor",  # it can both squash and crop
+        "size": resized.get(images.resize, square),
+        "do_center_crop": images.resize in resized,
+        "crop_size": square,
+        "resample": int(images.filter),
+        "image_mean": tower.mean,
+        "image_std": tower.std,
+    }

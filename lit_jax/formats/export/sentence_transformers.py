@@ -1,0 +1,141 @@
+"""A folder of Sentence Transformers' stock modules: a Router that sends texts to one tower and images to the other."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from input_pipeline.io import files
+from lit_jax.formats import layout, model_folder
+from lit_jax.formats.bundle import Bundle, built_in
+from lit_jax.formats.export import fast_tokenizer, transformers_towers
+from lit_jax.formats.export.settings import require_known
+from lit_jax.formats.export.target import Notes, Unrepresentable, require
+from lit_jax.formats.export.transformers_towers import Config
+from lit_jax.formats.layout import Layout
+from lit_jax.models.two_tower import Weights
+
+log = logging.getLogger(__name__)
+
+USAGE = """```python
+from PIL import Image
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer(".")  # this folder, or its hub id
+texts = model.encode(["a dog on a beach", "a cat"])
+if "image" in model.modalities:
+    cosines = model.similarity(model.encode([Image.open("photo.jpg")]), texts)
+```
+
+It needs `sentence-transformers>=6`, and no remote code. One call of `encode` takes texts or images, not both."""
+
+_TYPES = {
+    **{kind: f"sentence_transformers.base.modules.{kind.lower()}.{kind}" for kind in ("Transformer", "Dense")},
+    **{kind: f"sentence_transformers.base.modules.{kind.lower()}.{kind}" for kind in ("Router", "Normalize")},
+    "Pooling": "sentence_transformers.sentence_transformer.modules.pooling.Pooling",
+}
+_POOLINGS = {"first": "cls", "mean": "mean", "last": "lasttoken"}
+# Each head's layers, with the activation that follows.
+_HEADS = {"none": {}, "linear": {"out": "Identity"}, "mlp": {"hidden": "GELU", "out": "Identity"}}
+
+
+class Module(NamedTuple):
+    kind: str
+    settings: dict[str, Config]  # by the file's name
+    weights: Weights | None = None
+
+
+def check(model: Bundle) -> None:
+    _text_tower(model)
+
+
+def check_whole(model: Bundle) -> None:
+    """As `check`, but also refuses a model of which only the text side would be written."""
+    _text_tower(model)
+    transformers_towers.image_tower(model)
+
+
+def write(model: Bundle, folder: Path, home: str) -> Notes:
+    routes, notice = {"text": _text(model) + _head(model, "text")}, ""
+    try:
+        routes["image"] = _image(model) + _head(model, "image")
+    except Unrepresentable as reason:
+        notice = f"This export embeds only texts, since {reason}. Embed the images with lit_jax or its onnx export."
+        log.warning("%s", notice)
+
+    structure: dict[str, list[str]] = {route: [] for route in routes}
+    types = {}
+    for route, modules in routes.items():
+        for place, module in enumerate(modules):
+            (path := folder / f"{route}_{place}_{module.kind}").mkdir()
+            structure[route].append(path.name)
+            types[path.name] = _TYPES[module.kind]
+            for name, settings in module.settings.items():
+                files.write_json(path / name, settings)
+            if module.weights:
+                model_folder.save_weights(module.weights, path / "model.safetensors", {"format": "pt"})
+    fast_tokenizer.write(model.tokenizer, folder / structure["text"][0])
+
+    router = {"types": types, "structure": structure, "parameters": {"default_route": "text"}}
+    files.write_json(folder / "router_config.json", router)
+    (folder / "1_Normalize").mkdir()
+    files.write_json(folder / "1_Normalize/config.json", {})
+    outer = enumerate([("", "Router"), ("1_Normalize", "Normalize")])
+    listed = [{"idx": place, "name": str(place), "path": path, "type": _TYPES[kind]} for place, (path, kind) in outer]
+    files.write_json(folder / "modules.json", listed)
+    whole = {"model_type": "SentenceTransformer", "similarity_fn_name": "cosine"}
+    files.write_json(folder / "config_sentence_transformers.json", whole)
+    return Notes(notice)
+
+
+def _text_tower(model: Bundle) -> tuple[Config, Layout]:
+    spec = model.spec
+    for side, head in ("image", spec.image_head), ("text", spec.text_head):
+        require(head.kind in _HEADS, f"it has {side}_head.kind={head.kind}")
+    require(not (taps := getattr(spec.image, "taps", None)), f"it has image.taps={taps}")
+    require_known(spec, unchecked=("image", "image_head.kind", "text_head.kind"))
+    fast_tokenizer.check(model.tokenizer)
+    require(model.tokenizer.framing.fill is None, "its text tower reads its padding, as SigLIP's does")
+    return transformers_towers.text_tower(built_in(spec.text), model.tokenizer)
+
+
+def _text(model: Bundle) -> list[Module]:
+    spec, (config, table) = built_in(model.spec.text), _text_tower(model)
+    weights = transformers_towers.text_weights(spec, model.weights, table, "")
+    if config["model_type"] == "bert":  # it is never read, but Transformers reports one that is missing
+        weights |= transformers_towers.pooler("", spec.width)
+    pooling = {"embedding_dimension": spec.width, "pooling_mode": _POOLINGS[spec.pooling]}
+    tower = _transformer("text", config, "last_hidden_state", "token_embeddings")
+    return [Module("Transformer", tower, weights), Module("Pooling", {"config.json": pooling})]
+
+
+def _image(model: Bundle) -> list[Module]:
+    config, table = transformers_towers.image_tower(model)
+    weights = layout.write(model.weights, table.places("image", model.spec.image))
+    if config["model_type"] == "vit":
+        weights |= transformers_towers.pooler("", model.spec.image.width)
+    tower = _transformer("image", config, "pooler_output", "sentence_embedding")
+    tower["sentence_bert_config.json"]["processor_kwargs"] = {"backend": "pil"}  # torchvision resizes differently
+    tower["preprocessor_config.json"] = transformers_towers.image_processor(model)
+    return [Module("Transformer", tower, weights)]
+
+
+def _transformer(modality: str, config: Config, reads: str, gives: str) -> dict[str, Config]:
+    module = {
+        "transformer_task": "feature-extraction",
+        "modality_config": {modality: {"method": "forward", "method_output_name": reads}},
+        "module_output_name": gives,
+    }
+    return {"config.json": config | {"dtype": "float32"}, "sentence_bert_config.json": module}
+
+
+def _head(model: Bundle, side: str) -> list[Module]:
+    head, modules = getattr(model.spec, f"{side}_head"), []
+    for layer, activation in _HEADS[head.kind].items():
+        ours = layout.under(f"{side}_head.{layer}.", model.weights)
+        inputs, outputs = ours["kernel"].shape
+        config = {"in_features": inputs, "out_features": outputs, "bias": head.bias}
+        weights = {"linear.weight": ours["kernel"].T} | ({"linear.bias": ours["bias"]} if head.bias else {})
+        modules.append(
+            Module("Dense", {"config.json": config | {"activation_function": f"torch.nn.{activation}"}}, weights)
+        )
+    return modules
