@@ -37,7 +37,8 @@ def providers():
 
 @pytest.mark.parametrize("folder", ["lit_jax", "input_pipeline", "configs"])
 def test_every_import_of_a_shipped_package_is_a_dependency(folder, providers):
-    declared = set(map(normal, PROJECT["dependencies"]))
+    extras = [x for name, extra in PROJECT["optional-dependencies"].items() if name != "test" for x in extra]
+    declared = set(map(normal, PROJECT["dependencies"] + extras))
     found = imported(folder)
     assert found
     assert not {x: path for x, path in found.items() if declared.isdisjoint(map(normal, providers.get(x, [x])))}
