@@ -6,8 +6,22 @@ import jax
 from tqdm.auto import tqdm
 
 
+class _Bar(tqdm):
+    """Starts its clock after the first batch, whose time is mostly compiling."""
+
+    _warm = False
+
+    def update(self, n: float | None = 1) -> bool | None:
+        if self._warm or self.disable or not n or self.n + n >= self.total:
+            return super().update(n)
+        self._warm = True
+        self.initial = self.last_print_n = self.n = self.n + n
+        self.unpause()
+        return None
+
+
 def bar(title: str, total: int, unit: str, done: int = 0) -> tqdm:
-    return tqdm(
+    return _Bar(
         desc=title,
         total=total,
         initial=done,

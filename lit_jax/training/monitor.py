@@ -85,6 +85,9 @@ class Monitor:
             self._bar.update(self.batch_size)
             if logged:
                 self.write(step, values | self._timings(step) | scores)
+            elif step == self.start + 1:  # later rates count from here, and so leave out compiling
+                self._lines.append((step, time.perf_counter()))
+                self._waited = 0.0
             self._check(step, values)
             self._check_input(step, waited)
 
