@@ -11,13 +11,14 @@ from jax.sharding import Mesh
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import formats, sharding
-from lit_jax.config import Config
+from lit_jax.config import Config, flatten
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.models.two_tower import Weights
 from lit_jax.runtime import hosts
 from lit_jax.training import build, divergence, finish, held_out, initial_model, loop, precompute, summary, workdir_lock
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.data import Data, open_data
+from lit_jax.training.trackers import check_installed, tracking
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ def train(
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions, each of which takes a step and its metrics.")
+    check_installed(config.tracker)
     config = workdirs.with_recorded_size(workdir, config)
     # Before any download, what no consent can change. Consent is asked for below, when all changes are known.
     workdirs.check(workdir, config, {}, accept_changes=True)
@@ -67,8 +69,9 @@ def train(
         else:
             for change in changes:
                 log.warning("Going on although %s.", change)
-            _prepare(run, workdir, digests)
-            results = _finish(run, workdir, _fit(run, workdir, callbacks))
+            with tracking(config.tracker, flatten(config), workdir) as trackers:
+                _prepare(run, workdir, digests)
+                results = _finish(run, workdir, _fit(run, workdir, [*trackers, *callbacks]))
     if hosts.is_lead():
         if show:
             summary.show(results, workdir)
