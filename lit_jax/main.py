@@ -76,7 +76,8 @@ def _run(flags: argparse.Namespace, changes: dict[str, str]) -> None:
         unread = {name: f"with --mode={flags.mode}" for name in changes if name.partition(".")[0] not in read}
     checks.warn_of_unread(unread, changes)
     values: dict[str, Any] = vars(flags) | {"config": config, "runs": [files.path(run) for run in flags.runs or ()]}
-    values |= {name: files.path(values[name]) for name in ("workdir", "output") if values[name]}
+    paths = ("workdir",) if flags.mode == "export" else ("workdir", "output")  # an export's may be hf://
+    values |= {name: files.path(values[name]) for name in paths if values[name]}
 
     _start_jax(flags)
     MODES[flags.mode](**{name: values[name] for name in _arguments(flags.mode)})
@@ -147,7 +148,12 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     models = parser.add_argument_group("eval, encode, export and report")
     models.add_argument("--model", help="a model folder, a run's workdir, a hub id or a LiT .npz")
     models.add_argument("--step", help="export this checkpoint of the run --model: a number, latest or best")
-    models.add_argument("--format", help="open_clip, transformers, npz, savedmodel, stablehlo, onnx or lit_jax")
+    models.add_argument(
+        "--format",
+        help="sentence_transformers, open_clip, transformers, onnx, onnx_float16, onnx_int8, savedmodel, stablehlo, "
+        "npz or lit_jax",
+    )
+    models.add_argument("--public", action="store_true", help="let all see an export to --output=hf://user/name")
     models.add_argument("--source", help="what to encode")
     models.add_argument("--side", choices=["images", "captions"], default="images", help="default: images")
     models.add_argument("--runs", nargs="+", metavar="WORKDIR", help="what to compare")

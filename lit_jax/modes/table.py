@@ -61,11 +61,11 @@ def encode(
     encode.run(config, model, source, side, str(output))
 
 
-def export(model: str, format: str, output: Path, step: str | None = None) -> None:
+def export(model: str, format: str, output: str, step: str | None = None, public: bool = False) -> None:
     """write a model in another format"""
     from lit_jax.modes import export
 
-    export.run(model, step, format, output)
+    export.run(model, step, format, output, public)
 
 
 def report(runs: list[Path], output: Path) -> None:
