@@ -1,7 +1,11 @@
 """The config's fields in --help, and docs/reference.md."""
 
+import runpy
+
 from lit_jax import config
 from lit_jax.config import reference
+from tests.test_public_api import SIGNATURES
+from tests.toys import ROOT
 
 
 def test_every_field_has_a_short_meaning_and_its_default():
@@ -23,3 +27,15 @@ def test_a_word_chooses_fields_by_name_or_meaning():
     assert "--config.remat=False" in reference.help_text("memory")
     assert "One of squash, crop, pad." in " ".join(reference.help_text("image.resize").split())
     assert reference.help_text("zebra").startswith("No field")
+
+
+def test_the_page_is_made_from_todays_source():
+    made = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
+    is_current = made == (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert is_current, "Run `uv run python docs/make_reference.py`."
+
+
+def test_the_page_has_every_released_name():
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    names = (name.replace("lit_jax:Model.", "Model.").replace(":", ".") for name in SIGNATURES)
+    assert [name for name in names if f"# `{name}`" not in page] == []
