@@ -61,3 +61,31 @@ def test_a_program_takes_most_of_a_gpus_memory_unless_the_user_has_set_a_share(m
     startup.prepare_process()
     shares = {name: value for name, value in os.environ.items() if name.startswith("XLA")}
     assert shares == (users or {"XLA_CLIENT_MEM_FRACTION": "0.9"}) and jax.config.jax_compilation_cache_dir == cache
+
+
+NOISY = """
+import pathlib, sys
+import jax
+from lit_jax.runtime import startup
+
+if sys.argv[1] == "prepared":
+    startup.prepare_process()
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+double = jax.jit(lambda x: 2 * x)
+double(1.0)
+for entry in pathlib.Path(jax.config.jax_compilation_cache_dir).glob("*-cache"):
+    entry.write_bytes(entry.read_bytes()[:99])  # as a full disk leaves it
+jax.clear_caches()
+print(double(2.0))
+"""
+
+
+@pytest.mark.heavy
+def test_a_damaged_compile_cache_goes_unmentioned(tmp_path):
+    def stderr(how):
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / how), "TF_CPP_MIN_LOG_LEVEL": "1"}
+        done = subprocess.run([sys.executable, "-c", NOISY, how], env=environment, capture_output=True, text=True)
+        assert done.stdout == "4.0\n", done.stderr
+        return done.stderr
+
+    assert "persistent compilation cache" in stderr("plain") and stderr("prepared") == ""
