@@ -37,8 +37,8 @@ def providers():
 
 @pytest.mark.parametrize("folder", ["lit_jax", "input_pipeline", "configs"])
 def test_every_import_of_a_shipped_package_is_a_dependency(folder, providers):
-    extras = [x for name, extra in PROJECT["optional-dependencies"].items() if name != "test" for x in extra]
-    declared = set(map(normal, PROJECT["dependencies"] + extras))
-    found = imported(folder)
+    declared = set(map(normal, PROJECT["dependencies"]))
+    extras = PROJECT["optional-dependencies"]  # an optional package's extra has the module's name
+    found = {name: path for name, path in imported(folder).items() if name not in extras}
     assert found
     assert not {x: path for x, path in found.items() if declared.isdisjoint(map(normal, providers.get(x, [x])))}
