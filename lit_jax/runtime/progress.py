@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 class _Bar(tqdm):
     """Starts its clock after the first batch, whose time is mostly compiling."""
 
+    n: float
     _warm = False
 
     def update(self, n: float | None = 1) -> bool | None:

@@ -135,7 +135,7 @@ def tracking(
 
 def _open(tracker: str, config: dict[str, Any], workdir: Path) -> Tracker | None:
     path = workdir / FILE
-    ids = files.read_versioned(path, FORMAT_VERSION) if path.exists() else {"format_version": FORMAT_VERSION}
+    ids: dict[str, Any] = files.read_versioned(path, FORMAT_VERSION) if path.exists() else {}
     try:
         run = TRACKERS[tracker](ids.get(tracker), str(workdir), config)
     except Exception as error:
@@ -143,7 +143,7 @@ def _open(tracker: str, config: dict[str, Any], workdir: Path) -> Tracker | None
             raise InputError(f"Cannot start {tracker}: {_reason(error)}. Mend that, or set tracker=None.") from None
         log.warning("Cannot continue the run in %s: %s. Training goes on without it.", tracker, _reason(error))
         return None
-    files.write_json(path, ids | {tracker: run.id})
+    files.write_json(path, ids | {"format_version": FORMAT_VERSION, tracker: run.id})
     log.info("The metrics also go to %s.", run.place)
     return run
 
