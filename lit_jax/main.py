@@ -36,6 +36,7 @@ LOST = 75  # the exit status of one of several hosts after a fault that is not i
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line with these flags, by default the process's own, and returns its exit status."""
     flags, changes = _parse(sys.argv[1:] if argv is None else argv)
     # So that these too let the embedding store keep its work. nohup has SIGHUP ignored.
     ending = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
@@ -91,7 +92,7 @@ def _arguments(mode: str) -> dict[str, bool]:
 
 
 def _start_jax(flags: argparse.Namespace) -> None:
-    startup.prepare_process()
+    startup.prepare_process(several_hosts=bool(flags.coordinator or flags.cluster))
     import jax
 
     from lit_jax.runtime import hosts

@@ -30,6 +30,7 @@ def load_model(name: str, weights: bool = True) -> Bundle:
 
 
 def load_image_tower(name: str, weights: bool = True) -> ImageTower:
+    """A pretrained image tower, from a hub id, a folder or an .npz."""
     if published.is_npz(name):
         outline = None if weights else published.outline_image_tower(name)
         return outline or big_vision.read_image_tower(published.locate(name, vocabulary=False))
@@ -40,6 +41,7 @@ def load_image_tower(name: str, weights: bool = True) -> ImageTower:
 
 
 def load_text_tower(name: str, weights: bool = True) -> TextTower:
+    """A pretrained text tower with its tokenizer, from a hub id, a folder or an .npz."""
     if published.is_npz(name):
         return load_model(name, weights).text
     folder = hub.locate(name, weights)
