@@ -6,8 +6,8 @@ import logging
 
 from input_pipeline.dataset import Classes, Pairs
 from input_pipeline.errors import InputError
-from input_pipeline.sources import class_folders, clip_benchmark, demo, detect, memory, tfds
-from input_pipeline.sources.common import captions, splits
+from input_pipeline.sources import class_folders, clip_benchmark, demo, detect, label_table, memory, tfds
+from input_pipeline.sources.common import captions, locate, splits
 from input_pipeline.sources.common.dividing import Large
 from input_pipeline.sources.common.table import Options
 from input_pipeline.sources.registry import SOURCES, register_source
@@ -61,24 +61,34 @@ def read_classes(
     split: str | None = None,
     label_key: str = "label",
     data_dir: str | None = None,
+    label_column: str | None = None,
+    image_column: str | None = None,
+    image_folder: str | None = None,
 ) -> Classes:
     """Opens a source of images with class labels.
 
     Args:
-        source: A folder for each class, a TFDS data set, or a set in CLIP_benchmark's layout.
+        source: A folder for each class, a table of labels, a TFDS data set, or a set in CLIP_benchmark's layout.
         max_unreadable: The share of the images that may be unreadable.
         split: By default the validation split, or else the test split. `source@split` beats it.
         label_key: The TFDS feature that holds the labels.
         data_dir: Where TFDS data sets are.
+        label_column: A table's, if it has none of the usual names.
+        image_column: The same for its images.
+        image_folder: Where a table's images are, if not beside it.
 
     Raises:
         InputError: If the source is missing or damaged, or has fewer than two classes.
     """
     source, path, named = detect.resolve(source, data_dir=data_dir)
     split = named or split
+    if not path.exists() and not locate.is_pattern(source):
+        raise InputError(f"{source} does not exist.")
     if not path.is_dir():
-        raise InputError(f"{source} {'is not a folder' if path.exists() else 'does not exist'}.")
-    if tfds.fits(path):
+        options = Options(image_column=image_column, caption_column=label_column, image_folder=image_folder)
+        options = dataclasses.replace(options, max_unreadable=max_unreadable, split=split)
+        classes = label_table.read(source, path, options)
+    elif tfds.fits(path):
         classes = tfds.read_classes(source, path, split, label_key, max_unreadable)
     elif clip_benchmark.fits(path):
         classes = clip_benchmark.read_classes(source, path, split, max_unreadable)

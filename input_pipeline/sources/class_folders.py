@@ -28,7 +28,10 @@ def read(source: str, root: Path, split: str | None, max_unreadable: float) -> C
         folder = folder if list(classes) == [folder] else None
         source = str(root)
     if len(classes) < 2:
-        raise InputError(f"{source} needs a folder of pictures for each of two or more classes; it has {len(classes)}.")
+        raise InputError(
+            f"{source} needs a folder of pictures for each of two or more classes; it has {len(classes)}. "
+            "If the labels are in a table, name its file."
+        )
     others = visible(f"{entry.name}/" for entry in root.iterdir() if entry.name not in classes and entry.is_dir())
     if others:
         log.warning("%s: folders without pictures are not classes: %s.", source, ", ".join(sorted(others)[:10]))

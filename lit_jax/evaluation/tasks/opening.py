@@ -41,7 +41,8 @@ def own_classes(data: DataConfig, settings: EvalConfig) -> dict[str, Task]:
         raise InputError("eval.probe_train needs --config.eval.few_shot=1,5,10 or --config.eval.linear_probe=true.")
 
     def read(source: str, split: str | None) -> Labelled:
-        classes = sources.read_classes(source, data.max_unreadable, data_dir=settings.data_dir)
+        of_a_table = {name: getattr(data, name) for name in ("label_column", "image_column", "image_folder")}
+        classes = sources.read_classes(source, data.max_unreadable, data_dir=settings.data_dir, **of_a_table)
         return Labelled.of(classes, source.rpartition("@")[2] if "@" in source.rpartition("/")[2] else split or "all")
 
     root = files.path(data.zero_shot)
