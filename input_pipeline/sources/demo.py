@@ -12,8 +12,9 @@ import re
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from input_pipeline.dataset import ImageFiles, Pairs
+from input_pipeline.dataset import ImageFiles, Pairs, image_names
 from input_pipeline.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ HELD_OUT = 200
 SPLITS = {"train": slice(HELD_OUT, None), "val": slice(HELD_OUT)}
 
 
-def read(source: str) -> Pairs:
+def read(source: str, credit: bool = True) -> Pairs:
     """`demo:emoji/train`, or in another language `demo:emoji-ko/train`. An emoji that has no name in it is left out."""
     import emoji
 
@@ -44,9 +45,21 @@ def read(source: str) -> Pairs:
                 names[file] = facts.get(language, "").strip(":").replace("_", " ")
     chosen = sorted(names, key=lambda file: hashlib.sha256(file.encode()).digest())[SPLITS[asked[2]]]
     chosen = [file for file in chosen if names[file]]
-    log.info("%s: Twemoji pictures by Twitter, Inc. and other contributors, CC BY 4.0.", source)
+    if credit:
+        log.info("%s: Twemoji pictures by Twitter, Inc. and other contributors, CC BY 4.0.", source)
     index = np.arange(len(chosen))
     # They go by the emoji itself, which a terminal can show.
     glyphs = pa.array("".join(chr(int(code, 16)) for code in file[:-4].split("-")) for file in chosen)
     images = ImageFiles(source, folder, glyphs, max_unreadable=0, paths=pa.array(chosen))
     return Pairs(images, index, pa.array([names[file] for file in chosen]), index)
+
+
+def translations(source: str) -> tuple[pa.Array, pa.Array, str]:
+    """`demo:emoji-ko/train` as parallel sentences: the English names, those in that language, and its code."""
+    translated = read(source, credit=False)
+    name, _, split = source.partition("/")
+    if "-" not in name:
+        raise InputError(f"{source} has no translations. Name a language, as in {PREFIX}emoji-ko/{split}.")
+    english = read(f"{PREFIX}emoji/{split}", credit=False)
+    rows = pc.index_in(image_names(translated.images), image_names(english.images))
+    return english.captions.take(rows), translated.captions, name.partition("-")[2]

@@ -61,6 +61,12 @@ def distill(
     return softmax(image, text, scale, **masks) + weight * _mean(soft, masks["valid"]) / 2
 
 
+def regression(image: Embeddings, text: Embeddings, **masks: Array) -> Array:
+    """Multilingual distillation: the mean squared distance of each text from its own image, or target."""
+    distances: Matrix = jnp.square(image[:, None] - text).sum(axis=2)
+    return _mean(jnp.diagonal(distances), masks["valid"])
+
+
 def _mask(valid: Bool[Array, " n"], groups: Array) -> Bool[Array, "n n"]:
     return valid[:, None] & valid & ((groups[:, None] != groups) | jnp.eye(len(valid), dtype=bool))
 

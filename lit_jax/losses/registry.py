@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from input_pipeline.registry import Registry
-from lit_jax.losses import contrastive, distillation, psd
+from lit_jax.losses import contrastive, distillation, psd, regression
 from lit_jax.losses.tiled import Embeddings
 
 if TYPE_CHECKING:
@@ -82,6 +82,11 @@ def _sigmoid(batch: LossInputs, config: "LossConfig") -> Result:
 def _distill(batch: LossInputs, config: "LossConfig") -> Result:
     student = batch.image, batch.text, batch.scale
     return distillation.distillation_loss(*student, *batch.teacher, config.teacher_weight, **batch.keywords)
+
+
+@register_loss("regression")
+def _regression(batch: LossInputs, config: "LossConfig") -> Result:
+    return regression.regression_loss(batch.image, batch.text, batch.valid)
 
 
 @register_loss("psd")

@@ -7,6 +7,7 @@ import pytest
 
 from lit_jax import losses
 from lit_jax.losses import reference
+from lit_jax.losses.regression import regression_loss
 from tests import toys
 
 OURS = {
@@ -57,6 +58,19 @@ def test_value_and_gradients_equal_the_float64_formula(kind, devices):
             wanted = jax.device_get(formula(kind)(jax.tree.map(np.float64, learned), split, masks))
         for got, expected in zip(jax.tree.leaves(ours(learned, split, masks)), jax.tree.leaves(wanted), strict=True):
             np.testing.assert_allclose(got, expected, atol=1e-5 * max(1, np.abs(expected).max()))
+
+
+def test_the_regression_loss_equals_its_formula_and_torchs_mse():
+    import torch
+
+    x, _, masks = problem(0)
+    sides, valid = (x["image"], x["text"]), masks["valid"]
+    ours = jax.jit(jax.value_and_grad(regression_loss, (0, 1)))(*sides, valid)
+    wanted = jax.jit(jax.value_and_grad(reference.regression, (0, 1)))(*sides, **masks)
+    for got, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-6)
+    theirs = torch.nn.functional.mse_loss(*(torch.tensor(side[valid]) for side in sides))
+    assert ours[0] == pytest.approx(6 * theirs.item())  # PyTorch's is the mean over the 6 dimensions too
 
 
 def test_softmax_loss_equals_open_clips():
