@@ -67,7 +67,7 @@ def reading(path: Path) -> Iterator[None]:
 def _lines(path: Path) -> Iterator[list[str]]:
     with path.open(encoding="utf-8-sig") as file:
         top = [file.readline(delimited.MAX_LINE) for _ in range(delimited.HEADER_WITHIN)]
-    if any("\0" in line for line in top):  # UTF-16 without a byte order mark
-        raise UnicodeError
+    if any("\0" in line for line in top):
+        raise InputError(f"{path} has a NUL byte, as UTF-16 or a damaged file does. Save it as UTF-8.")
     for line, separator in itertools.product(filter(str.strip, top), delimited.SEPARATORS):
         yield [name.strip() for name in next(csv.reader([line], delimiter=separator))]
