@@ -148,6 +148,10 @@ MODELS = {
         aspect=2,
         interpolation="box",
     ),
+    "siglip and minilm": lambda: model(
+        ViTSpec(encoder(depth=1), 16, 8, "attention", class_token=False), "minilm", "linear", bias=True
+    ),
+    "mlp and t5": lambda: model(ViTSpec(encoder(depth=1), 16, 8), "t5", "mlp", "mlp", bias=True),
     "timm's bit": lambda: model(sizes.bit(50, 1), "bert"),
     "timm's mixer": lambda: model(dataclasses.replace(sizes.mixer("S", 32, 64), activation="gelu"), "bert"),
 }
@@ -186,13 +190,15 @@ def run_example(folder):
 
 def consumer(format, folder):
     """A function from paths and texts to their embeddings, as the export's card or example computes them."""
-    if format in ("onnx", "stablehlo", "savedmodel"):
+    if format.startswith(("onnx", "stablehlo", "savedmodel")):
         example = run_example(folder)
         return lambda paths, texts: (example["encode_images"](paths), example["encode_texts"](texts))
     card = run_card(folder)
     loaded, tokenizer = card["model"], card.get("tokenizer")
     if format == "npz":
         return lambda paths, texts: (loaded.encode_images(paths), loaded.encode_texts(texts))
+    if format == "sentence_transformers":
+        return lambda paths, texts: (loaded.encode(list(map(Image.open, paths))), loaded.encode(texts))
     torch = card["torch"]
 
     @torch.inference_mode()

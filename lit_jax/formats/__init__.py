@@ -9,21 +9,24 @@ from pathlib import Path
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.text import vocabulary
-from lit_jax.formats import big_vision, hub, huggingface, model_folder, published, timm
+from lit_jax.formats import big_vision, hub, huggingface, model_folder, open_clip, published, timm
 from lit_jax.formats.bundle import Bundle, ImageTower, TextTower
 
 __all__ = ["Bundle", "ImageTower", "TextTower", "load_image_tower", "load_model", "load_text_tower", "load_vocabulary"]
 
 
 def load_model(name: str, weights: bool = True) -> Bundle:
-    """A whole model: ours, a released LiT, or Transformers' SigLIP or CLIP. A run's workdir stands for its model."""
+    """A whole model: ours, a released LiT, open_clip's, or Transformers' SigLIP or CLIP. A workdir will also do."""
     if published.is_npz(name):
         outline = None if weights else published.outline_model(name)
         return outline or big_vision.read_model(published.locate(name, vocabulary=True))
     folder = hub.locate(name, weights=False)
+    if not model_folder.is_one(folder) and open_clip.is_one(folder):
+        return open_clip.read_model(hub.locate(name, weights, open_clip.WEIGHTS), weights)
     if not model_folder.is_one(folder) and not huggingface.is_whole_model(folder):  # before a download in vain
         raise InputError(
-            f"{name} is not a lit_jax model: it has no {model_folder.SETTINGS}. Nor is it Transformers' SigLIP or CLIP."
+            f"{name} is not a lit_jax model: it has no {model_folder.SETTINGS}. "
+            "Nor is it Transformers' SigLIP or CLIP, or open_clip's."
         )
     folder = hub.locate(name, weights)
     return _ours(folder, weights) or huggingface.read_model(folder, weights)
@@ -37,6 +40,8 @@ def load_image_tower(name: str, weights: bool = True) -> ImageTower:
     folder = hub.locate(name, weights)
     if model := _ours(folder, weights):
         return model.image
+    if open_clip.is_one(folder) and not timm.is_one(folder):
+        return load_model(name, weights).image
     return (timm if timm.is_one(folder) else huggingface).read_image_tower(folder, weights)
 
 
@@ -45,7 +50,9 @@ def load_text_tower(name: str, weights: bool = True) -> TextTower:
     if published.is_npz(name):
         return load_model(name, weights).text
     folder = hub.locate(name, weights)
-    return model.text if (model := _ours(folder, weights)) else huggingface.read_text_tower(folder, weights)
+    if model := _ours(folder, weights):
+        return model.text
+    return load_model(name, weights).text if open_clip.is_one(folder) else huggingface.read_text_tower(folder, weights)
 
 
 def load_vocabulary(name: str) -> vocabulary.Vocabulary:

@@ -24,9 +24,12 @@ _SETTINGS = ["*config.json", "model.json", "modules.json", "config_sentence_tran
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.npz"]
 
 
-def locate(name: str, weights: bool = True) -> Path:
-    """The local folder of the model `name`, fetched if need be. A run's workdir stands for its model."""
-    path, wanted = files.path(name), _SETTINGS + _WEIGHTS * weights
+def locate(name: str, weights: bool = True, file: str | None = None) -> Path:
+    """The local folder of the model `name`, fetched if need be. A run's workdir stands for its model.
+
+    `file` is the name of the weights, if it is not a usual one.
+    """
+    path, wanted = files.path(name), _SETTINGS + ([file] if file else _WEIGHTS) * weights
     wanted += [f"[0-9]*_*/{pattern}" for pattern in wanted]  # Sentence Transformers' modules, such as 2_Dense
     if path.name in ("model.safetensors", "model.npz", "model.json", "config.json") and path.is_file():
         path = path.parent
@@ -62,7 +65,7 @@ def _fetch(name: str, wanted: list[str]) -> Path:
     folder = None
     for file in _matching([sibling.rfilename for sibling in info.siblings or ()], wanted):
         if not isinstance(path := huggingface_hub.try_to_load_from_cache(name, file, revision=info.sha), str):
-            large = _matching([file], _WEIGHTS)  # only these are worth a bar, which shows if they are downloaded
+            large = file.endswith((".safetensors", ".npz"))  # worth a bar, which shows only for a real download
             path = huggingface_hub.hf_hub_download(name, file, tqdm_class=None if large else _NoBar)
         folder = Path(path).parents[file.count("/")]
     if folder is None:
@@ -91,9 +94,9 @@ def _copy(folder: Path, wanted: list[str]) -> Path:
     return copy
 
 
-def read_weights(folder: Path) -> Weights:
+def read_weights(folder: Path, name: str = "model.safetensors") -> Weights:
     """The folder's safetensors, in float32."""
-    shards = list(folder.glob("model.safetensors")) or sorted(folder.glob("model-*.safetensors"))
+    shards = list(folder.glob(name)) or sorted(folder.glob("model-*.safetensors"))
     if not shards:
         raise InputError(
             f"{folder} has no model.safetensors. Pickled weights (.bin, .pt) are never opened: "

@@ -85,7 +85,7 @@ _HARMLESS_ARGS = "num_classes dynamic_img_size zero_init_last *drop*_rate weight
 
 
 def is_one(folder: Path) -> bool:
-    return "architecture" in Settings.read(folder / "config.json")
+    return "architecture" in Settings.read(folder / "config.json", optional=True)
 
 
 def read_image_tower(folder: Path, weights: bool = True) -> ImageTower:
@@ -97,7 +97,7 @@ def read_image_tower(folder: Path, weights: bool = True) -> ImageTower:
         preprocessing, args = _preprocessing(data), config.section("model_args")
         args.ignore(_HARMLESS_ARGS)
         args.require(in_chans=3)
-        spec, names = _architecture(config, args, args.get("img_size", Square, preprocessing.size))
+        spec, names = architecture(config, args, args.get("img_size", Square, preprocessing.size))
         for each in config, args:  # a ViT's other poolings move its last norm
             each.require(global_pool="token" if spec.kind == "vit" else "avg")
         mean, std = data.get("mean", Mean, sizes.IMAGENET_MEAN), data.get("std", Deviation, sizes.IMAGENET_STD)
@@ -123,7 +123,8 @@ def _preprocessing(data: Settings) -> Preprocessing:
     return Preprocessing(size, "squash_crop", interpolation, share, crop_rounding="even")
 
 
-def _architecture(config: Settings, args: Settings, size: int) -> tuple[ViTSpec | MixerSpec | ResNetSpec, Layout]:
+def architecture(config: Settings, args: Settings, size: int) -> tuple[ViTSpec | MixerSpec | ResNetSpec, Layout]:
+    """The tower that timm builds from the name in `config` and from `args`, with the table of its weights' names."""
     name = config.get("architecture", str).partition(".")[0]  # a tag may follow
     if match := re.fullmatch(_VIT_NAME, name):
         return _vit(match, args, size), VIT
@@ -132,7 +133,9 @@ def _architecture(config: Settings, args: Settings, size: int) -> tuple[ViTSpec 
     if match := re.fullmatch(r"resnet(18|34|26|50|101|152|200)", name):
         spec = sizes.resnet(int(match[1]))
         depths = args.get("layers", Annotated[Stages, Field(min_length=4, max_length=4)], spec.depths)
-        return dataclasses.replace(spec, depths=tuple(depths)), RESNET
+        factor = 4 if spec.bottleneck else 1
+        channels = args.get("channels", Annotated[list[Width], Field(min_length=4, max_length=4)], [64, 128, 256, 512])
+        return dataclasses.replace(spec, depths=tuple(depths), widths=tuple(factor * x for x in channels)), RESNET
     if match := re.fullmatch(r"resnetv2_(50|101|152)x([1-4])_bit", name):
         return sizes.bit(int(match[1]), int(match[2])), BIT
     return config.refuse(

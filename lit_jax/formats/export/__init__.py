@@ -19,6 +19,7 @@ from lit_jax.formats.export import (
     dual_encoder,
     npz,
     onnx,
+    onnx_reduced,
     open_clip,
     savedmodel,
     sentence_transformers,
@@ -42,6 +43,8 @@ FORMATS: dict[str, Target] = {
     "savedmodel": savedmodel,
     "stablehlo": stablehlo,
     "onnx": onnx,
+    "onnx_float16": onnx_reduced.FLOAT16,
+    "onnx_int8": onnx_reduced.INT8,
 }
 PYTORCH = ("open_clip", "transformers", "sentence_transformers")
 # The hub's names, where they are not ours.
@@ -116,8 +119,7 @@ def _delivery(output: Path | str, public: bool) -> Iterator[tuple[Path, str]]:
 
 def _advice(model: Bundle, refused: str) -> str:
     """Which formats hold the whole model and, if none is for PyTorch, what to train so that one does."""
-    family = _LIBRARIES.get(refused, refused)
-    others = [name for name in FORMATS if name != refused and family != name and not name.startswith("onnx_")]
+    others = [name for name in FORMATS if name != refused and not name.startswith("onnx_")]
     able = [name for name in others if _can(name, model)]
     advice = f"These formats can: {', '.join(able) or 'only lit_jax'}."
     if refused in PYTORCH and not set(able) & set(PYTORCH):

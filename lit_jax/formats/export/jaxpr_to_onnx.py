@@ -17,6 +17,7 @@ from jax.extend import core
 from onnx import helper, numpy_helper
 
 from lit_jax import __version__
+from lit_jax.formats.export import onnx_fusions
 from lit_jax.formats.export.graphs import Graph
 from lit_jax.formats.export.target import require
 
@@ -38,16 +39,20 @@ def write(graph: Graph, path: Path) -> None:
     builder = Builder(first, like.shape[0])
     (result,) = builder.run(traced, [*graph.weights, *graph.inputs])
     builder.nodes.append(helper.make_node("Identity", [result], ["embeddings"]))
+    needed = {"embeddings"}  # a fused operator leaves the nodes that it stands for unread
+    for node in reversed(builder.nodes):
+        needed.update(node.input if node.output[0] in needed else ())
+    constants = [tensor for tensor in builder.constants.values() if tensor.name in needed]
 
     def declare(name: str, like: Any) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, _type(like.dtype), ["batch", *like.shape[1:]])
 
     body = helper.make_graph(
-        builder.nodes,
+        [node for node in builder.nodes if node.output[0] in needed],
         path.stem,
         [declare(*named) for named in graph.inputs.items()],
         [declare("embeddings", traced.out_avals[0])],
-        [*builder.constants.values(), *_write_weights(graph, path.with_name(f"{path.name}.data"))],
+        [*constants, *_write_weights(graph, path.with_name(f"{path.name}.data"))],
     )
     versions = {"opset_imports": [helper.make_opsetid("", OPSET)], "ir_version": IR_VERSION}
     onnx.save(helper.make_model(body, producer_name="lit_jax", producer_version=__version__, **versions), path)
@@ -93,10 +98,13 @@ class Builder:
             name = self.constant(atom.val, like.dtype) if isinstance(atom, core.Literal) else names[atom]
             return Value(name, like.shape, like.dtype)
 
+        makers = {result: equation for equation in jaxpr.eqns for result in equation.outvars}
         for equation in jaxpr.eqns:
             primitive, inputs, params = equation.primitive.name, list(map(value, equation.invars)), equation.params
             if primitive in ("jit", "custom_jvp_call", "custom_vjp_call"):
                 results = self.run(params.get("jaxpr") or params["call_jaxpr"], [x.name for x in inputs])
+            elif fused := onnx_fusions.fuse(self, equation.outvars[0], makers, lambda atom: value(atom).name):
+                results = [fused]
             elif primitive == "split":
                 results = _split(self, *inputs, **params)
             else:

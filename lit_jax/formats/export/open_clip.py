@@ -18,8 +18,8 @@ from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers, u
 from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import Notes, Unrepresentable, require, require_traits
 from lit_jax.formats.export.transformers_towers import Config
-from lit_jax.formats.huggingface.names import BLOCK
-from lit_jax.formats.layout import PATCHES, Layout, leading_ones, within
+from lit_jax.formats.layout import Layout
+from lit_jax.formats.open_clip import IMAGE, SETTINGS, TEXT, TIMM_VIT, WEIGHTS
 from lit_jax.models import sizes
 from lit_jax.models.mixer import MixerSpec
 from lit_jax.models.resnet import ResNetSpec
@@ -50,28 +50,6 @@ with torch.inference_mode():
     probabilities = (model.logit_scale.exp() * images @ texts.T).softmax(dim=1)
 ```"""
 
-_BLOCK = {
-    "attention_norm": "ln_1",
-    **{f"{name}.kernel": "attn.in_proj_weight" for name in ("query", "key", "value")},
-    **{f"{name}.bias": "attn.in_proj_bias" for name in ("query", "key", "value")},
-    "out": "attn.out_proj",
-    "attention_gain": "ls_1.gamma",
-    "mlp_norm": "ln_2",
-    "up": "mlp.c_fc",
-    "down": "mlp.c_proj",
-    "mlp_gain": "ls_2.gamma",
-}
-_BLOCKS = within(BLOCK, "transformer.resblocks.{i}.", _BLOCK) | {"positions": "positional_embedding"}
-_STEM = {"patches": "conv1", "class_token": "class_embedding", "encoder.input_norm": "ln_pre"}
-IMAGE = Layout(_BLOCKS | _STEM | {"encoder.output_norm": "ln_post"}, PATCHES)
-TEXT = Layout(_BLOCKS | {"tokens": "token_embedding.weight", "encoder.output_norm": "ln_final"})
-
-_POOL = {"probe": "latent", "query": "q", "key": "kv", "value": "kv", "out": "proj", "mlp_norm": "norm"}
-TIMM_VIT = Layout(
-    timm.VIT.names | within("pool.", "attn_pool.", _POOL | {"up": "mlp.fc1", "down": "mlp.fc2"}),
-    timm.VIT.forms | {"pool.probe": leading_ones(2)},
-)
-
 
 class Tower(NamedTuple):
     config: Config
@@ -101,8 +79,8 @@ def write(model: Bundle, folder: Path, home: str) -> Notes:
     weights = image.weights() | text.weights() | {"logit_scale": model.weights["log_scale"]}
     if model.spec.logit_bias:
         config["init_logit_bias"] = weights["logit_bias"] = float(model.weights["logit_bias"])
-    files.write_json(folder / "open_clip_config.json", {"model_cfg": config, "preprocess_cfg": _preprocessing(model)})
-    model_folder.save_weights(weights, folder / "open_clip_model.safetensors", {"format": "pt"})
+    files.write_json(folder / SETTINGS, {"model_cfg": config, "preprocess_cfg": _preprocessing(model)})
+    model_folder.save_weights(weights, folder / WEIGHTS, {"format": "pt"})
     fast_tokenizer.write(model.tokenizer, folder)
     if model.preprocessing.resize == "crop" and model.preprocessing.crop_rounding != "even":
         log.warning("open_clip rounds a crop's centre in another way: for some pictures it lies one pixel further on.")

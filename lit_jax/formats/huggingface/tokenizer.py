@@ -87,6 +87,11 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     return read(folder, model, 64).vocabulary
 
 
+def pad_token(folder: Path) -> str | None:
+    """The token that the files name for padding, if they do."""
+    return _side_files(folder, Settings.read(folder / "tokenizer_config.json", optional=True), {})[0].get("pad")
+
+
 def _class(config: Settings, model: Settings) -> str:
     kind = re.split("[-_]", model.get("model_type", str, ""))[0]
     usual, folder = _USUAL.get(kind, "PreTrained"), config.path.parent

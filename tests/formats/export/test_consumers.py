@@ -1,5 +1,6 @@
 """Each export in the hands of the library that it is for."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -35,6 +36,9 @@ CASES = [
     *cases("npz", ["lit"]),
     *cases("open_clip", ["dinov2", "vit", "lit", "clip", "siglip", "mean", "resnet", "prompted"], heavy),
     *cases("transformers", ["vit", "lit", "clip", "siglip", "dinov2 and bert", "squashed and cropped"], heavy),
+    *cases("open_clip", ["siglip and minilm"], heavy),
+    *cases("sentence_transformers", ["dinov2", "multilingual", "vit", "clip", "prompted"], heavy),
+    *cases("sentence_transformers", ["siglip and minilm", "mlp and t5", "dinov2 and bert"], heavy),
     *cases("savedmodel", ["multilingual"], heavy),
     *cases("open_clip", ["timm's bit", "timm's mixer"], slow),
     *cases("npz", ["siglip"], slow),
@@ -84,6 +88,101 @@ def test_onnx_is_valid_and_keeps_its_weights_outside(tiny, tmp_path):
         graph = onnx.load(tmp_path / f"out/{side}.onnx", load_external_data=False).graph
         outside |= {tensor.name for tensor in graph.initializer if tensor.external_data}
     assert outside == set(model.weights) - {"log_scale"}
+
+
+def test_onnx_has_one_operator_for_a_layer_norm_or_softmax(tiny, tmp_path):
+    import onnx
+
+    export(tiny("dinov2")[0], "onnx", tmp_path / "out")
+    operators = [node.op_type for node in onnx.load(tmp_path / "out/text.onnx").graph.node]
+    assert [operators.count(name) for name in ("LayerNormalization", "Softmax", "Erf", "Exp")] == [5, 2, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "stored", "tolerance"),
+    [
+        ("onnx_float16", "dinov2", "float16", 0.01),
+        ("onnx_int8", "dinov2", "int8", 0.06),
+        pytest.param("onnx_float16", "resnet", "float16", 0.01, marks=heavy),
+        pytest.param("onnx_int8", "resnet", "int8", 0.1, marks=heavy),
+        pytest.param("onnx_float16", "siglip", "float16", 0.01, marks=heavy),
+        pytest.param("onnx_int8", "siglip", "int8", 0.06, marks=heavy),
+    ],
+)
+def test_reduced_onnx_is_close_and_says_how_close(format, name, stored, tolerance, tiny, paths, tmp_path, capfd):
+    import onnx
+
+    model, expected = tiny(name)
+    export(model, format, tmp_path / "first")
+    assert capfd.readouterr() == ("", "")
+    folder = (tmp_path / "first").rename(tmp_path / "moved")
+    assert not [path for path in folder.iterdir() if path.is_dir()]
+    assert 1e-5 < exported.largest_difference(exported.consumer(format, folder), paths, expected) < tolerance
+    weights = map(onnx.numpy_helper.to_array, onnx.load(folder / "text.onnx").graph.initializer)
+    assert sum(x.size for x in weights if x.dtype == stored) > 2000
+    agreement = json.loads((folder / "export.json").read_bytes())["agreement"]
+    assert 0.98 < agreement["text"]["least_cosine"] < agreement["text"]["mean_cosine"] < 1.0001
+    assert f"{agreement['image']['mean_cosine']:.4f} for images" in first_line(folder)
+
+
+def test_a_model_too_large_for_float16_is_refused_or_draws_a_warning(tiny, tmp_path, caplog):
+    model, _ = tiny("dinov2")
+    grown = {name: 1e6 * x for name, x in model.weights.items() if name == "text_head.out.kernel"}
+    try:
+        export(dataclasses.replace(model, weights=model.weights | grown), "onnx_float16", tmp_path / "out")
+    except lit_jax.InputError as error:
+        assert "text tower overflows in float16" in str(error) and not list(tmp_path.iterdir())
+    else:
+        assert "may cost recall" in caplog.text
+
+
+def first_line(folder):
+    return (folder / "README.md").read_text().split("---\n\n")[1].partition("\n")[0]
+
+
+@heavy
+def test_sentence_transformers_takes_the_texts_of_a_model_whose_image_tower_it_lacks(tiny, tmp_path, caplog):
+    model, (_, texts) = tiny("resnet")
+    export(model, "sentence_transformers", tmp_path / "out")
+    assert (
+        "only texts, since its image tower is a resnet" in first_line(tmp_path / "out") and "only texts" in caplog.text
+    )
+    theirs = exported.run_card(tmp_path / "out")["model"]
+    assert theirs.modalities == ["text"]
+    np.testing.assert_allclose(theirs.encode(exported.TEXTS), texts, atol=1e-4)
+
+
+@heavy
+def test_sentence_transformers_searches_and_saves_the_model_again(tiny, paths, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    model, (images, texts) = tiny("dinov2")
+    export(model, "sentence_transformers", tmp_path / "out")
+    SentenceTransformer(str(tmp_path / "out")).save(str(tmp_path / "again"), create_model_card=False)
+    theirs = SentenceTransformer(str(tmp_path / "again"))
+    cosines = theirs.similarity(theirs.encode_query(exported.TEXTS), theirs.encode_document(list(map(str, paths))))
+    np.testing.assert_allclose(cosines, texts @ images.T, atol=0.02)  # saving forgets to resize with Pillow
+    assert theirs.get_embedding_dimension() == 16
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("dinov2", "clip"),
+        *(pytest.param(name, marks=heavy) for name in ("vit", "siglip", "mean", "resnet", "prompted", "multilingual")),
+        *(pytest.param(name, marks=slow) for name in ("timm's bit", "timm's mixer")),
+    ],
+)
+def test_we_read_our_open_clip_export_after_a_move(name, tiny, paths, tmp_path):
+    model, expected = tiny(name)
+    export(model, "open_clip", tmp_path / "first")
+    folder = (tmp_path / "first").rename(tmp_path / "moved")
+    assert ("After moving" in first_line(folder)) == (folder / "config.json").exists()
+    read = lit_jax.formats.load_model(str(folder))
+    for found, ours in zip(exported.embed(read, paths, exported.TEXTS), expected, strict=True):
+        np.testing.assert_allclose(found, ours, atol=1e-4)
+    assert read.weights["log_scale"] == model.weights["log_scale"]
+    assert read.weights.get("logit_bias") == model.weights.get("logit_bias")
 
 
 class ConvNet(nnx.Module):
@@ -212,7 +311,7 @@ def test_the_signatures_serve_in_a_session_as_in_tf_serving(tiny, paths, tmp_pat
         np.testing.assert_allclose(serve("serving_default", "logits"), expected, atol=1e-4)
 
 
-REQUIRED = ("onnx", "savedmodel", "open_clip", "stablehlo")
+REQUIRED = ("onnx", "savedmodel", "open_clip", "sentence_transformers", "stablehlo")
 REAL = {
     "lit_small": REQUIRED,
     "lit_multilingual": REQUIRED,

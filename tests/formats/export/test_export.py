@@ -11,7 +11,7 @@ from input_pipeline.images import Preprocessing
 from input_pipeline.io import files
 from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax import formats
-from lit_jax.formats.export import FORMATS, export, fast_tokenizer, heads, npz, settings
+from lit_jax.formats.export import FORMATS, PYTORCH, export, fast_tokenizer, heads, npz, settings
 from lit_jax.formats.export.target import Unrepresentable
 from lit_jax.models.pooling import ProjectionSpec
 from lit_jax.models.two_tower import ExternalSpec
@@ -28,20 +28,36 @@ def model():
 @pytest.mark.parametrize(
     ("name", "format", "reason", "able"),
     [
-        ("dinov2", "transformers", "mean pooling", "open_clip, savedmodel, stablehlo, onnx"),
-        ("dinov2", "npz", "activation=gelu, not gelu_tanh", "open_clip, savedmodel, stablehlo, onnx"),
-        ("clip", "savedmodel", "BPE model", "open_clip, transformers, stablehlo, onnx"),
+        ("dinov2", "transformers", "mean pooling", "open_clip, sentence_transformers, savedmodel, stablehlo, onnx"),
+        (
+            "dinov2",
+            "npz",
+            "activation=gelu, not gelu_tanh",
+            "open_clip, sentence_transformers, savedmodel, stablehlo, onnx",
+        ),
+        ("clip", "savedmodel", "BPE model", "open_clip, transformers, sentence_transformers, stablehlo, onnx"),
         ("mixer", "open_clip", "image_head.kind=mlp", "savedmodel, stablehlo, onnx"),
         ("bit", "open_clip", "crops a margin", "savedmodel, stablehlo, onnx"),
         ("resnet", "transformers", "is a resnet", "open_clip, savedmodel, stablehlo, onnx"),
         ("resnet", "npz", "no resnet image tower", "open_clip, savedmodel, stablehlo, onnx"),
-        ("squashed and cropped", "open_clip", "resize=squash_crop", "transformers, savedmodel, stablehlo, onnx"),
+        (
+            "squashed and cropped",
+            "open_clip",
+            "resize=squash_crop",
+            "transformers, sentence_transformers, savedmodel, stablehlo, onnx",
+        ),
         ("registers and mpnet", "npz", "image.registers=3", "savedmodel, stablehlo, onnx"),
+        (
+            "siglip",
+            "sentence_transformers",
+            "reads its padding",
+            "open_clip, transformers, npz, savedmodel, stablehlo, onnx",
+        ),
         ("mean", "transformers", "pads pictures", "open_clip, savedmodel, stablehlo, onnx"),
     ],
 )
 def test_a_refusal_gives_the_reason_and_the_formats_that_can(name, format, reason, able, tmp_path):
-    with pytest.raises(InputError, match=f"^{format} cannot hold .*{reason}.* These formats can: {able}.$"):
+    with pytest.raises(InputError, match=f"^{format} cannot hold .*{reason}.* These formats can: {able}\\."):
         export(exported.MODELS[name](), format, tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
@@ -80,6 +96,19 @@ def test_a_setting_that_a_format_lacks_is_refused_by_name(model, format, path, v
     FORMATS[format].check(model)
     with pytest.raises(Unrepresentable, match=f"{path.rpartition('.')[2]}="):
         FORMATS[format].check(changed(model, f"spec.{path}", value))
+
+
+@pytest.mark.parametrize("format", PYTORCH)
+@pytest.mark.parametrize("path", ["image_head.kind", "text_head.kind", "image.taps", "text.taps"])
+def test_what_no_pytorch_format_holds_is_refused_with_what_to_change(model, format, path, tmp_path, monkeypatch):
+    side, field = path.split(".")
+    if field == "taps" and not hasattr(part := getattr(model.spec, side), field):
+        tapped = dataclasses.make_dataclass("Tapped", [(field, tuple, ())], bases=(type(part),), frozen=True)
+        monkeypatch.setitem(settings.KNOWN, tapped, settings.KNOWN[type(part)])
+        model = changed(model, f"spec.{side}", tapped(**vars(part)))
+    model = changed(model, f"spec.{path}", "anchors" if field == "kind" else (0, 1))
+    with pytest.raises(InputError, match=f"it has {path}=.* can: .*onnx. For PyTorch, train with .*lit_small"):
+        export(model, format, tmp_path / "out")
 
 
 @pytest.mark.parametrize("format", FORMATS)

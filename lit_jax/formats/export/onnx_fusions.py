@@ -1,0 +1,67 @@
+"""The runs of JAX primitives that ONNX has one operator for: LayerNorm, softmax and GELU.
+
+A runtime does each in one pass, which matters most once the products are in int8. In float16, only the operator keeps
+a LayerNorm's variance from overflowing. What matches no pattern is still translated, primitive by primitive.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax.extend import core
+
+# A primitive's name and the patterns of its inputs, or a constant, or a name for whatever stands in that place.
+Pattern = tuple[Any, ...] | float | str
+Atoms = dict[str, Any]  # JAX's variables and literals, by their names in a pattern
+
+
+def _mean(x: Pattern) -> Pattern:
+    return ("div", ("as_column", ("row_sum", x)), "count")
+
+
+_CENTRED = ("sub", "x", _mean("x"))
+_STANDARD = ("mul", _CENTRED, ("rsqrt", ("add", _mean(("square", _CENTRED)), "epsilon")))
+_LAYER_NORM = ("add", ("mul", _STANDARD, ("as_row", "scale")), ("as_row", "bias"))
+_ODDS = ("exp", ("sub", "x", ("stop_gradient", ("as_column", "shift"))))
+_SOFTMAX = ("div", _ODDS, ("as_column", ("row_sum", _ODDS)))
+_GELU = ("mul", ("div", "x", 2.0), ("add", 1.0, ("erf", ("mul", "x", 0.5**0.5))))
+
+
+def fuse(op: Any, result: core.Var, makers: dict[core.Var, core.JaxprEqn], name: Callable[[Any], str]) -> str | None:
+    """Adds the operator that computes `result` to the builder `op`, if there is one. `name` is a value's in ONNX."""
+    found: Atoms
+    if _matches(_LAYER_NORM, result, makers, found := {}):
+        x, scale, bias, count, epsilon = (found[key] for key in ("x", "scale", "bias", "count", "epsilon"))
+        if _matches(float(x.aval.shape[-1]), count, makers, {}) and isinstance(epsilon, core.Literal):
+            return str(op("LayerNormalization", name(x), name(scale), name(bias), epsilon=float(epsilon.val)))
+    if _matches(_SOFTMAX, result, makers, found := {}):
+        return str(op("Softmax", name(found["x"])))
+    if _matches(_GELU, result, makers, found := {}):  # in the one spelling that ONNX Runtime turns into its Gelu
+        x, (root, one, half) = name(found["x"]), (op.constant(y, found["x"].aval.dtype) for y in (2**0.5, 1, 0.5))
+        return str(op("Mul", op("Mul", x, op("Add", op("Erf", op("Div", x, root)), one)), half))
+    return None
+
+
+def _matches(pattern: Pattern, atom: Any, makers: dict[core.Var, core.JaxprEqn], found: Atoms) -> bool:
+    if isinstance(pattern, str):
+        first = found.setdefault(pattern, atom)
+        return first is atom or (isinstance(first, core.Literal) and _matches(float(first.val), atom, makers, found))
+    if isinstance(atom, core.Literal):
+        return isinstance(pattern, float) and math.isclose(float(atom.val), pattern, rel_tol=1e-7)
+    if isinstance(pattern, float) or atom not in makers or _kind(makers[atom]) != pattern[0]:
+        return False
+    return all(_matches(*pair, makers, found) for pair in zip(pattern[1:], makers[atom].invars, strict=True))
+
+
+def _kind(equation: Any) -> str:
+    """The primitive's name, or a name of our own for a sum or broadcast that goes along the last axis."""
+    primitive: str = equation.primitive.name
+    if primitive in ("reduce_sum", "broadcast_in_dim"):
+        old, new = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
+        if primitive == "reduce_sum":
+            return "row_sum" if tuple(equation.params["axes"]) == (len(old) - 1,) else primitive
+        if new == (*old, 1):
+            return "as_column"
+        if len(old) == 1 and new == (1,) * (len(new) - 1) + old:
+            return "as_row"
+    return primitive

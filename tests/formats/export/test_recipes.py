@@ -1,0 +1,53 @@
+"""Every shipped recipe's model, as a spec without weights, against the formats for PyTorch."""
+
+import dataclasses
+
+import pytest
+
+from input_pipeline.errors import InputError
+from input_pipeline.images import Preprocessing
+from input_pipeline.text.tokenizer import Tokenizer
+from lit_jax import config as configs
+from lit_jax import formats
+from lit_jax.formats import Bundle, ImageTower, TextTower
+from lit_jax.formats.export import PYTORCH, _can, export
+from lit_jax.training import initial_model
+from tests import exported
+
+# Their heads and features are ones that only a graph holds.
+MAY_NEED_A_GRAPH = ("lit_fast", "auto")
+
+
+@pytest.fixture
+def no_downloads(monkeypatch):
+    """Tiny towers of the architectures, poolings and preprocessing of those that the recipes name."""
+    dinov2, vit, bert = (exported.MODELS[name]() for name in ("dinov2", "vit", "dinov2 and bert"))
+
+    def image(name, weights):
+        if "dinov2" in name:
+            return ImageTower(dinov2.spec.image, {}, Preprocessing(224, "crop", "bicubic", 0.875))
+        return ImageTower(vit.spec.image, {}, Preprocessing(224))
+
+    def text(name, weights):
+        model = dinov2 if "MiniLM" in name else bert
+        return TextTower(dataclasses.replace(model.spec.text, positions=512), {}, model.tokenizer)
+
+    monkeypatch.setattr(formats, "load_image_tower", image)
+    monkeypatch.setattr(formats, "load_text_tower", text)
+    monkeypatch.setattr(formats, "load_vocabulary", lambda name: exported.text_tower("clip")[1].vocabulary)
+    monkeypatch.setattr(formats, "load_model", lambda name, weights: exported.MODELS["clip"]())
+
+
+@pytest.mark.parametrize("name", configs.shipped_recipes())
+def test_a_recipes_model_reaches_pytorch_or_the_message_says_what_to_change(name, no_downloads, toy, tmp_path):
+    one_source = {"data.train": str(toy.table), "data.weights": (), "data.yfcc": None, "data.alternate": False}
+    spec, preprocessing, framing = initial_model.outline(configs.build(configs.recipe(name), one_source))
+    vocabulary = exported.text_tower("bert")[1].vocabulary
+    model = Bundle(spec, {}, preprocessing, Tokenizer(vocabulary, framing))
+    able = [format for format in PYTORCH if _can(format, model)]
+    if name in ("lit_small", "lit_multilingual"):
+        assert able == ["open_clip", "sentence_transformers"]
+    assert able or name in MAY_NEED_A_GRAPH
+    for format in () if able else PYTORCH:
+        with pytest.raises(InputError, match=r"onnx\. For PyTorch, train with .*lit_small"):
+            export(model, format, tmp_path / "out")

@@ -1,0 +1,106 @@
+"""Folders of models that open_clip itself built, against open_clip's own embeddings."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import lit_jax
+from lit_jax import config, formats
+from lit_jax.formats.export import export, fast_tokenizer
+from lit_jax.training import initial_model
+from tests import exported, towers
+
+TEXTS = ["the dog", "", "A Dog, the dog."]
+VIT = {"image_size": 16, "patch_size": 8, "width": 16, "head_width": 8, "layers": 1}
+TEXT = {"context_length": 12, "vocab_size": 600, "width": 16, "heads": 2, "layers": 1, "hf_tokenizer_name": "."}
+TIMM = {"img_size": 16, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}
+SIGLIP = {"timm_model_name": "vit_base_patch16_siglip_224", "timm_pool": "map", "timm_proj": "none"}
+ROBERTA = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+CONFIGS = {
+    "clip": {"vision_cfg": VIT, "text_cfg": TEXT, "quick_gelu": True},
+    "siglip": {
+        "vision_cfg": SIGLIP | {"image_size": 16, "timm_model_kwargs": TIMM},
+        "text_cfg": TEXT
+        | {"no_causal_mask": True, "proj_bias": True, "pool_type": "last", "norm_kwargs": {"eps": 1e-6}}
+        | {"tokenizer_kwargs": {"clean": "canonicalize"}},
+        "custom_text": True,
+        "init_logit_bias": -10,
+    },
+    "roberta": {"vision_cfg": VIT | {"pool_type": "avg", "ls_init_value": 0.5}, "text_cfg": {"context_length": 12}},
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", CONFIGS)
+def test_we_embed_as_open_clip_does(name, tmp_path):
+    import open_clip
+    import safetensors.torch
+    import torch
+
+    settings, tokenizer = (
+        CONFIGS[name] | {"embed_dim": 16},
+        exported.text_tower("clip" if name == "clip" else "bert")[1],
+    )
+    fast_tokenizer.write(tokenizer, tmp_path)
+    if name == "roberta":
+        more = {"vocab_size": 600, "pad_token_id": fast_tokenizer.pad_id(tokenizer), "max_position_embeddings": 20}
+        towers.edit(tmp_path / "config.json", model_type="roberta", **ROBERTA, **more)
+        wrapper = {"hf_model_name": str(tmp_path), "hf_tokenizer_name": ".", "hf_model_pretrained": False}
+        settings["text_cfg"] = settings["text_cfg"] | wrapper
+    towers.edit(tmp_path / "open_clip_config.json", model_cfg=settings)
+    theirs, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{tmp_path}", pretrained_text=False)
+    safetensors.torch.save_file(towers.disturb(theirs).state_dict(), tmp_path / "open_clip_model.safetensors")
+
+    paths = exported.pictures(tmp_path)
+    with torch.inference_mode():
+        images = theirs.encode_image(torch.stack([preprocess(Image.open(path)) for path in paths]), normalize=True)
+        texts = theirs.encode_text(open_clip.get_tokenizer(f"local-dir:{tmp_path}")(TEXTS), normalize=True)
+    ours = formats.load_model(str(tmp_path))
+    for found, expected in zip(exported.embed(ours, paths, TEXTS), (images, texts), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert ours.weights["log_scale"] == theirs.logit_scale.item()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    export(exported.MODELS["clip"](), "open_clip", path := tmp_path_factory.mktemp("open_clip") / "model")
+    return path
+
+
+def test_it_serves_as_init_and_as_either_towers(folder):
+    whole = lit_jax.load(folder).bundle
+    for fields in ({"init": str(folder)}, {"image.init": str(folder), "text.init": str(folder)}):
+        start = initial_model.assemble(config.build(config.defaults(), fields | {"data.train": "unused"}), None)
+        for name in ("text.tokens", "image.class_token"):
+            np.testing.assert_array_equal(start.weights[name], whole.weights[name])
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value"),
+    [
+        ("vision_cfg", "qk_norm", True),
+        ("vision_cfg", "layers", [1, 1, 1, 1]),
+        ("vision_cfg", "timm_model_name", "convnext_base"),
+        ("vision_cfg", "pos_embed_type", "sin_cos_2d"),
+        ("text_cfg", "embed_cls", True),
+        ("text_cfg", "eos_id", 3),
+        (None, "multimodal_cfg", {"width": 16}),
+    ],
+)
+def test_what_we_do_not_follow_is_refused_by_name(folder, section, key, value, tmp_path):
+    for file in folder.glob("tokenizer*"):
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    settings = json.loads((folder / "open_clip_config.json").read_bytes())
+    settings["model_cfg"].get(section, settings["model_cfg"])[key] = value
+    towers.edit(tmp_path / "open_clip_config.json", **settings)
+    with pytest.raises(lit_jax.InputError, match="pool_type=eos" if key == "eos_id" else key):
+        formats.load_model(str(tmp_path))
+
+
+def test_pickled_weights_are_not_opened(folder, tmp_path):
+    for file in folder.iterdir():
+        (tmp_path / file.name.replace("model.safetensors", "pytorch_model.bin")).write_bytes(file.read_bytes())
+    with pytest.raises(lit_jax.InputError, match=r"has no open_clip_model\.safetensors\. Pickled"):
+        formats.load_model(str(tmp_path))
