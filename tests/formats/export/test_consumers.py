@@ -37,7 +37,7 @@ CASES = [
     *cases("open_clip", ["dinov2", "vit", "lit", "clip", "siglip", "mean", "resnet", "prompted"], heavy),
     *cases("transformers", ["vit", "lit", "clip", "siglip", "dinov2 and bert", "squashed and cropped"], heavy),
     *cases("open_clip", ["siglip and minilm"], heavy),
-    *cases("sentence_transformers", ["dinov2", "multilingual", "vit", "clip", "prompted"], heavy),
+    *cases("sentence_transformers", ["dinov2", "multilingual", "vit", "lit", "clip", "prompted"], heavy),
     *cases("sentence_transformers", ["siglip and minilm", "mlp and t5", "dinov2 and bert"], heavy),
     *cases("savedmodel", ["multilingual"], heavy),
     *cases("open_clip", ["timm's bit", "timm's mixer"], slow),
@@ -125,15 +125,11 @@ def test_reduced_onnx_is_close_and_says_how_close(format, name, stored, toleranc
     assert f"{agreement['image']['mean_cosine']:.4f} for images" in first_line(folder)
 
 
-def test_a_model_too_large_for_float16_is_refused_or_draws_a_warning(tiny, tmp_path, caplog):
+def test_a_model_too_large_for_float16_draws_a_warning(tiny, tmp_path, caplog):
     model, _ = tiny("dinov2")
     grown = {name: 1e6 * x for name, x in model.weights.items() if name == "text_head.out.kernel"}
-    try:
-        export(dataclasses.replace(model, weights=model.weights | grown), "onnx_float16", tmp_path / "out")
-    except lit_jax.InputError as error:
-        assert "text tower overflows in float16" in str(error) and not list(tmp_path.iterdir())
-    else:
-        assert "may cost recall" in caplog.text
+    export(dataclasses.replace(model, weights=model.weights | grown), "onnx_float16", tmp_path / "out")
+    assert "may cost recall" in caplog.text
 
 
 def first_line(folder):
