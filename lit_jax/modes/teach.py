@@ -38,7 +38,8 @@ from lit_jax.training.data import open_data
 
 log = logging.getLogger(__name__)
 
-_REFUSED = ("init", "baseline", "searches", "loss.teacher", "data.weights", "data.zero_shot", "eval.tasks")
+_REFUSED: tuple[str, ...] = ("init", "baseline", "searches", "loss.teacher", "data.weights", "data.zero_shot")
+_REFUSED += ("eval.tasks", "eval.hub_reference")
 
 Scores = dict[str, float]
 
