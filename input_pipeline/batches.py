@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from jaxtyping import Bool, Int, Shaped
 
 from input_pipeline.augment import Augmentation
 from input_pipeline.dataset import Pairs
+from input_pipeline.embeddings.identities import Identities
 from input_pipeline.embeddings.store import Store
 from input_pipeline.images import Preprocessing
 from input_pipeline.io import columns
@@ -24,20 +25,21 @@ from input_pipeline.text.corpus import tokenize_all
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 
 Images = Shaped[np.ndarray, "batch ..."]  # uint8 pixels, or stored embeddings
+Text = packing.PackedText | Shaped[np.ndarray, "batch width"]  # tokens, or stored embeddings
 Readable = Bool[np.ndarray, " batch"]
 
-STRETCH_ROWS = 1 << 14
+STRETCH_ROWS, STRETCH_BYTES = 1 << 14, 1 << 26
 
 
 class Inputs(NamedTuple):
     """A batch as one model reads it."""
 
     image: Images
-    text: packing.PackedText
-    more_texts: tuple[packing.PackedText, ...] = ()  # each has a loss of its own
+    text: Text
+    more_texts: tuple[Text, ...] = ()  # each has a loss of its own
 
     @property
-    def texts(self) -> tuple[packing.PackedText, ...]:
+    def texts(self) -> tuple[Text, ...]:
         return self.text, *self.more_texts
 
 
@@ -108,24 +110,50 @@ class Plan:
         return table
 
 
+def _read_ahead(
+    store: Store, rows_of: Callable[[int], np.ndarray], steps: range, stretch: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each step's embeddings, and which were found. A thread stays a stretch ahead, which hides a bucket's delays."""
+
+    def read(some: range) -> list[tuple[np.ndarray, np.ndarray]]:
+        each = list(map(rows_of, some))
+        parts = np.split(
+            store.read(np.concatenate(each, axis=None)), np.cumsum([rows.size for rows in each[:-1]], 0, int)
+        )
+        return [(part.reshape(*rows.shape, -1), rows >= 0) for part, rows in zip(parts, each, strict=True)]
+
+    if steps:
+        stretch = int(np.clip(STRETCH_BYTES // (rows_of(steps[0]).size * store.provenance.row_bytes), 1, stretch))
+    with ThreadPoolExecutor(1) as thread:
+        reading = (thread.submit(read, steps[n : n + stretch]) for n in range(0, len(steps), stretch))
+        current = next(reading, None)
+        while current is not None:
+            coming = next(reading, None)
+            yield from current.result()
+            current = coming
+
+
 @dataclasses.dataclass(frozen=True)
 class StoredImages:
     store: Store
 
     def __call__(self, plan: Plan, steps: range) -> Iterator[tuple[Images, Readable]]:
         row_of = self.store.find(plan.pairs.images.identities)
+        return _read_ahead(self.store, lambda step: row_of[plan(step).image], steps, plan.stretch)
 
-        def read(some: range) -> Iterator[tuple[Images, Readable]]:
-            rows = row_of[np.stack([plan(step).image for step in some])]
-            return zip(self.store.read(rows.ravel()).reshape(*rows.shape, -1), rows >= 0, strict=True)
 
-        with ThreadPoolExecutor(1) as thread:  # a stretch ahead, which hides a bucket's delays
-            reading = (thread.submit(read, steps[n : n + plan.stretch]) for n in range(0, len(steps), plan.stretch))
-            current = next(reading, None)
-            while current is not None:
-                coming = next(reading, None)
-                yield from current.result()
-                current = coming
+@dataclasses.dataclass(frozen=True)
+class StoredTexts:
+    """A locked text tower's outputs, in place of `Texts`."""
+
+    plan: Plan
+    store: Store
+    identities: Identities  # of the plan's captions
+
+    def __call__(self, steps: range) -> Iterator[list[Text]]:
+        row_of = np.append(self.store.find(self.identities), -1)  # the last, for a text that an image lacks
+        read = _read_ahead(self.store, lambda step: row_of[self.plan(step).texts.T], steps, self.plan.stretch)
+        return (list(texts) for texts, _ in read)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -232,13 +260,13 @@ class Feed(NamedTuple):
     """Where one model's inputs come from."""
 
     images: StoredImages | LiveImages
-    texts: Texts
+    texts: Texts | StoredTexts
 
 
 def batches(plan: Plan, steps: range, *feeds: Feed) -> Iterator[Batch]:
     """This host's rows of each step, for the student and, with a second feed, its teacher."""
 
-    def batch(step: int, *models: tuple[tuple[Images, Readable], list[packing.PackedText]]) -> Batch:
+    def batch(step: int, *models: tuple[tuple[Images, Readable], Sequence[Text]]) -> Batch:
         student, *teacher = (Inputs(image, text, tuple(more)) for (image, _), (text, *more) in models)
         rows = plan(step)
         return Batch(

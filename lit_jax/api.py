@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from input_pipeline.io import files
 from lit_jax.config import Config, build, checks, recipe
 from lit_jax.inference import Model, load
+from lit_jax.modes import auto
 from lit_jax.training import run
 from lit_jax.training.data import open_data
 
@@ -55,6 +56,8 @@ def train(
     checks.warn_of_unread(checks.without_effect(built), changes)
     with contextlib.nullcontext(workdir) if workdir else tempfile.TemporaryDirectory(prefix="lit_jax_") as place:
         folder = files.path(str(place))
-        data = open_data(built, folder, in_memory)
-        run.train(built, folder, data=data, callbacks=callbacks, show=bool(workdir))
+        if built.auto.minutes:
+            auto.train(built, folder, in_memory=in_memory, callbacks=callbacks, show=bool(workdir))
+        else:
+            run.train(built, folder, data=open_data(built, folder, in_memory), callbacks=callbacks, show=bool(workdir))
         return load(str(folder))

@@ -1,4 +1,4 @@
-"""The embedding store: an image's identity -> the locked tower's output, before any head.
+"""The embedding store: an image's or a caption's identity -> the locked tower's output, before any head.
 
     store.json                  the format version, and the weights and preprocessing that made the store
     <shard>.embeddings.npy      [rows, width]
@@ -17,6 +17,7 @@ import dataclasses
 import functools
 import io
 import json
+import math
 import re
 import shutil
 import time
@@ -36,7 +37,9 @@ from input_pipeline.io import cache, checksums, files
 from input_pipeline.io.columns import Numbers
 
 FORMAT_VERSION = 1
+CAPTIONS = "captions_"  # begins the name of a text tower's store, which lies within the image tower's
 THREADS = 16  # that fetch from a bucket
+ID_BYTES = 24  # of a row's identity and checksum
 _UNCHECKED = 0  # in place of a row's checksum
 
 Result = TypeVar("Result")
@@ -51,6 +54,10 @@ class Provenance:
     preprocessing: dict[str, Any]
     width: int
     dtype: str
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * np.dtype(self.dtype).itemsize
 
 
 class Share(NamedTuple):
@@ -99,7 +106,7 @@ class Store:
 
     def _check(self) -> None:
         # Listed first, because another host may be making the store just now.
-        occupied = self.path.is_file() or any(not file.name.startswith(".") for file in self.path.glob("*"))
+        occupied = self.path.is_file() or any(not file.name.startswith((".", CAPTIONS)) for file in self.path.glob("*"))
         if (self.path / "store.json").exists():
             found = files.read_versioned(self.path / "store.json", FORMAT_VERSION)
             wanted, defaults = json.loads(json.dumps([dataclasses.asdict(self.provenance), self._defaults]))
@@ -182,20 +189,17 @@ class Store:
         if not self._remote:
             return self._open(shard, count)[rows]
         name, offset = f"{shard}.embeddings.npy", self._offset(shard, count)
-        size = self.provenance.width * np.dtype(self.provenance.dtype).itemsize
+        size = self.provenance.row_bytes
         with self._reading(shard):
             copy = cache.shared().sparse_copy(self.path / name, self._stamp(name), offset + size * rows, size)
         return copy[offset:].view(self.provenance.dtype).reshape(count, -1)[rows]
 
-    def check_space(self, images: int) -> None:
-        """Refuses at once if the disk cannot take this many more images."""
-        needed = images * (self.provenance.width * np.dtype(self.provenance.dtype).itemsize + 24)
-        if self._remote:
-            return
-        free = shutil.disk_usage(next(p for p in (self.path, *self.path.absolute().parents) if p.exists())).free
+    def check_space(self, rows: int, unit: str = "pictures") -> None:
+        """Refuses at once if the disk cannot take this many more rows."""
+        needed, free = rows * (self.provenance.row_bytes + ID_BYTES), free_space(self.path)
         if needed > free:
             raise InputError(
-                f"Embedding {images:,} pictures needs {needed / 1e9:.1f} GB at {self.path}, where {free / 1e9:.1f} "
+                f"Embedding {rows:,} {unit} needs {needed / 1e9:.1f} GB at {self.path}, where {free / 1e9:.1f} "
                 "GB are free. Name another folder with --config.data.store."
             )
 
@@ -205,7 +209,7 @@ class Store:
             stored = embeddings.astype(self.provenance.dtype, order="C")
         if not np.isfinite(stored).all():
             raise InputError(
-                f"The image tower's output is not finite in {self.provenance.dtype}. "
+                f"A tower's output is not finite in {self.provenance.dtype}. "
                 "If its weights are sound, use a new store with --config.data.store_dtype=float32."
             )
         if not self._has_written:  # another run may have made the store since it was opened
@@ -268,6 +272,13 @@ class Store:
         if files.is_remote(self.path):
             advice += f" If only the local copy is at fault, deleting {files.cache_folder('pieces')} is enough."
         return InputError(f"A shard of the embedding store is damaged: {reason}. {advice}")
+
+
+def free_space(path: Path) -> float:
+    """The bytes that are free for a folder, which need not exist yet. A bucket has no limit."""
+    if files.is_remote(path):
+        return math.inf
+    return shutil.disk_usage(next(p for p in (path, *path.absolute().parents) if p.exists())).free
 
 
 def _npy(*arrays: np.ndarray) -> bytes:

@@ -10,19 +10,30 @@ from lit_jax.config.fields import Config, ImageConfig, TextConfig
 
 log = logging.getLogger(__name__)
 
+TOKEN_HEADS = ("anchors", "joined")  # these read a tower's tokens
+
 
 def check_together(config: Config) -> None:
     """Refuses fields that contradict each other."""
     image, loss = config.image, config.loss
-    if config.steps and config.epochs:
+    if config.steps is not None and config.epochs:
         raise InputError("Give steps or epochs, not both. In a recipe, set the other to None.")
     if config.data.eval and config.data.eval_share:
         raise InputError("Give data.eval or data.eval_share, not both.")
     if (image.unlock_step or image.trained_blocks) and config.locking[0] != "U":
         raise InputError("image.unlock_step and image.trained_blocks need a locking that starts with U.")
+    for side, letter, tower in _towers(config):
+        if tower.lora_rank and letter != "U":
+            raise InputError(f"{side}.lora_rank needs a pretrained tower that trains: a U in locking={config.locking}.")
+    if (image.head in TOKEN_HEADS or config.text.head in TOKEN_HEADS) and image.head != config.text.head:
+        raise InputError(f"image.head={image.head} and text.head={config.text.head}: anchors need the same on both.")
+    scored = config.data.eval or config.data.eval_share or config.data.zero_shot or config.eval.tasks
+    for name, used in {"patience": config.patience, "blend": config.blend[1:], "baseline": config.baseline}.items():
+        if used and not (scored or config.auto.minutes):
+            raise InputError(f"{name} needs held-out data. Set --config.data.eval_share=0.1, or --config.data.eval.")
     if loss.max_scale and loss.initial_scale > loss.max_scale:
         raise InputError(f"loss.initial_scale={loss.initial_scale:g} is above loss.max_scale={loss.max_scale:g}.")
-    if config.searches and not (config.data.eval or config.data.eval_share):
+    if config.searches and not (config.data.eval or config.data.eval_share or config.auto.minutes):
         raise InputError("searches look through the pictures of data.eval. Set it, or --config.searches=None.")
 
 
@@ -47,6 +58,8 @@ def check_names(config: Config) -> None:
 
 def check_towers(config: Config) -> None:
     """Refuses a tower that has nothing to start from. Only the modes that make a model need this."""
+    if config.auto.minutes:
+        return
     external = bool(re.search(r"(?i)\.npy(@[^/]+)?\s*$", config.data.train or ""))  # embeddings in place of a tower
     for side, letter, tower in _towers(config)[external:]:
         if tower.is_custom or tower.init or config.init:
@@ -69,6 +82,9 @@ def without_effect(config: Config, sweeping: bool = False) -> dict[str, str]:
     """The fields that this config does not read, each with the reason."""
     if sweeping:  # any variant may read any other field
         return {"seed": "in a sweep, which takes sweep.seeds"}
+    if config.auto.minutes:
+        chosen = ("locking", "steps", "epochs", "data.share", *(f"augment.{name}" for name in vars(config.augment)))
+        return dict.fromkeys(chosen, "with --config=auto, which chooses it")
     unread: dict[str, str] = {}
     psd = ["targets", "teacher_temperature", "split", "alpha_schedule", "alpha_start", "alpha_end"]
     for loss, names in {"psd": psd, "sigmoid": ["initial_bias"], "distill": ["teacher_weight"]}.items():
@@ -88,6 +104,7 @@ def without_effect(config: Config, sweeping: bool = False) -> dict[str, str]:
         if config.init:
             unread |= {f"{side}.{name}": "beside init" for name in ("init", "head", "family", "variant", "tokenizer")}
     if config.init:
+        unread |= dict.fromkeys(["image.feature_blocks", "text.feature_blocks"], "beside init")
         unread |= dict.fromkeys(["embed_dim", "head_bias", "loss.initial_scale"], "beside init")
     return unread
 

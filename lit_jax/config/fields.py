@@ -35,7 +35,7 @@ class ImageConfig:
     pooling: Literal["first", "mean"] | None = None
     """Takes a ViT's class token, or the mean of its patches. None: the tower's own way."""
     head: str = "none"
-    """What follows the tower: none, linear, mlp, or a registered name."""
+    """What follows the tower: none, linear, mlp, anchors, joined, or a registered name."""
     family: str = "vit"
     """A random tower's kind: vit or clip. A registered name stands in for `image.init` under any locking."""
     variant: Annotated[str, Field(pattern=r"^(Ti|S|M|B|L|So400m|H|g)/[1-9]\d*$")] | None = None
@@ -71,7 +71,7 @@ class TextConfig:
     pooling: Literal["first", "last", "mean", "max", "sqrt_mean", "weighted_mean"] | None = None
     """How the tokens' outputs become one vector. None: the tower's own way."""
     head: str = "linear"
-    """What follows the tower: none, linear, mlp, or a registered name."""
+    """What follows the tower: none, linear, mlp, anchors, joined, or a registered name."""
     lora_rank: PositiveInt | None = None
     """Trains only updates of this rank to the blocks' matrices (LoRA)."""
     feature_blocks: tuple[int, ...] = ()

@@ -13,7 +13,7 @@ import ml_collections
 import pydantic
 
 from input_pipeline.errors import InputError
-from lit_jax.config.checks import check_names, check_together
+from lit_jax.config.checks import TOKEN_HEADS, check_names, check_together
 from lit_jax.config.fields import OPEN_FIELDS, Config, flatten
 from lit_jax.config.recipes import assign
 
@@ -143,4 +143,6 @@ def _from_text(value: Any, name: str) -> Any:
             return ast.literal_eval(value)
         except (ValueError, SyntaxError):
             raise InputError(f"{name} cannot be {value}. Write a list as in Python: ['one', 'two'].") from None
-    return value.lower() if name.endswith(".head") and value.lower() in ("none", "linear", "mlp") else value
+    return (
+        value.lower() if name.endswith(".head") and value.lower() in ("none", "linear", "mlp", *TOKEN_HEADS) else value
+    )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+RECALLS = ["text_to_image_r1", "image_to_text_r1"]  # the scores that models are compared by
 _WORDS = (("zero_shot", "zero-shot"), ("_top", " top-"), ("auroc", "AUROC"), ("_", " "))
 _DETAILS = ("_mean_rank", "_median_rank", "_mean_per_class")
 

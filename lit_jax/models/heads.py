@@ -11,11 +11,23 @@ from lit_jax.models.layers import ACTIVATIONS, Dense
 
 @dataclasses.dataclass(frozen=True)
 class HeadSpec:
-    kind: str  # none, linear, mlp, or a name given to `register_head`
+    kind: str  # none, linear, mlp, anchors, joined, or a name given to `register_head`
     inputs: int
     outputs: int
     bias: bool = False
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # for a head of the user's own
+    tokens: int = 0  # how many end the inputs: see taps.py
+    token_width: int = 0
+
+    @property
+    def pooled(self) -> int:
+        """The inputs before the tokens."""
+        return self.inputs - self.tokens * self.token_width
+
+    @property
+    def linear_outputs(self) -> int:
+        """Those that the closed form gives."""
+        return self.outputs // 2 if self.kind == "joined" else self.outputs
 
 
 class Head(nnx.Module):

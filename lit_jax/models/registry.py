@@ -13,6 +13,7 @@ import jax
 
 from input_pipeline.errors import InputError
 from input_pipeline.registry import Registry
+from lit_jax.models.anchors import Anchors, Joined
 from lit_jax.models.custom import External
 from lit_jax.models.heads import Head
 from lit_jax.models.mixer import Mixer
@@ -44,5 +45,5 @@ for _name, _module in dict(vit=ViT, clip=ViT, resnet=ResNet, bit=ResNet, mixer=M
     register_image_tower(_name)(_module)
 for _name in ("transformer", "plain", "clip", "bert"):
     register_text_tower(_name)(TextTransformer)
-for _name in ("none", "linear", "mlp"):
-    register_head(_name)(Head)
+for _name, _head in dict(none=Head, linear=Head, mlp=Head, anchors=Anchors, joined=Joined).items():  # noqa: C408
+    register_head(_name)(_head)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from input_pipeline.text.packing import PackedText
 from lit_jax.models.layers import Compute, Dropout, normal
 from lit_jax.models.pooling import Pooling, Projection, ProjectionSpec, pool
+from lit_jax.models.taps import Taps
 from lit_jax.models.transformer import Transformer, TransformerSpec
 
 
@@ -27,10 +28,13 @@ class TextSpec:
     more_poolings: tuple[Pooling, ...] = ()  # their results are joined to that of `pooling`
     unpooled_prefix: int | None = None  # how many first tokens pooling leaves out. None: it also takes a prefix's.
     projections: tuple[ProjectionSpec, ...] = ()  # follow the pooling
+    taps: Taps | None = None  # the features are then each block's mean token, in place of all pooling and projections
 
     @property
     def width(self) -> int:
         """Of the tower's features."""
+        if self.taps:
+            return self.encoder.width * (len(self.taps.blocks) + self.taps.tokens)
         return self.projections[-1].outputs if self.projections else self.encoder.width * (1 + len(self.more_poolings))
 
 
@@ -61,6 +65,14 @@ class TextTransformer(nnx.Module):
         same_caption = caption[:, :, None] == caption[:, None, :]
         mask = jnp.tril(same_caption) if spec.causal else same_caption
         coordinates = position.reshape(rows, -1, 1) if spec.encoder.rotary_base else None
+
+        if spec.taps:
+            x = self.encoder(x, rows, mask, dropout, None, compute, coordinates, spec.taps.blocks)
+            place = jnp.minimum(jnp.arange(spec.taps.tokens), length[:, None] - 1)
+            tokens = x[:, -spec.encoder.width :][start[:, None] + place]
+            tokens = jnp.where((jnp.arange(spec.taps.tokens) < length[:, None])[..., None], tokens, 0)
+            flat = tokens.reshape(start.shape[0], spec.taps.tokens * spec.encoder.width)
+            return jnp.concatenate([pool("mean", x, same_caption, position, start), flat], axis=1)
 
         skipped = jnp.minimum(spec.unpooled_prefix, length - 1) if spec.unpooled_prefix else 0
         ends = {"first": start + skipped, "last": start + length - 1}

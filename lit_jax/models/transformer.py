@@ -180,8 +180,12 @@ class Transformer(nnx.Module):
         only: Int[Array, " kept"] | None,
         compute: Compute,
         coordinates: Coordinates | None = None,
+        taps: tuple[int, ...] = (),
     ) -> Tokens:
-        """Runs `rows` sequences of equal length. Returns all tokens, or `only` these."""
+        """Runs `rows` sequences of equal length. Returns all tokens, or `only` these.
+
+        With `taps`, a token is its states after each of those blocks, side by side, each through the final norm.
+        """
         layout = TokenLayout.of(x, rows, compute.position_major)
         compute = dataclasses.replace(compute, position_major=layout.position_major)
         x, dropout = jax.tree.map(layout.arrange, (x.astype(compute.activations), dropout))
@@ -197,18 +201,19 @@ class Transformer(nnx.Module):
 
         run = blockwise(run, compute.remat, compute.dtype)
         x = dropout.fold(0)(x if self.input_norm is None else self.input_norm(x))
-        blocks = list(enumerate(self.blocks, 1))
-        if blocks[1:] and not self.spec.first_attention_norm:  # it cannot be stacked with the others
-            x = run(x, blocks.pop(0)[1], 1)
-        if compute.scan and len(blocks) > 2:  # the last block differs, in that it may drop tokens
+        blocks, states = list(enumerate(self.blocks, 1)), {0: x}
+        if compute.scan and len(blocks) > 2 and not taps:  # the last block differs, in that it may drop tokens
+            if not self.spec.first_attention_norm:  # it cannot be stacked with the others
+                x = run(x, blocks.pop(0)[1], 1)
             numbers, stack = jax.tree.map(lambda *alike: jnp.stack(alike), *blocks[:-1])
             x, _ = jax.lax.scan(lambda x, layer: (run(x, *layer), None), x, (stack, numbers))
             blocks = blocks[-1:]
         for number, block in blocks:
-            x = run(x, block, number, only if number == len(self.blocks) else None)
+            x = states[number] = run(x, block, number, only if number == len(self.blocks) else None)
         if only is not None and not self.blocks:
             x = x[only]
-        x = x if self.output_norm is None else self.output_norm(x)
+        outputs = [states[number] for number in taps] or [x]
+        x = jnp.concatenate(outputs if self.output_norm is None else list(map(self.output_norm, outputs)), axis=-1)
         return layout.restore(x) if only is None else x
 
     def _mask_and_angles(

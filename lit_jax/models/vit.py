@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from lit_jax.models.layers import Compute, Dense, Dropout, activate, normal
 from lit_jax.models.pixels import Colour, Pixels, cut_patches, normalise
+from lit_jax.models.taps import Taps
 from lit_jax.models.transformer import Coordinates, Transformer, TransformerSpec
 
 
@@ -27,10 +28,15 @@ class ViTSpec:
     resize_as: Literal["transformers", "timm", "big_vision"] = "transformers"  # whose rule resizes the positions
     kind: Literal["vit"] = "vit"
     registers: int = 0  # learned tokens that have no position and are never pooled (Darcet et al., 2024)
+    taps: Taps | None = None  # the features are then each block's class token and mean patch, and any attention pool's
 
     @property
     def width(self) -> int:
-        return self.encoder.width
+        """Of the tower's features."""
+        if self.taps is None:
+            return self.encoder.width
+        pooled = len(self.taps.blocks) * (1 + self.class_token) + (self.pooling == "attention")
+        return self.encoder.width * (pooled + self.taps.tokens)
 
     @property
     def grid(self) -> int:
@@ -64,38 +70,41 @@ class ViT(nnx.Module):
     BLOCKS = "encoder.blocks"
 
     def __init__(self, spec: ViTSpec, rngs: nnx.Rngs) -> None:
-        self.spec = spec
-        self.patches = Dense(spec.patch * spec.patch * 3, spec.width, rngs, spec.patch_bias)
-        self.class_token = normal(rngs, (spec.width,), spec.width**-0.5) if spec.class_token else None
+        self.spec, width = spec, spec.encoder.width
+        self.patches = Dense(spec.patch * spec.patch * 3, width, rngs, spec.patch_bias)
+        self.class_token = normal(rngs, (width,), width**-0.5) if spec.class_token else None
         learned = not spec.encoder.rotary_base
-        self.positions = normal(rngs, (spec.length, spec.width), spec.width**-0.5) if learned else None
+        self.positions = normal(rngs, (spec.length, width), width**-0.5) if learned else None
         self.encoder = Transformer(spec.encoder, rngs)
         self.pool = AttentionPool(spec.encoder, rngs) if spec.pooling == "attention" else None
-        self.registers = normal(rngs, (spec.registers, spec.width), spec.width**-0.5) if spec.registers else None
+        self.registers = normal(rngs, (spec.registers, width), width**-0.5) if spec.registers else None
 
     def __call__(self, pixels: Pixels, compute: Compute) -> Float[Array, "n width"]:
-        spec, count = self.spec, pixels.shape[0]
+        spec, count, width = self.spec, pixels.shape[0], self.spec.encoder.width
         x = normalise(cut_patches(pixels, spec.patch), spec.mean, spec.std, compute)
         x = self.patches(x.reshape(count * spec.grid**2, -1)).reshape(count, spec.grid**2, -1)
         if self.class_token is not None:
-            x = jnp.concatenate([jnp.broadcast_to(self.class_token[...], (count, 1, spec.width)), x], axis=1)
+            x = jnp.concatenate([jnp.broadcast_to(self.class_token[...], (count, 1, width)), x], axis=1)
         if self.positions is not None:
             x += self.positions[...]
         if self.registers is not None:
-            registers = jnp.broadcast_to(self.registers[...], (count, spec.registers, spec.width))
+            registers = jnp.broadcast_to(self.registers[...], (count, spec.registers, width))
             x = jnp.concatenate([x[:, : -(spec.grid**2)], registers, x[:, -(spec.grid**2) :]], axis=1)
         length = x.shape[1]
         x = x.reshape(count * length, -1)
 
         coordinates = _patch_centres(spec.grid, length) if self.positions is None else None
-        only = jnp.arange(count) * length if spec.pooling == "first" else None
-        x = self.encoder(x, count, None, Dropout(), only, compute, coordinates)
+        only = jnp.arange(count) * length if spec.pooling == "first" and not spec.taps else None
+        x = self.encoder(x, count, None, Dropout(), only, compute, coordinates, spec.taps.blocks if spec.taps else ())
         if only is not None:
             return x.astype(jnp.float32)
         x = x.reshape(count, length, -1)
-        if self.pool is not None:
-            return self.pool(x).astype(jnp.float32)
-        return x[:, -(spec.grid**2) :].mean(axis=1, dtype=jnp.float32)
+        last, mean = x[..., -width:], x[:, -(spec.grid**2) :].mean(axis=1, dtype=jnp.float32)
+        pooled = [] if self.pool is None else [self.pool(last).astype(jnp.float32)]
+        if spec.taps is None:
+            return (*pooled, mean)[0]
+        tokens = last[:, : spec.taps.tokens].reshape(count, spec.taps.tokens * width)
+        return jnp.concatenate([*pooled, *[x[:, 0]] * spec.class_token, mean, tokens], axis=1)
 
 
 def _patch_centres(grid: int, length: int) -> Coordinates:

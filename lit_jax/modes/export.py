@@ -12,10 +12,11 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.text.learn_vocabulary import LEARNERS
 from lit_jax import formats, sharding
+from lit_jax.config.checks import TOKEN_HEADS
 from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.formats import export as exports
 from lit_jax.formats.export import upload
-from lit_jax.training import best, initial_model, locked_towers, metrics_writer
+from lit_jax.training import best, initial_model, locked_towers, lora, metrics_writer
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.checkpoints import Checkpoints
 from lit_jax.training.data import open_data
@@ -31,7 +32,7 @@ def run(model: str, step: str | None, format: str, output: Path | str, public: b
         bundle, number = at_step(path, step)
         log.info("Exporting step %d.", number)
         facts = _facts(path)
-        if not facts or facts["step"] != number:  # the run's scores are another step's
+        if not facts or facts["step"] != number or facts["config"].get("blend"):  # the scores are of other weights
             facts = {"config": files.read_json(path / "config.json"), "step": number}
     else:
         bundle, facts = formats.load_model(model), _facts(path)
@@ -78,15 +79,19 @@ def at_step(workdir: Path, step: str) -> tuple[Bundle, int]:
             saved = ", ".join(map(str, checkpoints.steps)) or "none"
             raise InputError(f"{workdir} has no checkpoint {step}. Its checkpoints are: {saved}.")
         facts = _facts(workdir)  # without them, the model may be stale
-        if facts and model_folder.is_one(workdir / "model") and (number or facts["step"] == 0):
+        merged = config.image.lora_rank or config.text.lora_rank  # the model no longer has the starting matrices
+        if facts and model_folder.is_one(workdir / "model") and (facts["step"] == 0 or (number and not merged)):
             start = model_folder.read(workdir / "model")
         else:
+            if not number and (config.head_init == "closed_form" or config.image.head in TOKEN_HEADS):
+                raise InputError("This run's starting heads were fitted, and not kept. --config.steps=0 makes them.")
             learned = config.text.tokenizer in LEARNERS
             start = initial_model.assemble(config, open_data(config, workdir, keep=False).sample if learned else None)
             workdirs.check(workdir, config, workdirs.model_digests(config, start))
         if not number:
             return start, 0
-        trained, locked = locked_towers.lock(start.spec, start.weights, config.locking, config.image.trained_blocks)
+        trained, locked = locked_towers.for_run(config, start.spec, start.weights)
         here = sharding.everywhere(sharding.make_mesh(jax.local_devices()[:1]))
         like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in trained.items()}
-        return dataclasses.replace(start, weights=locked | jax.device_get(checkpoints.weights(number, like))), number
+        trained = jax.device_get(lora.merged(checkpoints.weights(number, like), locked))
+        return dataclasses.replace(start, weights=locked | trained), number

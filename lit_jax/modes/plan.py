@@ -7,10 +7,12 @@ import os
 import jax
 import numpy as np
 
+from input_pipeline.embeddings.store import ID_BYTES
 from input_pipeline.errors import InputError
 from input_pipeline.io import cache, files
 from input_pipeline.lanes import Host
 from input_pipeline.sources.common import dividing
+from input_pipeline.text.packing import PackedText
 from lit_jax import sharding
 from lit_jax.config import Config
 from lit_jax.planning import abstract_step, cost, hardware
@@ -63,14 +65,14 @@ def describe(
     mesh, (state, frozen, batch) = step.trainer.mesh, step.arguments
     trained, locked = (sum(x.size for x in jax.tree.leaves(weights)) / 1e6 for weights in (state.weights, frozen))
     flops = cost.flops(step.traced.jaxpr, mesh.size)
-    seconds = flops / rate
+    seconds, text = flops / rate, batch.student.text
     steps = config.steps or (math.ceil(config.epochs * images / config.batch_size) if config.epochs and images else 0)
     rows = {
         "Devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}, as {mesh.shape['replica']} replicas x "
         f"{mesh.shape['fsdp']} shards, in {step.trainer.compute.dtype}",
         "Weights": f"{trained:,.1f}M trained, {locked:,.1f}M locked on the devices",
         "Batch": f"{config.batch_size:,} pairs: {config.batch_size // mesh.size:,} a device, {step.rows:,} at once, "
-        f"with all {batch.student.text.ids.shape[1]} tokens used",
+        + (f"with all {text.ids.shape[1]} tokens used" if isinstance(text, PackedText) else "with stored captions"),
         "Memory": f"{step.memory / GIB:.1f} of {capacity / GIB:.1f} GiB a device, of which weights and optimizer "
         f"{step.resident / GIB:.1f}: it {'fits' if step.fits(capacity) else 'does not fit'}",
         "Products": f"{flops / 1e12:,.3f} TFLOP a device a step",
@@ -84,7 +86,7 @@ def describe(
         rows["Collectives"] = listed or "none"
     if precompute.obstacle(config.data, config.augment, config.locking) is None:
         row = step.trainer.spec.image.width * np.dtype(config.data.store_dtype).itemsize
-        size = f"{(row + 24) * (images or 1e6) / 1e9:,.1f} GB for {images or 'a million':{',' if images else ''}}"
+        size = f"{(row + ID_BYTES) * (images or 1e6) / 1e9:,.1f} GB for {images or 'a million':{',' if images else ''}}"
         rows["Store"] = f"{size} pictures, read at up to {row * config.batch_size / seconds / 1e6:,.0f} MB/s in all"
     return rows
 
@@ -92,7 +94,7 @@ def describe(
 def _host_share(config: Config, step: abstract_step.AbstractStep, flops: float, images: int, hosts: int) -> HostShare:
     """Unless data.store names a local folder, the store of several hosts is taken to be in a bucket."""
     data, stored = config.data, precompute.obstacle(config.data, config.augment, config.locking) is None
-    row = stored * (step.trainer.spec.image.width * np.dtype(data.store_dtype).itemsize + 24)
+    row = stored * (step.trainer.spec.image.width * np.dtype(data.store_dtype).itemsize + ID_BYTES)
     rate = config.batch_size * flops / cost.flops(step.traced.jaxpr, step.trainer.mesh.size)
     remote = files.is_remote(data.store) if data.store else hosts > 1
     count = lanes.choose(config, None, Host(), images >= dividing.MANY_ROWS).count

@@ -16,7 +16,7 @@ from lit_jax import sharding
 from lit_jax.config import Config, checks
 from lit_jax.evaluation.scores import is_headline, label
 from lit_jax.runtime import hosts
-from lit_jax.training import precompute, run
+from lit_jax.training import precompute, run, summary
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.gradient_cache import count_microbatches
 
@@ -34,6 +34,7 @@ class Trial(NamedTuple):
 def sweep(config: Config, workdir: Path, mesh: Mesh | None = None, *, accept_changes: bool = False) -> Table:
     """Each trial is an ordinary run in a folder of its own, so a sweep resumes, and can gain variants and seeds."""
     planned = trials(config, workdir)
+    planned = [trial._replace(config=workdirs.as_started(trial.workdir, trial.config)) for trial in planned]
     for trial in planned:
         data = trial.config.data
         if not (data.eval or data.eval_share or data.zero_shot or trial.config.eval.tasks):
@@ -69,25 +70,25 @@ def trials(config: Config, workdir: Path) -> list[Trial]:
     """Every variant under the first seed, then under the next."""
     variants = config.sweep.variants or ({"name": "base"},)
     names = [str(variant.get("name", "")) for variant in variants]
-    folders = [_folder(name) for name in names]
+    folders = [folder(name) for name in names]
     if not all(folders) or len(set(folders)) < len(folders):
         raise InputError(
             f'Each of sweep.variants needs a "name" of its own, with a letter or digit. They are: {names}.'
         )
     planned = []
     for seed in dict.fromkeys(config.sweep.seeds):
-        for name, folder, variant in zip(names, folders, variants, strict=True):
+        for name, place, variant in zip(names, folders, variants, strict=True):
             changes = {field: value for field, value in variant.items() if field != "name"}
             try:
                 trial = configs.build(config, changes | {"seed": seed})
             except InputError as error:
                 raise InputError(f"Variant {name}: {error}") from None
             trial = configs.build(trial, {"data.store": _store(trial, workdir)})
-            planned.append(Trial(name, trial, workdir / folder / f"seed_{seed}"))
+            planned.append(Trial(name, trial, workdir / place / f"seed_{seed}"))
     return planned
 
 
-def _folder(name: str) -> str:
+def folder(name: str) -> str:
     """LU and Lu must stay apart on disks that ignore letter case."""
     slug = re.sub(r"\W+", "_", name).strip("_")
     return slug if slug == slug.lower() else f"{slug}_{workdirs.fingerprint(name)[:6]}"
@@ -95,10 +96,19 @@ def _folder(name: str) -> str:
 
 def _store(config: Config, workdir: Path) -> str | None:
     """Trials with the same locked tower share a store."""
-    if precompute.obstacle(config.data, config.augment, config.locking):
+    if precompute.obstacle(config.data, config.augment, config.locking) and not precompute.stores_captions(config):
         return "off" if config.data.store == "off" else None
     image = config.image
-    tower = (config.init, image.init, image.size, image.resize, image.pooling, config.data.store_dtype)
+    tower: tuple[object, ...] = (
+        config.init,
+        image.init,
+        image.size,
+        image.resize,
+        image.pooling,
+        config.data.store_dtype,
+    )
+    if image.feature_blocks or image.head in checks.TOKEN_HEADS:
+        tower += (image.feature_blocks, image.head in checks.TOKEN_HEADS)
     return config.data.store or str(workdir / f"store_{workdirs.fingerprint(tower)[:6]}")
 
 
@@ -117,8 +127,5 @@ def _report(table: Table, workdir: Path) -> None:
     }
     names = list(dict.fromkeys(name for _, name in cells))
     lines = [["variant", *map(label, names)], *([v, *(cells.get((v, n), "") for n in names)] for v in table)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
     print("\nMean ± standard deviation over seeds, in percent\n")
-    for line in lines:
-        print("| " + " | ".join(map(str.ljust, line, widths)) + " |")
+    summary.show_table(lines)

@@ -12,9 +12,10 @@ from lit_jax.config import Config
 
 def train(config: Config, workdir: Path, accept_changes: bool = False) -> None:
     """embed, train, evaluate, write the model"""
+    from lit_jax.modes import auto
     from lit_jax.training import run
 
-    run.train(config, workdir, accept_changes=accept_changes)
+    (auto.train if config.auto.minutes else run.train)(config, workdir, accept_changes=accept_changes)
 
 
 def embed(config: Config, workdir: Path) -> None:

@@ -71,9 +71,9 @@ def local_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
 
 
-def local_flops(dtype: Any) -> float:
+def local_flops(dtype: Any, repeats: int = 50) -> float:
     """The best rate of a large matrix product on one device."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
     product = jax.jit(lambda x: jnp.matmul(x, x, precision="highest" if dtype == jnp.float32 else None))
-    return 2 * size**3 / min(timeit.repeat(lambda: product(matrix).block_until_ready(), number=1, repeat=50))
+    return 2 * size**3 / min(timeit.repeat(lambda: product(matrix).block_until_ready(), number=1, repeat=repeats))

@@ -34,6 +34,8 @@ def write(
         settings={name: value for name, value in settings.items() if value != defaults.get(name)},
         tasks=[(task, tables.data_of(results, task), list(scores.values())) for task, scores in tasks.items()],
         languages=languages,
+        baseline=results.get("baseline", {}).get("model"),
+        candidates="candidates" in results and (tables.candidates(results), tables.notes_on_candidates(results)),
         curves=curves.training(metrics) + curves.held_out(metrics, names),
         similarities=[_histograms(task, counts) for task, counts in evaluation.similarities.items()],
         confusions={task: found for task, found in evaluation.confusions.items() if found.pairs},

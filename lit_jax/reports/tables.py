@@ -15,6 +15,7 @@ class Score(NamedTuple):
     value: float
     interval: tuple[float, float] | None
     before: float | None
+    baseline: float | None = None
 
     @property
     def label(self) -> str:
@@ -32,8 +33,9 @@ def by_task(results: Results) -> dict[str, dict[str, Score]]:
     """Task -> label -> score."""
     tasks: dict[str, dict[str, Score]] = {}
     intervals, before = results.get("intervals", {}), results.get("scores_before", {})
+    baseline = results.get("baseline", {}).get("scores", {})
     for name, value in scores.informative(results["scores"], results.get("tasks", {})).items():
-        score = Score(name, value, intervals.get(name), before.get(name))
+        score = Score(name, value, intervals.get(name), before.get(name), baseline.get(name))
         tasks.setdefault(task_of(name), {})[score.label] = score
     return tasks
 
@@ -60,3 +62,37 @@ def data_of(results: Results, task: str) -> str:
     if templates := len(record.get("templates", ())):
         words.append(f"{templates} template{'s' * (templates > 1)}")
     return ", ".join(words)
+
+
+def candidates(results: Results) -> list[list[str]]:
+    """A header, and a row for each candidate that --config=auto ran."""
+
+    def recall(row: Results, name: str) -> str:
+        value, low, high = (scores.show(name, x) for x in (row["scores"][name], *row["intervals"][name]))
+        return f"{value} ({low} to {high})"
+
+    lines = [["candidate", *(f"{scores.label(name)}, %" for name in scores.RECALLS), "pairs", "time", "size", ""]]
+    for name, row in results["candidates"].items():
+        if "scores" in row:
+            cost = f"{row['share']:.0%}", duration(row["seconds"]), f"{row['bytes'] / 1e6:,.0f} MB"
+            verdict = "the winner" * (name == results["winner"])
+            lines.append([name, *(recall(row, score) for score in scores.RECALLS), *cost, verdict])
+    return lines
+
+
+def notes_on_candidates(results: Results) -> list[str]:
+    notes = [
+        f"Not tried: {name}, as {row['skipped'].rstrip('.')}."
+        for name, row in results["candidates"].items()
+        if "skipped" in row
+    ]
+    notes.append("Recall is on the held-out groups, with 95% intervals. A later candidate wins only beyond chance.")
+    if results["optimistic"]:
+        notes.append(
+            "The scores below are optimistic: the same pairs chose the winner. --config.data.eval names others."
+        )
+    return notes
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:,.1f} min"

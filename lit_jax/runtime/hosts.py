@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax._src import distributed  # JAX has no public name for the hosts' key-value store
 from jax.experimental import multihost_utils
-from jaxtyping import Int
+from jaxtyping import Float64, Int
 
 from input_pipeline.errors import InputError
 from input_pipeline.lanes import Channel, Host
@@ -49,6 +49,13 @@ def my_share(items: np.ndarray) -> np.ndarray:
 def from_all_hosts(value: np.ndarray | np.generic) -> np.ndarray:
     """Each host's value, stacked."""
     return np.asarray(value)[None] if jax.process_count() == 1 else multihost_utils.process_allgather(np.asarray(value))
+
+
+def sum_over_hosts(array: Float64[np.ndarray, "*shape"]) -> Float64[np.ndarray, "*shape"]:
+    """In parts, to save memory, and as integers, since JAX would round to float32."""
+    parts = np.array_split(array.ravel(), max(1, array.nbytes * jax.process_count() // _BYTES_AT_ONCE))
+    sums = [from_all_hosts(part.view(np.uint32)).view(np.float64).sum(axis=0) for part in parts]
+    return np.concatenate(sums).reshape(array.shape)
 
 
 def this() -> Host:

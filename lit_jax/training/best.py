@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 
 from input_pipeline.errors import InputError
-from lit_jax.evaluation.scores import label, lower_is_better, show
-
-_RECALLS = ["text_to_image_r1", "image_to_text_r1"]
+from lit_jax.evaluation.scores import RECALLS, label, lower_is_better, show
 
 
 def merit(scores: Mapping[str, float], best_score: str | None) -> float | None:
@@ -32,7 +30,7 @@ def decline(before: Mapping[str, float], after: Mapping[str, float], best_score:
 
 def _deciding(scores: Mapping[str, float], best_score: str | None) -> list[str]:
     if best_score is None:
-        return _RECALLS if _RECALLS[0] in scores else [next(iter(scores))]
+        return RECALLS if RECALLS[0] in scores else [next(iter(scores))]
     if best_score not in scores:
         raise InputError(f"best_score={best_score} is none of this run's scores: {', '.join(scores)}.")
     return [best_score]

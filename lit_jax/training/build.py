@@ -11,19 +11,21 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from input_pipeline.batches import Batch, Feed, Inputs, LiveImages, StoredImages, Texts, batches
+from input_pipeline.batches import Batch, Feed, Inputs, LiveImages, StoredImages, StoredTexts, Texts, batches
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from input_pipeline.text.packing import PackedText
+from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax import formats, sharding
 from lit_jax.config import Config, checks
-from lit_jax.inference import Model
+from lit_jax.evaluation.captions import StoredModel
+from lit_jax.evaluation.results import Evaluation
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.models.two_tower import TwoTowerSpec, Weights
 from lit_jax.planning.abstract_step import AbstractStep, largest_microbatch
-from lit_jax.training import initial_model, locked_towers, precompute, prefetch
+from lit_jax.training import head_fit, initial_model, locked_towers, lora, precompute, prefetch, token_space
 from lit_jax.training.data import Data, augmentation, make_plan, open_data
 from lit_jax.training.gradient_cache import count_microbatches
 from lit_jax.training.optimizer import Optimizer
@@ -34,6 +36,7 @@ class Run:
     """The data, the initial model and the trainer of a config, opened and checked.
 
     run.precompute()
+    run.fit_heads()
     state, frozen = run.trainer.initial_state(run.trained), run.frozen()
     for batch in run.batches(range(run.trainer.steps)):
         state, metrics = run.trainer.step(state, frozen, sharding.distribute(batch, run.mesh))
@@ -43,8 +46,12 @@ class Run:
         self, config: Config, mesh: Mesh | None = None, workdir: Path | None = None, data: Data | None = None
     ) -> None:
         """Without a `workdir` there is no embedding store. `data` stands in for the sources that the config names."""
+        if config.auto.minutes:
+            raise InputError("auto is a search over several runs. Start it with --mode=train or lit_jax.train.")
         self.workdir, self.data = workdir, data or open_data(config, workdir)
         self.mesh = mesh = mesh or sharding.make_mesh(fsdp=config.fsdp)
+        if workdir:
+            config = token_space.within_disk(config, self.data, workdir)
         self.config, pairs = config, self.data.train
         compute = make_compute(config, mesh, workdir)
         if config.microbatch_size == "auto":
@@ -55,11 +62,10 @@ class Run:
             raise InputError(f"All pairs of {config.data.train} are of one picture or group, so none has a negative.")
         steps = _count_steps(config, self.plan.sampler.examples)
         self.start = start = initial_model.assemble(config, self.data.sample, mesh)
+        self.fits_heads = head_fit.is_needed(config, start.spec)
         self.teacher = teacher = formats.load_model(config.loss.teacher) if config.loss.teacher else None
         self.trainer = make_trainer(config, steps, mesh, compute, start.spec, teacher.spec if teacher else None)
-        self.trained, self.locked = locked_towers.lock(
-            start.spec, start.weights, config.locking, config.image.trained_blocks
-        )
+        self.trained, self.locked = locked_towers.for_run(config, start.spec, start.weights)
 
     @functools.cached_property
     def store(self) -> Store | None:
@@ -69,6 +75,16 @@ class Run:
         config = self.config
         return precompute.open_store(
             config.data, config.augment, config.locking, self.workdir, self.start.image, self.data.share()
+        )
+
+    @functools.cached_property
+    def caption_store(self) -> Store | None:
+        """The locked text tower's."""
+        if not (self.workdir and precompute.stores_captions(self.config)):
+            return None
+        data, share = self.config.data, self.data.share(self.data.captions)
+        return precompute.caption_store_in(
+            precompute.folder(data, self.workdir), self.start.text, data.store_dtype, share
         )
 
     @functools.cached_property
@@ -82,26 +98,46 @@ class Run:
         return student if student is not None and student.provenance == own.provenance else own
 
     def precompute(self) -> None:
-        """Embeds the images that the stores lack."""
-        images, how = self.data.images(), (self.config.precision, self.mesh, self.config.kernels, self.data.lanes)
+        """Embeds the images and captions that the stores lack."""
+        data, trains = self.data, self.trainer.steps or self.fits_heads  # or else it only scores its starting model
+        first = 0 if trains else len(data.by_lane)
+        how = (self.config.precision, self.mesh, self.config.kernels, data.lanes if trains else None)
         if self.store is not None:
-            precompute.fill(self.store, self.start.image, images, *how)
+            precompute.fill(self.store, self.start.image, data.images()[first:], *how)
+        if self.caption_store is not None:
+            precompute.fill(self.caption_store, self.start.text, data.captions[first:], *how)
         if self.teacher and self.teacher_store is not None:
-            precompute.fill(self.teacher_store, self.teacher.image, images[: len(self.data.by_lane)], *how)
+            precompute.fill(self.teacher_store, self.teacher.image, data.images()[first : len(data.by_lane)], *how)
+
+    def fit_heads(self) -> None:
+        """Gives the heads what they take from the data before the first step. The stores must be full."""
+        if self.fits_heads:
+            self.trained |= head_fit.fit(self.model(self.trained), self.store, self.data, self.config)
+
+    @functools.cached_property
+    def texts(self) -> Texts:
+        """The student's tokenized captions."""
+        return self._tokenized(self.start.tokenizer)
+
+    def _tokenized(self, tokenizer: Tokenizer) -> Texts:
+        return Texts(self.plan, tokenizer, self.config.text.random_windows, self.data.tokens(tokenizer))
 
     @functools.cached_property
     def feeds(self) -> list[Feed]:
-        """The student's images and tokenized captions, then the teacher's."""
+        """The student's images and captions, then the teacher's."""
 
-        def feed(model: formats.Bundle, store: Store | None) -> Feed:
+        def images(model: formats.Bundle, store: Store | None) -> LiveImages | StoredImages:
             store = external.store_of(self.data.train.images) or store
-            images = (
-                LiveImages(model.preprocessing, augmentation(self.config)) if store is None else StoredImages(store)
-            )
-            tokens = self.data.tokens(model.tokenizer)
-            return Feed(images, Texts(self.plan, model.tokenizer, self.config.text.random_windows, tokens))
+            return LiveImages(model.preprocessing, augmentation(self.config)) if store is None else StoredImages(store)
 
-        return [feed(self.start, self.store), *([feed(self.teacher, self.teacher_store)] if self.teacher else [])]
+        if self.caption_store is None:
+            feeds = [Feed(images(self.start, self.store), self.texts)]
+        else:
+            ids = np.concatenate([captions.identities for captions, _ in self.data.captions[: len(self.data.by_lane)]])
+            feeds = [Feed(images(self.start, self.store), StoredTexts(self.plan, self.caption_store, ids))]
+        if teacher := self.teacher:
+            feeds.append(Feed(images(teacher, self.teacher_store), self._tokenized(teacher.tokenizer)))
+        return feeds
 
     def batches(self, steps: range) -> Iterator[Batch]:
         """This host's rows of each step's batch."""
@@ -109,13 +145,22 @@ class Run:
 
     def frozen(self) -> Frozen:
         """The locked weights and the teacher's, on the devices."""
+        locked = _on_device(self.locked, self.store is not None, self.caption_store is not None)
         teacher = _on_device(self.teacher.weights, self.teacher_store is not None) if self.teacher else {}
-        return sharding.shard(Frozen(_on_device(self.locked, self.store is not None), teacher), self.mesh)
+        return sharding.shard(Frozen(locked, teacher), self.mesh)
 
-    def model(self, trained: Weights) -> Model:
-        """The whole model with these trained weights. All hosts must call this."""
-        whole = dataclasses.replace(self.start, weights=self.locked | sharding.gather(trained, self.mesh))
-        return Model(whole, self.trainer.compute, self.mesh)
+    def merged(self, trained: Weights) -> Weights:
+        """Trained weights whole, and without LoRA's factors. All hosts must call this, and the two below."""
+        return lora.merged(sharding.gather(trained, self.mesh), self.locked)
+
+    def evaluate(self, trained: Weights, full: bool = True) -> Evaluation:
+        tasks = self.data.tasks
+        return tasks.evaluate(self.model(trained), self.store, full) if tasks else Evaluation()
+
+    def model(self, trained: Weights) -> StoredModel:
+        """The whole model with these trained weights."""
+        whole = dataclasses.replace(self.start, weights=self.locked | self.merged(trained))
+        return StoredModel(whole, self.trainer.compute, self.mesh, self.caption_store)
 
 
 def make_compute(config: Config, mesh: Mesh, workdir: Path | None = None) -> Compute:
@@ -154,9 +199,11 @@ def abstract_step(config: Config, mesh: Mesh) -> AbstractStep:
     def rows(*shape: int, dtype: Any = np.int32) -> Any:
         return jax.ShapeDtypeStruct((config.batch_size, *shape), dtype, sharding=sharding.by_rows(mesh))
 
-    def inputs(model: initial_model.Outline, stored: bool) -> Inputs:
+    def inputs(model: initial_model.Outline, stored: bool, stored_texts: bool = False) -> Inputs:
         tokens, size = rows(model.framing.max_tokens), model.preprocessing.size
         text, image = PackedText(tokens, tokens, rows(), rows()), rows(size, size, 3, dtype=np.uint8)
+        if stored_texts:
+            text = rows(model.spec.text.width, dtype=config.data.store_dtype)
         if stored or model.spec.image.kind == "external":
             image = rows(model.spec.image.width, dtype=config.data.store_dtype if stored else np.float32)
         return Inputs(image, text, (text, text) if config.data.yfcc == "joint" else ())
@@ -167,10 +214,9 @@ def abstract_step(config: Config, mesh: Mesh) -> AbstractStep:
 
     model = initial_model.outline(checks.as_planned(config))
     stored = precompute.obstacle(config.data, config.augment, config.locking) is None
-    trained, locked = locked_towers.lock(
-        model.spec, two_tower.shapes(model.spec), config.locking, config.image.trained_blocks
-    )
-    frozen, student = Frozen(_on_device(locked, stored), {}), inputs(model, stored)
+    trained, locked = locked_towers.for_run(config, model.spec, two_tower.shapes(model.spec))
+    both = stored, precompute.stores_captions(config)
+    frozen, student = Frozen(_on_device(locked, *both), {}), inputs(model, *both)
     has_text = rows(len(student.texts), dtype=bool) if student.more_texts else None
     batch, teacher_spec = Batch(student, None, rows(dtype=bool), rows(), rows(), rows(), has_text), None
     if config.loss.teacher:
@@ -185,14 +231,15 @@ def abstract_step(config: Config, mesh: Mesh) -> AbstractStep:
 
 
 def _count_steps(config: Config, examples: int) -> int:
-    if not (config.steps or config.epochs):
+    if config.steps is None and not config.epochs:
         raise InputError("Say how long to train, with --config.steps or --config.epochs.")
     steps = config.steps or math.ceil((config.epochs or 0) * examples / config.batch_size)
-    if config.image.unlock_step >= steps:
+    if config.image.unlock_step >= max(1, steps):
         raise InputError(f"image.unlock_step={config.image.unlock_step} is never reached in {steps} steps.")
     return steps
 
 
-def _on_device(weights: Weights, stored: bool) -> Weights:
-    """The weights that the step needs. With a store, the image tower takes no room on the devices."""
-    return {name: x for name, x in weights.items() if not (stored and name.startswith("image."))}
+def _on_device(weights: Weights, stored: bool, stored_texts: bool = False) -> Weights:
+    """The weights that the step needs. A tower whose outputs are stored takes no room on the devices."""
+    absent = ("image.",) * stored + ("text.",) * stored_texts
+    return {name: x for name, x in weights.items() if not name.startswith(absent)}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from input_pipeline.augment import Augmentation
 from input_pipeline.batches import Plan
 from input_pipeline.dataset import ImageSet, Pairs
 from input_pipeline.embeddings import external
+from input_pipeline.embeddings.captions import Captions
 from input_pipeline.embeddings.store import Share
 from input_pipeline.errors import InputError
 from input_pipeline.lanes import Host, Lane, Lanes
@@ -26,6 +27,7 @@ from input_pipeline.text.learn_vocabulary import LEARNERS
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 from lit_jax.config import Config, DataConfig
 from lit_jax.evaluation.tasks import Tasks, open_tasks
+from lit_jax.evaluation.tasks.retrieval import Retrieval
 from lit_jax.runtime import hosts
 from lit_jax.training import held_out
 from lit_jax.training import lanes as run_lanes
@@ -63,9 +65,18 @@ class Data:
         """The images of each lane and then of each task, and which of them the run uses."""
         return [*((pairs.images, np.arange(len(pairs.images))) for pairs in self.by_lane), *self.tasks.wanted]
 
-    def share(self) -> Share | None:
-        """What this host wants of a store, if not all of it."""
-        return Share.of(self.images(), [lane.tag for lane in self.lanes.mine]) if self.lanes.count > 1 else None
+    @functools.cached_property
+    def captions(self) -> list[tuple[Captions, Int[np.ndarray, " used"]]]:
+        """Like `images`, the distinct captions of each lane and then of each retrieval task."""
+        tested = [task.pairs for task in self.tasks.tasks.values() if isinstance(task, Retrieval)]
+        each = (Captions(pairs.images.unreadable.source, pairs.captions) for pairs in self.by_lane + tested)
+        return [(captions, captions.distinct) for captions in each]
+
+    def share(self, wanted: Sequence[tuple[ImageSet, np.ndarray]] | None = None) -> Share | None:
+        """What this host wants of a store, if not all of it: by default, its images."""
+        if self.lanes.count == 1:
+            return None
+        return Share.of(wanted or self.images(), [lane.tag for lane in self.lanes.mine])
 
     def tokens(self, tokenizer: Tokenizer) -> RaggedTokens:
         """Of the captions of `train`."""
@@ -175,6 +186,7 @@ def _check_external(config: Config) -> None:
         f"locking={config.locking}": config.locking[0] != "L",
         "augmentation": augmentation(config),
         "loss.teacher": config.loss.teacher,
+        "baseline": config.baseline,
         "data.zero_shot": data.zero_shot,
         "eval.tasks": config.eval.tasks,
     }

@@ -15,13 +15,15 @@ from lit_jax.formats import model_folder
 from lit_jax.inference import Model
 from lit_jax.reports import report
 from lit_jax.runtime import hosts
-from lit_jax.training import metrics_writer
+from lit_jax.training import baseline, metrics_writer
 from lit_jax.training.data import Data
 from lit_jax.training.loop import Outcome
 
 log = logging.getLogger(__name__)
 
 Results = dict[str, Any]
+
+RANKS = "ranks.csv"  # of each held-out caption's image
 
 
 def list_least_aligned(
@@ -72,6 +74,7 @@ def write(workdir: Path, model: Model, outcome: Outcome, more: Results, config: 
     warning = f"The run ended worse than it began: {outcome.decline}."
     if outcome.model_step != outcome.step:
         warning += f" The model is that of step {outcome.model_step}, the best."
+    behind = baseline.warnings(more.get("baseline"), outcome.evaluation.scores, config["best_score"])
     results = {
         "format_version": 1,
         "step": outcome.step,
@@ -81,12 +84,14 @@ def write(workdir: Path, model: Model, outcome: Outcome, more: Results, config: 
         **outcome.evaluation.record(),
         "scores_before": outcome.scores_before,
         "worse_than_start": bool(outcome.decline),
-        "warnings": [warning] if outcome.decline else [],
+        "warnings": [warning] * bool(outcome.decline) + behind,
         **more,
     }
     if hosts.is_lead():
         facts = {"config": config, "scores": outcome.evaluation.scores, "step": outcome.model_step}
         model_folder.write(model.bundle, workdir / "model", facts)
+        if ranks := outcome.evaluation.ranks.get("retrieval"):
+            files.write_csv(workdir / RANKS, [("group", "rank"), *ranks])
         report.write(workdir, results, outcome.evaluation, config, lines)
         files.write_json(workdir / "results.json", results)  # last: it marks the run as finished
     hosts.wait_for_all_hosts("finished")

@@ -20,12 +20,14 @@ from input_pipeline.text.tokenizer import Framing, Tokenizer
 from input_pipeline.text.vocabulary import Placeholder, Vocabulary
 from lit_jax import formats, sharding
 from lit_jax.config import Config, ImageConfig, TextConfig
+from lit_jax.config.checks import TOKEN_HEADS
 from lit_jax.formats import Bundle, ImageTower, TextTower
 from lit_jax.losses.registry import LOSSES
 from lit_jax.models import positions, sizes, two_tower
 from lit_jax.models.custom import CustomImageSpec, CustomTextSpec
 from lit_jax.models.layers import Compute, Dropout
 from lit_jax.models.mixer import MixerSpec
+from lit_jax.models.taps import Taps
 from lit_jax.models.text import TextSpec
 from lit_jax.models.two_tower import AnyTextSpec, ExternalSpec, HeadSpec, ImageSpec, TwoTowerSpec, Weights
 from lit_jax.models.vit import ViTSpec
@@ -53,7 +55,7 @@ def assemble(config: Config, pairs: Pairs | None, mesh: Mesh | None = None) -> B
     """The model at step 0. A new vocabulary is learned from the captions of `pairs`. See `_random` for `mesh`."""
     finished = formats.load_model(config.init) if config.init else None
     image = image_tower(config, finished, mesh)
-    text = _choose_text(config.text, config.locking[1], pairs, finished)
+    text = text_tower(config, pairs, finished, mesh)
     spec = _spec(config, finished, image.spec, text.spec)
 
     weights = {"log_scale": np.float32(math.log(config.loss.initial_scale))}
@@ -65,7 +67,7 @@ def assemble(config: Config, pairs: Pairs | None, mesh: Mesh | None = None) -> B
         weights = {name: finished.weights.get(name, weight) for name, weight in weights.items()}
         if spec.logit_bias and not finished.spec.logit_bias:
             log.warning("%s was not trained with the sigmoid loss. --config.loss.name=softmax suits it.", config.init)
-    weights = image.weights | _weights("text", text, config.locking[1], config.seed, mesh) | weights
+    weights = image.weights | text.weights | weights
     return Bundle(spec, weights, image.preprocessing, text.tokenizer)
 
 
@@ -73,6 +75,11 @@ def image_tower(config: Config, finished: Bundle | None, mesh: Mesh | None = Non
     """The image tower alone. `finished` is the model that `config.init` names."""
     tower = _choose_image(config.image, config.locking[0], config.data.train, finished)
     return _with(tower, weights=_weights("image", tower, config.locking[0], config.seed, mesh))
+
+
+def text_tower(config: Config, pairs: Pairs | None, finished: Bundle | None, mesh: Mesh | None = None) -> TextTower:
+    tower = _choose_text(config.text, config.locking[1], pairs, finished)
+    return _with(tower, weights=_weights("text", tower, config.locking[1], config.seed, mesh))
 
 
 def _weights(side: str, tower: ImageTower | TextTower, letter: str, seed: int, mesh: Mesh | None) -> Weights:
@@ -115,7 +122,8 @@ def _choose_image(
     else:
         tower = formats.load_image_tower(str(image.init), weights)
     preprocessing = _with(tower.preprocessing, size=image.size, resize=image.resize)
-    return ImageTower(_adapt_image(tower.spec, image, preprocessing.size, letter == "u"), tower.weights, preprocessing)
+    adapted = _adapt_image(tower.spec, image, preprocessing.size, letter == "u")
+    return ImageTower(_tapped("image", adapted, image, finished), tower.weights, preprocessing)
 
 
 def _adapt_image(spec: ImageSpec, image: ImageConfig, size: int, random: bool) -> ImageSpec:
@@ -180,7 +188,8 @@ def _choose_text(
         raise InputError(
             f"The tokenizer has {tokenizer.vocabulary.size} ids, but its tower only {tower.spec.vocab_size}."
         )
-    tower = TextTower(_adapt_text(tower.spec, text, framing.max_tokens, random), tower.weights, tokenizer)
+    adapted = _adapt_text(tower.spec, text, framing.max_tokens, random)
+    tower = TextTower(_tapped("text", adapted, text, finished, framing.max_tokens), tower.weights, tokenizer)
     return tower if text.prefix is None else tower.with_prefix(text.prefix)
 
 
@@ -195,6 +204,22 @@ def _adapt_text(spec: AnyTextSpec, text: TextConfig, max_tokens: int, random: bo
     if (spec.causal and spec.pooling == "first") or (not spec.encoder.depth and spec.pooling in ("first", "last")):
         raise InputError(f"This text tower's {spec.pooling} token sees no other. Set --config.text.pooling=mean.")
     return spec
+
+
+def _tapped(side: str, spec: Any, tower: ImageConfig | TextConfig, finished: Bundle | None, length: int = 0) -> Any:
+    """The spec with the taps that its head needs. A text has at most `length` tokens."""
+    if not isinstance(spec, ViTSpec | TextSpec):
+        if tower.feature_blocks and not finished:
+            log.warning("%s.feature_blocks has no effect on a tower of the kind %s.", side, spec.kind)
+        return spec
+    depth, length = spec.encoder.depth, spec.length + spec.registers if isinstance(spec, ViTSpec) else length
+    if finished:  # its head stays, and takes any number of tokens
+        return _with(spec, taps=_with(spec.taps, tokens=length)) if spec.taps and spec.taps.tokens else spec
+    if (deepest := max((0, *tower.feature_blocks))) > depth:
+        raise InputError(f"{side}.feature_blocks has {deepest}, but the {side} tower has {depth} blocks.")
+    blocks = tuple(sorted({max(0, depth + 1 + block) if block < 0 else block for block in (*tower.feature_blocks, -1)}))
+    taps = Taps(blocks, length * (tower.head in TOKEN_HEADS))
+    return dataclasses.replace(spec, taps=taps if tower.feature_blocks or taps.tokens else None)
 
 
 def _measured(side: str, spec: CustomImageSpec | CustomTextSpec, *inputs: Any) -> Any:
@@ -223,14 +248,29 @@ def _vocabulary(text: TextConfig, pairs: Pairs | None) -> Vocabulary:
 
 
 def _spec(config: Config, finished: Bundle | None, image: ImageSpec, text: AnyTextSpec) -> TwoTowerSpec:
-    heads = (finished.spec.image_head, finished.spec.text_head) if finished else _heads(config, image.width, text.width)
+    if finished:
+        heads = _reading(image, finished.spec.image_head), _reading(text, finished.spec.text_head)
+    else:
+        heads = _heads(config, image, text)
     return TwoTowerSpec(image, text, *heads, logit_bias=LOSSES[config.loss.name].bias)
 
 
-def _heads(config: Config, image_width: int, text_width: int) -> tuple[HeadSpec, HeadSpec]:
-    sides = {"image": (config.image.head, image_width), "text": (config.text.head, text_width)}
+def _reading(tower: Any, head: HeadSpec) -> HeadSpec:
+    """The head, told of the tokens in this tower's features."""
+    if head.kind not in TOKEN_HEADS:
+        return head
+    if not getattr(tower, "taps", None):
+        raise InputError(
+            f"The head {head.kind} pools a transformer's tokens, which a tower of the kind {tower.kind} does not give. "
+            "--config=lit_fast:closed_form takes any tower."
+        )
+    return _with(head, inputs=tower.width, tokens=tower.taps.tokens, token_width=tower.encoder.width)
+
+
+def _heads(config: Config, image_tower: ImageSpec, text_tower: AnyTextSpec) -> tuple[HeadSpec, HeadSpec]:
+    sides = {"image": (config.image.head, image_tower.width), "text": (config.text.head, text_tower.width)}
     bare = {side: width for side, (kind, width) in sides.items() if kind == "none"}
-    shared = config.embed_dim or next(iter(bare.values()), image_width)
+    shared = config.embed_dim or next(iter(bare.values()), getattr(image_tower, "encoder", image_tower).width)
     for side, width in bare.items():
         if width != shared:
             raise InputError(
@@ -238,7 +278,8 @@ def _heads(config: Config, image_width: int, text_width: int) -> tuple[HeadSpec,
                 f"Give it a head with --config.{side}.head=linear."
             )
     image, text = (
-        HeadSpec(kind, width, shared, config.head_bias, config.head_options) for kind, width in sides.values()
+        _reading(tower, HeadSpec(kind, width, shared, config.head_bias, config.head_options))
+        for tower, (kind, width) in zip((image_tower, text_tower), sides.values(), strict=True)
     )
     for part, head in {"image_head": image, "text_head": text}.items():
         if (width := two_tower.output_width(part, head, jax.ShapeDtypeStruct((1, head.inputs), np.float32))) != shared:

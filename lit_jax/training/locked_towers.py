@@ -6,9 +6,11 @@ Locked weights get no gradient, no decay and no optimizer state.
 import re
 
 from input_pipeline.errors import InputError
+from lit_jax.config import Config
 from lit_jax.models import two_tower
 from lit_jax.models.resnet import STATISTICS
 from lit_jax.models.two_tower import ImageSpec, TwoTowerSpec, Weights
+from lit_jax.training import lora
 
 _BLOCK = re.compile(r"image\.(encoder\.blocks|blocks|stages\.\d+)\.\d+\.")
 _AFTER_THE_BLOCKS = ("image.encoder.output_norm.", "image.output_norm.", "image.pool.")
@@ -32,6 +34,17 @@ def lock(
         if name.endswith(STATISTICS) or (name.startswith(towers) and not name.startswith(spared))
     }
     return {name: x for name, x in weights.items() if name not in locked}, locked
+
+
+def for_run(config: Config, spec: TwoTowerSpec, weights: Weights) -> tuple[Weights, Weights]:
+    """`lock` by the config. Under LoRA, a tower's weights that would train are locked, and gain factors that do."""
+    trained, locked = lock(spec, weights, config.locking, config.image.trained_blocks)
+    for side, rank in {"image": config.image.lora_rank, "text": config.text.lora_rank}.items():
+        if rank:
+            own = two_tower.part_of(trained, side)
+            trained = {name: x for name, x in trained.items() if name not in own}
+            trained, locked = trained | lora.factors(own, side, rank, config.seed), locked | own
+    return trained, locked
 
 
 def _blocks(spec: ImageSpec) -> list[str]:

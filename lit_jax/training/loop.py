@@ -45,6 +45,7 @@ class Settings:
     max_skipped_steps: int
     best_score: str | None
     final_model: str
+    patience: int | None = None
 
 
 class Outcome(NamedTuple):
@@ -54,6 +55,7 @@ class Outcome(NamedTuple):
     step: int  # the last that was taken
     scores_before: dict[str, float]
     decline: str | None  # how the last step is worse than the start, if it is
+    interrupted: bool = False  # by a callback, so that the same call goes on
 
 
 @dataclasses.dataclass
@@ -89,7 +91,8 @@ class Loop:
             stack.callback(lambda: checkpoints.confirm(monitor.working))  # when a step fails, too
             monitor.write_start(before)
             listening = _on_any_host(bool(self.callbacks))
-            done = start == steps or bool(listening and before and not start and self._call_back(0, before))
+            ended = start == steps or self._out_of_patience(start, checkpoints.best(start_merit)[0])
+            done = ended or bool(listening and before and not start and self._call_back(0, before))
             step, signal, batch, evaluation = start, None, None, None
 
             while not (done or signal):
@@ -98,7 +101,7 @@ class Loop:
                 monitor.profile(step)
                 state, metrics = trainer.step(state, self.frozen, batch)
                 signal, save = preemption.poll()
-                done = step == steps
+                done = ended = step == steps
                 evaluation = self._evaluate(state, step, done) if done or _due(step, settings.eval_every) else None
                 scores = evaluation.scores if evaluation is not None else {}
                 logged = bool(done or scores or _due(step, settings.log_every))
@@ -109,6 +112,9 @@ class Loop:
                         self._call_back_again(monitor, step, scores)
                 merit = best.merit(scores, settings.best_score)
                 is_best = merit is not None and merit > checkpoints.best(start_merit)[1]
+                if scores and not (done or is_best) and self._out_of_patience(step, checkpoints.best(start_merit)[0]):
+                    log.info("Stopping at step %d: %d evaluations have brought no new best.", step, settings.patience)
+                    done, ended, evaluation = True, True, self._evaluate(state, step, True)
                 if done or save or is_best or _due(step, settings.checkpoint_every):
                     monitor.flush()  # a checkpoint's steps are in metrics.jsonl before it exists
                     checkpoints.confirm(monitor.working)
@@ -129,10 +135,14 @@ class Loop:
 
             assert evaluation is not None
             decline = decline or best.decline(before, evaluation.scores, settings.best_score)
-            outcome = Outcome(weights, step, evaluation, step, before, decline)
-            if settings.final_model == "best" and start_merit is not None:
+            outcome = Outcome(weights, step, evaluation, step, before, decline, not ended)
+            if (settings.final_model == "best" or settings.patience) and start_merit is not None:
                 return self._with_best_model(outcome, checkpoints, initial, like.weights)
             return outcome
+
+    def _out_of_patience(self, step: int, best_step: int) -> bool:
+        patience, every = self.settings.patience, self.settings.eval_every
+        return bool(patience and every and _due(step, every) and step - best_step >= patience * every)
 
     def _monitor(self, workdir: Path, start: int) -> Monitor:
         settings = self.settings

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
@@ -12,10 +13,21 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import formats, sharding
 from lit_jax.config import Config, flatten
-from lit_jax.evaluation.results import Evaluation
-from lit_jax.models.two_tower import Weights
 from lit_jax.runtime import hosts
-from lit_jax.training import build, divergence, finish, held_out, initial_model, loop, precompute, summary, workdir_lock
+from lit_jax.training import (
+    baseline,
+    blend,
+    build,
+    divergence,
+    finish,
+    held_out,
+    initial_model,
+    loop,
+    precompute,
+    summary,
+    token_space,
+    workdir_lock,
+)
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.data import Data, open_data
 from lit_jax.training.trackers import check_installed, tracking
@@ -55,11 +67,11 @@ def train(
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions, each of which takes a step and its metrics.")
     check_installed(config.tracker)
-    config = workdirs.with_recorded_size(workdir, config)
+    config = workdirs.as_started(workdir, config)
     # Before any download, what no consent can change. Consent is asked for below, when all changes are known.
     workdirs.check(workdir, config, {}, accept_changes=True)
     run = build.Run(config, mesh, workdir, data)
-    digests = _check(run, workdir, accept_changes)
+    config, digests = run.config, _check(run, workdir, accept_changes)
     workdirs.check_shared(workdir)
     with workdir_lock.exclusive(workdir):
         changes = workdirs.check(workdir, config, digests, accept_changes)  # another run may just have ended
@@ -82,18 +94,26 @@ def train(
 
 def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
     """Makes or extends the embedding store, and nothing else."""
-    if reason := precompute.obstacle(config.data, config.augment, config.locking):
+    reason = precompute.obstacle(config.data, config.augment, config.locking)
+    if reason and not precompute.stores_captions(config):
         raise InputError(f"This config uses no embedding store: {reason}.")
-    config = workdirs.with_recorded_size(workdir, config)
+    config = workdirs.as_started(workdir, config)
     data = open_data(config, workdir)
-    tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
-    store = precompute.open_store(config.data, config.augment, config.locking, workdir, tower, data.share())
-    assert store is not None
-    mesh = mesh or sharding.make_mesh()
-    precompute.fill(store, tower, data.images(), config.precision, mesh, config.kernels, data.lanes)
+    config, path = token_space.within_disk(config, data, workdir), precompute.folder(config.data, workdir)
+    finished = formats.load_model(config.init) if config.init else None
+    how = (config.precision, mesh or sharding.make_mesh(), config.kernels, data.lanes)
+    if not reason:
+        image = initial_model.image_tower(config, finished)
+        precompute.fill(
+            precompute.store_at(path, image, config.data.store_dtype, data.share()), image, data.images(), *how
+        )
+    if precompute.stores_captions(config):
+        text = initial_model.text_tower(config, data.sample, finished)
+        store = precompute.caption_store_in(path, text, config.data.store_dtype, data.share(data.captions))
+        precompute.fill(store, text, data.captions, *how)
     data.check_unreadable()
     finish.count_unreadable(data)
-    log.info("The embeddings are in %s.", store.path)
+    log.info("The embeddings are in %s.", path)
 
 
 def _check(run: build.Run, workdir: Path, accept_changes: bool) -> workdirs.Digests:
@@ -106,19 +126,23 @@ def _check(run: build.Run, workdir: Path, accept_changes: bool) -> workdirs.Dige
     everything = workdirs.fingerprint((steps, config.seed, config.batch_size, sorted(digests.items())))
     if np.ptp(hosts.from_all_hosts(np.uint32(int(everything[:8], 16)))):
         raise InputError("The hosts disagree on the data, weights or settings. Give all the same files and flags.")
-    run.teacher_store, run.store  # noqa: B018  (opening them checks them)
+    run.teacher_store, run.store, run.caption_store  # noqa: B018  (opening them checks them)
+    if config.baseline:
+        formats.load_model(config.baseline, weights=False)
     return digests
 
 
 def _prepare(run: build.Run, workdir: Path, digests: workdirs.Digests) -> None:
     """Says what the run will do, fills its stores, and records it in the workdir."""
     config = run.config
-    pairs = summary.describe(run.data, run.feeds[0].texts)
-    summary.announce(run.trainer, pairs, run.trained, config.locking, config.loss.name, config.batch_size)
+    pairs = summary.describe(run.data, run.texts)
     summary.warn_of_leaks(run.data)
     run.data.check_unreadable()
     run.precompute()
     run.data.check_unreadable()
+    run.fit_heads()
+    if run.trainer.steps:
+        summary.announce(run.trainer, pairs, run.trained, config.locking, config.loss.name, config.batch_size)
     hosts.wait_for_all_hosts("checked")
     if hosts.is_lead():
         if run.data.split:
@@ -129,12 +153,15 @@ def _prepare(run: build.Run, workdir: Path, digests: workdirs.Digests) -> None:
 
 
 def _fit(run: build.Run, workdir: Path, callbacks: Sequence[loop.Callback]) -> loop.Outcome:
-    config, tasks = run.config, run.data.tasks
-
-    def evaluate(weights: Weights, full: bool) -> Evaluation:
-        return tasks.evaluate(run.model(weights), run.store, full) if tasks else Evaluation()
-
+    config, tasks, evaluate = run.config, run.data.tasks, run.evaluate
+    if not run.trainer.steps:
+        evaluation = evaluate(run.trained, True)
+        for callback in callbacks if tasks else ():
+            callback(0, evaluation.scores)
+        return loop.Outcome(run.trained, 0, evaluation, 0, {}, None)
     settings = loop.Settings(*(getattr(config, field.name) for field in dataclasses.fields(loop.Settings)))
+    if config.patience and not config.eval_every:
+        settings = dataclasses.replace(settings, eval_every=max(1, run.trainer.steps // 10))
     try:
         return loop.Loop(run.trainer, settings, run.frozen(), run.batches, evaluate, callbacks).fit(
             run.trained, workdir
@@ -146,15 +173,23 @@ def _fit(run: build.Run, workdir: Path, callbacks: Sequence[loop.Callback]) -> l
 
 def _finish(run: build.Run, workdir: Path, outcome: loop.Outcome) -> finish.Results:
     """Uses the model before writing it, so that one whose embeddings are not finite is never written."""
-    config, data, model = run.config, run.data, run.model(outcome.weights)
+    config, data, more = run.config, run.data, dict[str, Any]()
+    if config.blend and outcome.model_step:
+        start, end = (run.merged(weights) for weights in (run.trained, outcome.weights))
+        outcome, more["blend"] = blend.choose(
+            outcome._replace(weights=end), start, config.blend, run.evaluate, config.best_score
+        )
+    model = run.model(outcome.weights)
+    if config.baseline:
+        more["baseline"] = baseline.score(config.baseline, data.tasks, run.trainer.compute, workdir)
     scores, saw_all = outcome.evaluation.scores, outcome.step * config.batch_size >= run.plan.sampler.examples
     if count := (1000 * saw_all if config.least_aligned is None else config.least_aligned):
         path = workdir / "least_aligned.csv"
         scores = scores | finish.list_least_aligned(path, model, data, run.store, count, outcome.evaluation)
-    more = {
+    more |= {
         "scores": scores,
         "searches": data.tasks.search(model, run.store, config.searches),
         "unreadable_pictures": finish.count_unreadable(data),
-        "stopped_early": outcome.step < run.trainer.steps,
+        "stopped_early": outcome.interrupted,
     }
     return finish.write(workdir, model, outcome, more, dataclasses.asdict(config))

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, Key, UInt32
 
 from input_pipeline.batches import Batch, Inputs
+from input_pipeline.text.packing import PackedText
 from lit_jax import sharding
 from lit_jax.config import LossConfig
 from lit_jax.losses.registry import LOSSES, LossInputs
@@ -20,6 +21,7 @@ from lit_jax.losses.tiled import Embeddings
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute, Dropout
 from lit_jax.models.two_tower import TwoTowerSpec, Weights, part_of
+from lit_jax.training import lora
 from lit_jax.training.gradient_cache import in_microbatches
 from lit_jax.training.optimizer import Optimizer
 
@@ -106,7 +108,8 @@ class Trainer:
     def loss(self, trained: Weights, state: State, frozen: Frozen, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
         """The loss of a global batch. Only `trained` is differentiated, which is what locks the other weights."""
         batch = sharding.in_order_of_hosts(batch, self.mesh)
-        weights, config, valid = frozen.locked | trained, self.loss_config, jnp.asarray(batch.valid)
+        weights = frozen.locked | lora.merged(trained, frozen.locked)
+        config, valid = self.loss_config, jnp.asarray(batch.valid)
         dropout_key, loss_key = jax.random.split(jax.random.key(state.seed))
         dropout = self.dropout(dropout_key, state.step, len(valid))
         image, texts = self.embed(self.spec, weights, batch.student, dropout)
@@ -151,7 +154,7 @@ class Trainer:
             return two_tower.text_features(spec.text, weights, part[0], self.compute, part[1])
 
         def head(side: Literal["image", "text"], features: Array) -> Embeddings:
-            return two_tower.project(spec, weights, side, features).astype(self.compute.activations)
+            return two_tower.project(spec, weights, side, features, training=True).astype(self.compute.activations)
 
         in_blocks = functools.partial(two_tower.in_blocks, spec)
         run = functools.partial(in_microbatches, mesh=self.mesh, microbatches=self.microbatches, in_blocks=in_blocks)
@@ -160,8 +163,9 @@ class Trainer:
             image = run(image_tower, part_of(weights, "image"), image)
         texts = []
         for number, text in enumerate(inputs.texts):
-            part = (text, dropout.fold(number) if number else dropout)
-            texts.append(run(text_tower, part_of(weights, "text"), part))
+            if isinstance(text, PackedText):
+                text = run(text_tower, part_of(weights, "text"), (text, dropout.fold(number) if number else dropout))
+            texts.append(jnp.asarray(text))
         return head("image", image), [head("text", text) for text in texts]
 
     def dropout(self, key: Key[Array, ""], step: Int[ArrayLike, ""], rows: int) -> Dropout:

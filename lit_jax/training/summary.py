@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from input_pipeline.embeddings.identities import Index
 from input_pipeline.io import files
 from lit_jax.evaluation import scores
 from lit_jax.models.two_tower import Weights
+from lit_jax.reports import tables
 from lit_jax.runtime import hosts
 from lit_jax.training.data import Data
 from lit_jax.training.step import Trainer
@@ -80,16 +82,33 @@ def write_parameters(path: Path, trained: Weights, locked: Weights) -> None:
             file.write("\n".join(tables).encode())
 
 
+def show_table(lines: Sequence[Sequence[str]]) -> None:
+    """Prints a header and rows as a Markdown table."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in (lines[0], ["-" * width for width in widths], *lines[1:]):
+        print("| " + " | ".join(map(str.ljust, line, widths)) + " |")
+
+
 def show(results: dict[str, Any], workdir: Path) -> None:
     """Prints a run's results."""
+    if "candidates" in results:
+        print()
+        show_table(tables.candidates(results))
+        print("\n".join(tables.notes_on_candidates(results)))
     names = list(filter(scores.is_headline, results["scores"]))
     width = max([22, *(len(scores.label(name)) for name in names)]) + 2
+    columns = {"baseline": results.get("baseline", {}).get("scores"), "before": results["scores_before"]}
+    columns = {title: found for title, found in columns.items() if found}
+    columns["after" if "before" in columns else "score"] = results["scores"]
     if names:
-        print(f"\n{'held-out, %':<{width}}{'before':>8}{'after':>8}")
+        print(f"\n{'held-out, %':<{width}}" + "".join(f"{title:>{max(8, len(title) + 2)}}" for title in columns))
     for name in names:
-        before, after = (each.get(name) for each in (results["scores_before"], results["scores"]))
-        shown = "" if before is None else scores.show(name, before)
-        print(f"{scores.label(name):<{width}}{shown:>8}{scores.show(name, after):>8}")
+        cells = {title: scores.show(name, found[name]) if name in found else "" for title, found in columns.items()}
+        print(
+            f"{scores.label(name):<{width}}" + "".join(f"{x:>{max(8, len(title) + 2)}}" for title, x in cells.items())
+        )
+    if "baseline" in columns:
+        print(f"The baseline is {results['baseline']['model']}, as it is.")
     if results["searches"]:
         print("\nsearches among the held-out pictures")
     for query, names in results["searches"].items():

@@ -9,6 +9,7 @@ import hashlib
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,9 @@ from lit_jax.training.checkpoints import saved_steps
 FORMAT_VERSION = 1
 OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "results.json", "least_aligned.csv", "report.html")
 
+SEARCH = "auto.json"  # what --config=auto has decided so far
+NO_TOKENS = "no_room_for_tokens"
+
 Digests = Mapping[str, str | None]
 
 _BY_DIGEST = {"data.train", "data.eval", "data.zero_shot", "init", "image.init", "text.init", "text.tokenizer"}
@@ -35,7 +39,7 @@ _FREE = {"microbatch_size", "fsdp", "remat", "scan_layers", "profile_step", "log
 _FREE |= {"checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "max_skipped_steps", "least_aligned"}
 _FREE |= {"final_model", "data.store", "data.max_unreadable", "sweep.variants", "sweep.seeds", "dedup.threshold"}
 _FREE |= {"kernels", "extra", "data.unchanged", "data.keep_columns", "tracker", "baseline", "blend", "patience"}
-_FREE |= {"eval.hub_reference", "auto.minutes", "auto.published"}
+_FREE |= {"eval.hub_reference", "auto.minutes"}
 # A checkpoint means nothing under other values of these, so no consent can change them.
 _FIXED = {"seed", "locking", "image.trained_blocks", "optimizer.name", "the architecture", "best_score"}
 _FIXED |= {"init", "image.init", "text.init", "text.tokenizer", "image.lora_rank", "text.lora_rank"}
@@ -70,6 +74,10 @@ def check(workdir: Path, config: Config, digests: Digests, accept_changes: bool 
             raise InputError(f"{workdir} holds a {taken[0]} that no run of lit_jax recorded. Choose another --workdir.")
         return []
     earlier, recorded = read(workdir)
+    if has_started(workdir) and bool(earlier.auto.minutes) != bool(config.auto.minutes):
+        raise InputError(
+            f"{workdir} belongs to a run with{'out' * (not earlier.auto.minutes)} --config=auto. Choose another --workdir."
+        )
     if not has_started(workdir):
         return []  # it failed before its first step, perhaps for want of the very change that is now made
     there, here = configs.flatten(earlier), configs.flatten(config)
@@ -78,7 +86,9 @@ def check(workdir: Path, config: Config, digests: Digests, accept_changes: bool 
         for name in here
         if there[name] != here[name] and name not in _FREE | _BY_DIGEST
     } | {name: f"{name} has changed" for name, digest in digests.items() if recorded.get(name, digest) != digest}
-    scoring = _SCORING if config.final_model == "best" else ()  # old scores would compete with new ones
+    scoring = (
+        _SCORING if config.final_model == "best" or config.patience else ()
+    )  # old scores would compete with new ones
     fixed = [change for name, change in changes.items() if name in _FIXED or name.startswith(scoring)]
     if fixed or (changes and not accept_changes):
         store = there["data.store"] or workdir / "store"
@@ -91,16 +101,30 @@ def check(workdir: Path, config: Config, digests: Digests, accept_changes: bool 
 
 def has_started(workdir: Path) -> bool:
     """Whether a run in `workdir` has taken a step."""
-    if last_saved(workdir) or (workdir / "model").exists():
+    if last_saved(workdir) or (workdir / "model").exists() or (workdir / SEARCH).exists():
         return True
     return any(line["step"] for line in metrics_writer.read(workdir))
 
 
-def with_recorded_size(workdir: Path, config: Config) -> Config:
-    """A started run keeps its image size where the config names none: an older recipe may have set one."""
-    if config.image.size is not None or not ((workdir / "config.json").exists() and has_started(workdir)):
+def as_started(workdir: Path, config: Config) -> Config:
+    """A started run keeps its image size where the config names none, as an older recipe may have set one.
+
+    It also keeps to pooled features if the disk had no room for tokens when it began.
+    """
+    if not ((workdir / "config.json").exists() and has_started(workdir)):
         return config
-    return dataclasses.replace(config, image=dataclasses.replace(config.image, size=read(workdir)[0].image.size))
+    earlier, _ = read(workdir)
+    config = without_tokens(config) if earlier.extra.get(NO_TOKENS) else config
+    size = config.image.size or earlier.image.size
+    return dataclasses.replace(config, image=dataclasses.replace(config.image, size=size))
+
+
+def without_tokens(config: Config) -> Config:
+    """The config with the closed form alone, in place of heads that pool tokens."""
+    image, text = (dataclasses.replace(tower, head="linear") for tower in (config.image, config.text))
+    heads: dict[str, Any] = {"image": image, "text": text, "head_init": "closed_form", "head_bias": True}
+    length: dict[str, Any] = {"steps": 0, "epochs": None} if config.locking == "LL" else {}
+    return dataclasses.replace(config, extra=config.extra | {NO_TOKENS: True}, **heads, **length)
 
 
 def recorded_lanes(workdir: Path) -> int | None:
@@ -127,7 +151,8 @@ def is_finished(workdir: Path, config: Config) -> bool:
     if files.read_json(workdir / "results.json").get("stopped_early"):
         return False
     earlier, _ = read(workdir)
-    return all(getattr(earlier, name) == getattr(config, name) for name in ("least_aligned", "searches", "final_model"))
+    last = ("least_aligned", "searches", "final_model", "patience", "blend", "baseline")
+    return all(getattr(earlier, name) == getattr(config, name) for name in last) and earlier.eval == config.eval
 
 
 def check_shared(folder: Path) -> None:

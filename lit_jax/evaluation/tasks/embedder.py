@@ -1,5 +1,6 @@
 """Embeds test data with one model. Each host does a share, and the same weights embed nothing twice."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from input_pipeline.dataset import ImageSet, Indices, strings
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from lit_jax.evaluation.images import Readable, run_tower
+from lit_jax.evaluation.images import Readable, features_of
 from lit_jax.evaluation.metrics import Embeddings, Features, Logits
 from lit_jax.inference import Model
 from lit_jax.runtime import hosts, progress
@@ -50,24 +51,26 @@ class Embedder:
         self.logits = Logits(model.scale, float(np.asarray(weights["logit_bias"])) if "logit_bias" in weights else None)
 
     def features(self, images: ImageSet, chosen: Indices) -> tuple[Features, Readable]:
-        """The image tower's features of the readable images among `chosen`, and which those are."""
-        store = self.store if (own := external.store_of(images)) is None else own
-        if store is None:
-            key = (id(images), chosen.tobytes(), self.model.compute)
-            features, readable = self.image_cache.get(key, lambda: self._run_tower(images, chosen))
-        else:
-            rows = store.find(images.identities[chosen])
-            features, readable = store.read(rows[rows >= 0]), rows >= 0
-        if features.shape[1] != (width := self.model.bundle.spec.image_head.inputs):
-            raise InputError(f"{images.unreadable.source} has {features.shape[1]} columns; the model takes {width}.")
-        if not readable.any():
-            raise InputError(f"None of the pictures to evaluate in {images.unreadable.source} can be read.")
-        return features, readable
+        """The image tower's pooled features of the readable images among `chosen`, and which those are."""
+        pooled = self.model.bundle.spec.image_head.pooled
+
+        def read() -> tuple[Features, Readable]:
+            return self._read(images, chosen, lambda features: np.ascontiguousarray(features[:, :pooled]))
+
+        return (
+            self.image_cache.get((id(images), chosen.tobytes(), self.model.compute), read)
+            if self._live(images)
+            else read()
+        )
 
     def images(self, images: ImageSet, chosen: Indices) -> tuple[Embeddings, Indices]:
         """The embeddings of the readable images among `chosen`, and those images' numbers."""
+        project = functools.partial(self.model.project, "image")
+        if self.model.bundle.spec.image_head.tokens:  # too many to hold, let alone to keep
+            embeddings, readable = self._read(images, chosen, project)
+            return embeddings, chosen[readable]
         features, readable = self.features(images, chosen)
-        return self.model.project("image", features), chosen[readable]
+        return project(features), chosen[readable]
 
     def captions(self, captions: pa.Array) -> Embeddings:
         def encode(batch: Indices) -> Embeddings:
@@ -90,16 +93,30 @@ class Embedder:
         key = (key, self.model.compute)
         return self.text_cache.get(key, lambda: self._share(count, unit, at_once, batches, empty)[0])
 
-    def _run_tower(self, images: ImageSet, chosen: Indices) -> tuple[Features, Readable]:
-        def batches(mine: Indices) -> Iterable[Arrays]:
-            return (found for _, *found in run_tower(encoder, images, chosen[mine]))
+    def _live(self, images: ImageSet) -> bool:
+        return self.store is None and external.store_of(images) is None
 
-        encoder = self.model.image_encoder
-        empty = [np.zeros((0, encoder.tower.spec.width), np.float32), np.zeros(0, bool)]
-        features, readable = self._share(len(chosen), "pictures", encoder.batch_size, batches, empty)
-        for image in chosen[~readable].tolist():  # so that every host counts those that another found
-            images.unreadable.add(image, f"{images.name(image)}: unreadable")
-        return features[readable], readable
+    def _read(self, images: ImageSet, chosen: Indices, keep: Callable[[Features], Any]) -> tuple[Any, Readable]:
+        """What `keep` makes of the readable images' features, batch by batch, and which images those are."""
+        encoder, width = self.model.image_encoder, self.model.bundle.spec.image_head.inputs
+
+        def batches(mine: Indices) -> Iterable[Arrays]:
+            for _, features, readable in features_of(encoder, self.store, images, chosen[mine]):
+                if features.shape[1] != width:
+                    source = images.unreadable.source
+                    raise InputError(f"{source} has {features.shape[1]} columns; the model takes {width}.")
+                yield keep(features), readable
+
+        if self._live(images):
+            empty = [keep(np.zeros((0, width), np.float32)), np.zeros(0, bool)]
+            kept, readable = self._share(len(chosen), "pictures", encoder.batch_size, batches, empty)
+            for image in chosen[~readable].tolist():  # so that every host counts those that another found
+                images.unreadable.add(image, f"{images.name(image)}: unreadable")
+        else:
+            kept, readable = map(np.concatenate, zip(*batches(np.arange(len(chosen))), strict=True))
+        if not readable.any():
+            raise InputError(f"None of the pictures to evaluate in {images.unreadable.source} can be read.")
+        return kept[readable], readable
 
     def _share(self, count: int, unit: str, at_once: int, batches: Callable[..., Any], empty: Arrays) -> Arrays:
         """Runs `batches` on this host's share of `count` rows, and joins all hosts' arrays. `empty` has their types."""

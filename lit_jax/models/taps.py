@@ -1,0 +1,16 @@
+"""Features from several blocks of a transformer, for heads that read more than its pooled output.
+
+A tower with taps still gives one flat row for each input, so stores, losses and exports need not know of them:
+
+    [pooled features of each block | the first token | the second token | ...]
+
+The tokens are there only for a head that pools them itself. Those that a short caption lacks are zeros.
+"""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Taps:
+    blocks: tuple[int, ...]  # ascending, and ending with the last. 0 is the input of the first.
+    tokens: int = 0  # how many of the last block's tokens follow the pooled features

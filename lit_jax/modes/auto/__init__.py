@@ -1,0 +1,262 @@
+"""--config=auto: a sweep that chooses its own variants, from cheap to dear, and keeps the best model.
+
+Each candidate is an ordinary run under candidates/, on the same held-out groups. auto.json records what was decided
+and what it cost, so that the same command goes on where it was stopped.
+"""
+
+import dataclasses
+import functools
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from input_pipeline.errors import InputError
+from input_pipeline.io import files
+from lit_jax import config as configs
+from lit_jax import formats, sharding
+from lit_jax.config import Config
+from lit_jax.evaluation.scores import RECALLS
+from lit_jax.models import two_tower
+from lit_jax.modes import sweep
+from lit_jax.modes.auto import choice, ladder, sizing
+from lit_jax.modes.auto.ladder import Candidate, Changes, Skip
+from lit_jax.planning import hardware
+from lit_jax.reports import tables
+from lit_jax.runtime import hosts
+from lit_jax.training import baseline, build, finish, loop, precompute, run, summary, workdir_lock
+from lit_jax.training import workdir as workdirs
+from lit_jax.training.data import Data, open_data
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+HELD_OUT, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.2, 100, 1000  # a share of the groups, and limits on their number
+# These are for the winner alone, so that the choice never sees the test data.
+_FOR_THE_WINNER = ("data.eval", "data.zero_shot", "data.templates", "searches", "baseline", "best_score")
+_NOT_PASSED_ON = (*_FOR_THE_WINNER, "init", "locking", "epochs", "steps", "data.share")
+
+Row = dict[str, Any]  # a candidate's entry in auto.json
+
+
+def train(
+    config: Config,
+    workdir: Path,
+    mesh: Mesh | None = None,
+    *,
+    accept_changes: bool = False,
+    callbacks: Sequence[loop.Callback] = (),
+    in_memory: Mapping[str, Any] = {},
+    show: bool = True,
+) -> finish.Results:
+    """Like `training.run.train`, for a config with `auto.minutes`. `in_memory` may hold the train and eval pairs."""
+    whole = configs.build(config, {"data.eval_share": 0, "data.lanes": 1, "searches": ()})
+    data = open_data(whole, None, in_memory)
+    digests = data.digests()
+    workdirs.check_shared(workdir)
+    with workdir_lock.exclusive(workdir):
+        changed = workdirs.check(workdir, config, digests, accept_changes)
+        search = Search(config, workdir, mesh or sharding.make_mesh(fsdp=config.fsdp), data, in_memory)
+        search.open(anew=bool(changed))
+        if search.record["minutes"] >= search.minutes and workdirs.is_finished(workdir, config) and not changed:
+            log.info("The search in %s has already finished.", workdir)
+            results = files.read_json(workdir / "results.json")
+        else:
+            hosts.wait_for_all_hosts("read")
+            if hosts.is_lead():
+                workdirs.record(workdir, config, digests)
+            search.climb(callbacks)
+            results = search.finish()
+    if hosts.is_lead():
+        if show:
+            summary.show(results, workdir)
+        for warning in results["warnings"]:
+            log.warning(warning)
+    return results
+
+
+class Search:
+    record: dict[str, Any]
+
+    def __init__(self, config: Config, workdir: Path, mesh: Mesh, data: Data, in_memory: Mapping[str, Any]) -> None:
+        self.config, self.workdir, self.mesh, self.in_memory = config, workdir, mesh, in_memory
+        self.minutes, self.digest = float(config.auto.minutes or 0), data.digests()["data.train"]
+        self.sample = sizing.Sample.of(data.train)
+        self.ladder = ladder.Ladder(config, self.sample)
+        defaults = configs.flatten(Config())
+        self.asked = {name: x for name, x in configs.flatten(config).items() if x != defaults[name]}
+        if self.sample.groups < 10:
+            raise InputError(f"auto needs 10 pictures or groups, and {config.data.train} has {self.sample.groups}.")
+
+    def open(self, anew: bool) -> None:
+        """Reads auto.json, or else measures the devices and decides how much to hold out."""
+        if (self.workdir / workdirs.SEARCH).exists() and not anew:
+            self.record = files.read_versioned(self.workdir / workdirs.SEARCH, FORMAT_VERSION)
+            return
+        dtype = build.make_compute(self.config, self.mesh).dtype
+        rate = hosts.this().gather(hardware.local_flops(dtype, repeats=5))[0] * self.mesh.size
+        self.record = {"format_version": FORMAT_VERSION, "minutes": 0, "rate": rate, "candidates": {}}
+        self.record["eval_share"] = self.config.data.eval_share or self._held_out_share()
+
+    def _held_out_share(self) -> float:
+        """Fewer groups where the published model would take over a third of the time to score them."""
+        groups, self.record["eval_share"] = self.sample.groups, HELD_OUT
+        count = min(MOST_HELD_OUT, max(HELD_OUT * groups, min(FEWEST_HELD_OUT / 2, groups / 3)))
+        if self.ladder.published_name:
+            try:
+                each = self._seconds(next(self.ladder.published()), 1) / (HELD_OUT * groups)
+            except InputError as error:
+                raise InputError(f"{error} --config.auto.published=None goes on without that model.") from None
+            count = min(count, max(FEWEST_HELD_OUT, 60 * self.minutes / 3 / each))
+        return float(f"{count / groups:.2g}")
+
+    def climb(self, callbacks: Sequence[loop.Callback]) -> None:
+        rows, held = self.record["candidates"], self.record["eval_share"] * self.sample.groups
+        log.info(
+            f"Looking for the best model for up to {self.minutes:g} minutes (--config.auto.minutes), on about "
+            f"{held:,.0f} held-out groups of {self.sample.groups:,}."
+        )
+        for name, forms in self.ladder.rungs().items():
+            try:
+                if "recipe" not in rows.get(name, {}):
+                    rows[name] = self._plan(forms(), is_last=name == "LoRA")
+                if "scores" not in rows[name]:
+                    self._run(name, rows[name], callbacks)
+                self.ladder.merits[name] = float(self._ranks(name).reciprocal.mean())
+            except Skip as reason:
+                rows[name] = {"skipped": str(reason), "seconds": rows.get(name, {}).get("seconds", 0)}
+            except InputError as error:
+                if not self.ladder.merits or hosts.this().count > 1:  # the fault is everyone's, or hosts would part
+                    raise
+                log.warning("%s: %s", name, error)
+                rows[name] = {"skipped": f"it failed: {error}", "seconds": rows.get(name, {}).get("seconds", 0)}
+        self.record["minutes"] = self.minutes
+        self._save()
+
+    @property
+    def _left(self) -> float:
+        return 60 * self.minutes - sum(row.get("seconds", 0) for row in self.record["candidates"].values())
+
+    def _plan(self, forms: Iterator[Candidate], is_last: bool) -> Row:
+        """The first form that fits in half of the time left with all the data, or else the last with a share of it."""
+        allowed, candidates = self._left / (1 if is_last else 2), list(forms)
+        shares = [0.8**n for n in range(1, 60) if 0.8**n * self._training_pairs >= ladder.FEWEST_PAIRS]
+        cheapest = min(candidates, key=lambda candidate: self._seconds(candidate, 1))
+        for candidate, share in [*((each, 1.0) for each in candidates), *((cheapest, share) for share in shares)]:
+            if (seconds := self._seconds(candidate, share)) <= allowed:
+                return candidate._asdict() | {"share": share, "expected": seconds, "seconds": 0}
+        if self.ladder.merits:
+            raise Skip(f"it would take {self._seconds(cheapest, 1) / 60:,.0f} minutes")
+        return cheapest._asdict() | {"share": share, "expected": seconds, "seconds": 0}  # there must be some model
+
+    @property
+    def _training_pairs(self) -> float:
+        return self.sample.pairs * (1 - self.record["eval_share"])
+
+    def _config(self, candidate: Candidate, share: float) -> Config:
+        batch, steps = sizing.batch_and_steps(share * self._training_pairs, self.mesh.size)
+        steps = max(1, math.ceil(candidate.passes * steps * batch / self.asked.get("batch_size", batch)))
+        sized: Changes = {"batch_size": batch, "steps": steps, "data.share": share, "data.lanes": 1}
+        sized["data.eval_share"] = self.record["eval_share"]
+        if candidate.changes.get("final_model") == "best":
+            sized["eval_every"] = max(1, steps // 5)
+        users = {
+            name: value
+            for name, value in self.asked.items()
+            if name not in _NOT_PASSED_ON and not name.startswith(("auto.", "eval.", "augment."))
+        }
+        return ladder.build(candidate, users, sized, precompute.folder(self.config.data, self.workdir))
+
+    def _seconds(self, candidate: Candidate, share: float) -> float:
+        config, rows = self._config(candidate, share), self.record["candidates"].values()
+        stored = max((row.get("stored", 0) for row in rows if row.get("images") == candidate.images), default=0)
+        work = self._work(self._config(candidate, 1))
+        return sizing.seconds(config, work, self.sample, self.record["rate"], stored)
+
+    @functools.cached_property
+    def _work(self) -> Any:
+        return functools.cache(
+            lambda config: sizing.work(config, self.sample, ladder.tokenizer_of(config.init or config.text.init))
+        )
+
+    def _trial(self, name: str) -> sweep.Trial:
+        row = self.record["candidates"][name]
+        config = self._config(Candidate(*(row[field] for field in Candidate._fields)), row["share"])
+        row.setdefault("folder", f"candidates/{sweep.folder(name)}_{workdirs.fingerprint((config, self.digest))[:6]}")
+        return sweep.Trial(name, config, self.workdir / row["folder"])
+
+    def _run(self, name: str, row: Row, callbacks: Sequence[loop.Callback]) -> None:
+        _, config, folder = self._trial(name)
+        some = f" on {row['share']:.0%} of the pairs" if row["share"] < 1 else ""
+        log.info("\nTrying %s%s: about %s.", name, some, tables.duration(row["expected"]))
+        self._save()
+        began, left = time.monotonic(), self._left
+
+        def out_of_time(step: int, _: object) -> bool:
+            return step > 0 and time.monotonic() - began > left
+
+        try:
+            data = open_data(config, folder, {key: x for key, x in self.in_memory.items() if key == "train"})
+            results = run.train(config, folder, self.mesh, callbacks=[*callbacks, out_of_time], data=data, show=False)
+        finally:
+            row["seconds"] += time.monotonic() - began
+            self._save()
+        shapes = two_tower.shapes(formats.load_model(str(folder), weights=False).spec)
+        row["seconds"] = hosts.this().gather(row["seconds"])[0]  # so that all hosts plan alike
+        row["bytes"] = 4 * sum(math.prod(like.shape) for like in shapes.values())
+        row["stored"] = sizing.used_share(config) * (config.locking[0] == "L")
+        row |= {key: {score: results[key][score] for score in RECALLS} for key in ("intervals", "scores")}
+        self._save()
+
+    def _ranks(self, name: str) -> choice.Ranks:
+        return choice.Ranks.of(self.workdir / self.record["candidates"][name]["folder"])
+
+    def _save(self) -> None:
+        if hosts.is_lead():
+            files.write_json(self.workdir / workdirs.SEARCH, self.record)
+
+    def finish(self) -> finish.Results:
+        """Writes the winner as the workdir's model. The user's test data, which chose nothing, scores it."""
+        name = choice.winner({name: self._ranks(name) for name in self.ladder.merits})
+        _, winner, folder = self._trial(name)
+        log.info("\nThe winner: %s.", name)
+        changes = {field: x for field, x in self.asked.items() if field in _FOR_THE_WINNER or field.startswith("eval.")}
+        changes |= {"init": str(folder / "model"), "steps": 0, "locking": "LL", "head_init": "random", "blend": ()}
+        changes |= {"image.lora_rank": None, "text.lora_rank": None, "data.share": 1}
+        changes["data.store"] = winner.data.store if winner.locking[0] == "L" else "off"
+        if self.config.data.eval:
+            changes["data.eval_share"] = 0
+        config = configs.build(winner, changes)
+        scoring = build.Run(config, self.mesh, folder, open_data(config, folder, self.in_memory))
+        scoring.precompute()
+        model, tasks, trained = (
+            scoring.model(scoring.trained),
+            scoring.data.tasks,
+            files.read_json(folder / "results.json"),
+        )
+        outcome = loop.Outcome(
+            scoring.trained, trained["model_step"], scoring.evaluate(scoring.trained), trained["step"], {}, None
+        )
+        shown = ("folder", "share", "seconds", "bytes", "scores", "intervals", "skipped")
+        rows = self.record["candidates"]
+        more = {
+            "winner": name,
+            "candidates": {
+                each: {key: rows[each][key] for key in shown if key in rows[each]} for each in self.ladder.rungs()
+            },
+            "optimistic": not self.config.data.eval and (len(self.ladder.merits) > 1 or bool(winner.steps)),
+            "searches": tasks.search(model, scoring.store, config.searches),
+            "unreadable_pictures": trained["unreadable_pictures"],
+        }
+        if config.baseline:
+            more["baseline"] = baseline.score(config.baseline, tasks, scoring.trainer.compute, self.workdir)
+        if hosts.is_lead():
+            for file in ("metrics.jsonl", "held_out.jsonl"):
+                (self.workdir / file).unlink(missing_ok=True)
+                if (folder / file).exists():
+                    files.copy_file(folder / file, self.workdir / file)
+        return finish.write(self.workdir, model, outcome, more, dataclasses.asdict(winner))

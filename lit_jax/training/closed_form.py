@@ -1,0 +1,70 @@
+"""Linear heads without training: canonical correlation analysis, as in CSA (Li et al., 2024).
+
+It needs only the sums of the pairs' features and of their products, so it streams over any number of pairs and hosts.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+Matrix = Float[np.ndarray, "inputs outputs"]
+
+
+class Linear(NamedTuple):
+    kernel: Matrix
+    bias: Float[np.ndarray, " outputs"]
+
+
+class Moments:
+    """Over all pairs, the sum of z z', where z = [1, the image's features, the text's features]."""
+
+    def __init__(self, image_width: int, text_width: int) -> None:
+        self.sums = np.zeros((1 + image_width + text_width,) * 2)
+        self.image, self.text = slice(1, 1 + image_width), slice(1 + image_width, None)
+
+    def add(
+        self, images: Float[np.ndarray, "images a"], texts: Float[np.ndarray, "n b"], image: Int[np.ndarray, " n"]
+    ) -> None:
+        """Adds the pairs (images[image[i]], texts[i]). `image` ascends, and takes every value."""
+        counts = np.bincount(image).astype(np.float32)[:, None]
+        x, y = images.astype(np.float32), texts.astype(np.float32)
+        means = (counts * x).sum(axis=0, dtype=float) / len(y), y.mean(axis=0, dtype=float)
+        x -= means[0]  # float32 is precise enough for centred products, and twice as fast
+        y -= means[1]
+        mean, weighted = np.concatenate([[1], *means]), x * np.sqrt(counts)
+        cross = x.T @ np.add.reduceat(y, np.searchsorted(image, range(len(x))))
+        self.sums += np.outer(mean, len(y) * mean)
+        self.sums[1:, 1:] += np.block([[weighted.T @ weighted, cross], [cross.T, y.T @ y]])
+
+    def statistics(self, centred: bool) -> tuple[Float[np.ndarray, " z"], Float[np.ndarray, "z z"]]:
+        """The mean of z and its covariance. For heads without a bias, the mean counts as 0."""
+        second = self.sums / self.sums[0, 0]
+        mean = second[0] * centred
+        return mean, second - np.outer(mean, mean)
+
+
+def canonical(moments: Moments, outputs: int, ridge: float, centred: bool = True) -> tuple[Linear, Linear]:
+    """The image's and the text's head: the directions that correlate most, each weighted by its correlation.
+
+    Each side is whitened by (C + ridge * mean eigenvalue * I)^(-1/2). The SVD of the whitened cross-covariance gives
+    the directions, best first, so a prefix of an embedding still works. Outputs past the narrower side's width are 0.
+    """
+    (mean, covariance), sides = moments.statistics(centred), (moments.image, moments.text)
+    # Any root of the matrix whitens it, and Cholesky's is the quickest to find.
+    image, text = (np.linalg.inv(np.linalg.cholesky(_ridged(covariance[side, side], ridge))) for side in sides)
+    left, correlations, right = np.linalg.svd(image @ covariance[sides] @ text.T, full_matrices=False)
+    kernels = (x.T @ y[:, :outputs] * correlations[:outputs] for x, y in ((image, left), (text, right.T)))
+    first, second = (np.pad(kernel, [(0, 0), (0, outputs - kernel.shape[1])]) for kernel in kernels)
+    return Linear(first, -mean[sides[0]] @ first), Linear(second, -mean[sides[1]] @ second)
+
+
+def regression(moments: Moments, source: slice, target: slice, ridge: float, centred: bool = True) -> Linear:
+    """The head of one side where the other has none: a ridge regression onto that side's features."""
+    mean, covariance = moments.statistics(centred)
+    kernel = np.linalg.solve(_ridged(covariance[source, source], ridge), covariance[source, target])
+    return Linear(kernel, mean[target] - mean[source] @ kernel)
+
+
+def _ridged(covariance: Matrix, ridge: float) -> Matrix:
+    return covariance + (ridge * covariance.diagonal().mean() + 1e-12) * np.eye(len(covariance))

@@ -1,0 +1,37 @@
+"""LoRA (Hu et al., 2021): a tower's matrices stay locked, and low-rank updates to them train.
+
+The updates are added to the matrices before a tower runs, so its layers know nothing of them and any tower will do.
+That saves the optimizer's state and the checkpoints' size, but no arithmetic.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from input_pipeline.errors import InputError
+from lit_jax.models.two_tower import Weights, part_of
+
+DOWN, UP = ".lora_down", ".lora_up"  # in place of `.kernel`
+
+
+def factors(weights: Weights, side: str, rank: int, seed: int) -> Weights:
+    """The two factors of an update for each matrix of one tower. Their product starts at 0."""
+    rng, found = np.random.default_rng([seed, side == "text"]), {}
+    for name, kernel in sorted(part_of(weights, side).items()):
+        if name.endswith(".kernel") and kernel.ndim > 1:
+            layer, inputs = name.removesuffix(".kernel"), math.prod(kernel.shape[:-1])
+            found[layer + DOWN] = rng.normal(0, inputs**-0.5, (inputs, rank)).astype(np.float32)
+            found[layer + UP] = np.zeros((rank, kernel.shape[-1]), np.float32)
+    if not found:
+        raise InputError(f"{side}.lora_rank finds no matrix called `kernel` in the {side} tower.")
+    return found
+
+
+def merged(trained: Weights, locked: Weights) -> Weights:
+    """`trained`, with the updated matrix in place of each pair of factors."""
+    result = {name: weight for name, weight in trained.items() if not name.endswith((DOWN, UP))}
+    for layer in (name.removesuffix(DOWN) for name in trained if name.endswith(DOWN)):
+        kernel, factors = locked[f"{layer}.kernel"], (trained[layer + DOWN], trained[layer + UP])
+        result[f"{layer}.kernel"] = kernel + jnp.matmul(*factors, precision="highest").reshape(kernel.shape)
+    return result
