@@ -299,8 +299,8 @@ class Config:
     """Gives the heads a bias."""
     head_init: Literal["random", "closed_form"] = "random"
     """How the heads start. closed_form fits the linear heads before the first step."""
-    head_ridge: Positive = 0.3
-    """The closed form's ridge, as a share of the features' mean variance."""
+    head_ridge: Positive | None = None
+    """The closed form's ridge, as a share of the features' mean variance. None: 1.2 times features over images."""
     head_options: Options = field(default_factory=dict, hash=False)
     """Settings for a registered head."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -9,6 +9,7 @@ from lit_jax.models.heads import HeadSpec
 from lit_jax.models.layers import normal, unit_length
 
 TEMPERATURE = 0.03
+LINEAR_WEIGHT = 0.6  # of the closed form in a joined cosine, where the anchors have 1
 
 
 class Anchors(nnx.Module):
@@ -34,8 +35,7 @@ class Anchors(nnx.Module):
 class Joined(Anchors):
     """The closed form on the pooled features beside the anchors, each at unit length and with half of the outputs.
 
-    Only the anchors train, and the loss sees only them: the closed form already fits the training pairs, and would
-    leave them little to learn.
+    The closed form stays as it was fitted, so the anchors learn what it misses.
     """
 
     def __init__(self, spec: HeadSpec, rngs: nnx.Rngs) -> None:
@@ -45,8 +45,6 @@ class Joined(Anchors):
         self.shift = nnx.Param(jnp.zeros(spec.linear_outputs))
 
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
-        linear = x[:, : self.spec.pooled] @ self.matrix[...] + self.shift[...]
-        return jnp.concatenate([unit_length(linear), unit_length(self.in_training(x))], axis=1)
-
-    def in_training(self, x: Float[Array, "n inputs"]) -> Float[Array, "n anchors"]:
-        return super().__call__(x)
+        matrix, shift = jax.lax.stop_gradient((self.matrix[...], self.shift[...]))
+        linear = unit_length(x[:, : self.spec.pooled] @ matrix + shift)
+        return jnp.concatenate([LINEAR_WEIGHT**0.5 * linear, unit_length(super().__call__(x))], axis=1)

@@ -54,13 +54,10 @@ def text_features(
         return _bind("text", spec, weights)(text, compute, dropout or Dropout()).astype(jnp.float32)
 
 
-def project(
-    spec: TwoTowerSpec, weights: Weights, side: Literal["image", "text"], features: Array, training: bool = False
-) -> Array:
-    """One side's features through its head, to unit length, always in float32. A head may train only a part."""
+def project(spec: TwoTowerSpec, weights: Weights, side: Literal["image", "text"], features: Array) -> Array:
+    """One side's features through its head, to unit length, always in float32."""
     with Compute().products():
         head = _bind(f"{side}_head", getattr(spec, f"{side}_head"), weights)
-        head = getattr(head, "in_training", head) if training else head
         return unit_length(head(features.astype(jnp.float32)))
 
 

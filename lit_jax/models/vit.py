@@ -104,7 +104,8 @@ class ViT(nnx.Module):
         if spec.taps is None:
             return (*pooled, mean)[0]
         tokens = last[:, : spec.taps.tokens].reshape(count, spec.taps.tokens * width)
-        return jnp.concatenate([*pooled, *[x[:, 0]] * spec.class_token, mean, tokens], axis=1)
+        first = x[:, : int(spec.class_token)].reshape(count, spec.class_token * x.shape[-1])
+        return jnp.concatenate([*pooled, first, mean, tokens], axis=1)
 
 
 def _patch_centres(grid: int, length: int) -> Coordinates:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 SAMPLE = 20_000  # pairs, if a tower has to run for them
 PAIRS_AT_ONCE = 4096
+RIDGE, LEAST_RIDGE = 1.2, 0.01
 SIDES = ("image", "text")
 
 
@@ -30,24 +31,23 @@ def is_needed(config: Config, spec: TwoTowerSpec) -> bool:
     kinds = {spec.image_head.kind, spec.text_head.kind}
     if config.head_init == "closed_form" and kinds not in ({"linear"}, {"linear", "none"}, {"joined"}):
         raise InputError(f"head_init=closed_form fits linear heads, and these are {' and '.join(sorted(kinds))}.")
-    if "joined" in kinds and config.locking != "LL":
-        raise InputError("Joined heads need locking=LL: a tower that trains would outdate their closed form.")
     return config.head_init == "closed_form" or bool(spec.text_head.tokens and not config.init)
 
 
 def fit(model: StoredModel, store: Store | None, data: Data, config: Config) -> Weights:
     """The heads' weights that follow from the training pairs. All hosts must call this, and get the same."""
     heads = {side: getattr(model.bundle.spec, f"{side}_head") for side in SIDES}
-    moments = closed_form.Moments(*(head.pooled for head in heads.values()))
+    moments, seen = closed_form.Moments(*(head.pooled for head in heads.values())), 0
     tokens = {side: np.zeros(head.token_width + 1) for side, head in heads.items() if head.tokens}  # sum, count
     stored = model.caption_store is not None and (store is not None or external.is_external(config.data.train))
     for *features, image in _features(model, store, data, None if stored else SAMPLE):
         images, texts = (x[:, : heads[side].pooled] for side, x in zip(SIDES, features, strict=True))
         moments.add(images, texts, image)
+        seen += len(images)
         for side, x in zip(tokens, features, strict=False):
             some = x[:: -(-len(x) // 256), heads[side].pooled :].reshape(-1, heads[side].token_width).astype(float)
             tokens[side] += np.append(some.sum(axis=0), some.any(axis=1).sum())
-    moments.sums = hosts.sum_over_hosts(moments.sums)
+    moments.sums, seen = hosts.sum_over_hosts(moments.sums), sum(data.lanes.host.gather(seen))
     if moments.sums[0, 0] < 2:
         raise InputError(f"Fewer than two pairs of {config.data.train} can be read.")
 
@@ -56,7 +56,9 @@ def fit(model: StoredModel, store: Store | None, data: Data, config: Config) -> 
         *total, count = hosts.sum_over_hosts(sums)
         weights[f"{side}_head.mean_token"] = np.array(total) / count
     if heads["text"].kind != "anchors":
-        for side, linear in _linear(moments, heads, config.head_ridge).items():
+        # The fewer images for each feature, the less their covariance can be trusted.
+        ridge = config.head_ridge or max(LEAST_RIDGE, RIDGE * max(x.pooled for x in heads.values()) / seen)
+        for side, linear in _linear(moments, heads, ridge).items():
             names = ("matrix", "shift") if heads[side].kind == "joined" else ("out.kernel", "out.bias")
             weights |= {f"{side}_head.{name}": x for name, x in zip(names, linear, strict=True)}
         log.info(f"Fitted the heads in closed form to {moments.sums[0, 0]:,.0f} pairs.")

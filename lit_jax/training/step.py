@@ -154,7 +154,7 @@ class Trainer:
             return two_tower.text_features(spec.text, weights, part[0], self.compute, part[1])
 
         def head(side: Literal["image", "text"], features: Array) -> Embeddings:
-            return two_tower.project(spec, weights, side, features, training=True).astype(self.compute.activations)
+            return two_tower.project(spec, weights, side, features).astype(self.compute.activations)
 
         in_blocks = functools.partial(two_tower.in_blocks, spec)
         run = functools.partial(in_microbatches, mesh=self.mesh, microbatches=self.microbatches, in_blocks=in_blocks)

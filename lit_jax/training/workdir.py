@@ -75,9 +75,8 @@ def check(workdir: Path, config: Config, digests: Digests, accept_changes: bool 
         return []
     earlier, recorded = read(workdir)
     if has_started(workdir) and bool(earlier.auto.minutes) != bool(config.auto.minutes):
-        raise InputError(
-            f"{workdir} belongs to a run with{'out' * (not earlier.auto.minutes)} --config=auto. Choose another --workdir."
-        )
+        kind = "with" if earlier.auto.minutes else "without"
+        raise InputError(f"{workdir} belongs to a run {kind} --config=auto. Choose another --workdir.")
     if not has_started(workdir):
         return []  # it failed before its first step, perhaps for want of the very change that is now made
     there, here = configs.flatten(earlier), configs.flatten(config)
