@@ -70,7 +70,8 @@ def _run(flags: argparse.Namespace, changes: dict[str, str]) -> None:
     config = configs.build(configs.recipe(flags.config) if flags.config else configs.Config(), changes)
     if _arguments(flags.mode).get("config"):
         effective = checks.as_planned(config) if flags.mode == "plan" else config
-        checks.check_towers(effective)
+        if flags.mode != "teach":  # whose image tower is that of --model
+            checks.check_towers(effective)
         unread = checks.without_effect(effective, flags.mode == "sweep")
     else:
         read = SECTIONS_READ.get(flags.mode, ())
@@ -190,7 +191,7 @@ def _check_flags(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> 
     given = [value is not None for value in (flags.coordinator, None if "hosts" in taken else flags.hosts, flags.host)]
     if any(given) and not (all(given) and 0 <= flags.host < flags.hosts):
         parser.exit(2, "--coordinator, --hosts and --host go together, and --host counts from 0.\n")
-    if (flags.coordinator or flags.cluster) and flags.mode not in ("train", "embed", "sweep", "eval"):
+    if (flags.coordinator or flags.cluster) and flags.mode not in ("train", "embed", "sweep", "teach", "eval"):
         parser.exit(2, f"--mode={flags.mode} runs on one host.\n")
 
 

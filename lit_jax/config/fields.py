@@ -101,7 +101,7 @@ class TextConfig:
 @dataclass(frozen=True)
 class LossConfig:
     name: str = "softmax"
-    """The loss: softmax, sigmoid, psd, distill, or a registered name."""
+    """The loss: softmax, sigmoid, psd, distill, regression, or a registered name."""
     initial_scale: Positive = 10.0
     """The logit scale (one over the temperature) at the start."""
     max_scale: Positive | None = 100.0
@@ -204,6 +204,10 @@ class DataConfig:
     """The column of each caption's language. Retrieval is then also scored within each language."""
     label_column: str | None = None
     """The column of classes, for a table in `data.zero_shot` or `eval.probe_train`."""
+    source_column: str | None = None
+    """For --mode=teach, the column of sentences in a language that the model knows. None: found by its name."""
+    translation_columns: tuple[str, ...] = ()
+    """For --mode=teach, the columns of their translations. With none, they are found by their names."""
     keep_columns: tuple[str, ...] = ()
     """The columns that --mode=encode writes beside each embedding."""
     yfcc: Literal["sample", "joint"] | None = None

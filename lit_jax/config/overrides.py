@@ -24,6 +24,7 @@ _SPLIT_AT_COMMAS: tuple[str, ...] = (
     "eval.tasks",
     "eval.few_shot",
     "data.keep_columns",
+    "data.translation_columns",
     "blend",
 )
 _SPLIT_AT_COMMAS += ("image.feature_blocks", "text.feature_blocks")

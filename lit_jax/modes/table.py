@@ -32,6 +32,13 @@ def sweep(config: Config, workdir: Path, accept_changes: bool = False) -> None:
     sweep.sweep(config, workdir, accept_changes=accept_changes)
 
 
+def teach(config: Config, model: str, workdir: Path, accept_changes: bool = False) -> None:
+    """give a model a new language, from parallel sentences"""
+    from lit_jax.modes import teach
+
+    teach.run(config, model, workdir, accept_changes)
+
+
 def plan(config: Config, topology: str | None = None, pictures: int | None = None, hosts: int | None = None) -> None:
     """memory and time of a step, without data or weights"""
     from lit_jax.modes import plan
@@ -78,5 +85,5 @@ def report(runs: list[Path], output: Path) -> None:
 
 MODES: dict[str, Callable[..., None]] = {
     "eval" if mode is evaluate else mode.__name__: mode
-    for mode in (train, embed, sweep, plan, dedup, evaluate, encode, export, report)
+    for mode in (train, embed, sweep, teach, plan, dedup, evaluate, encode, export, report)
 }
