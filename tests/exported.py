@@ -24,6 +24,7 @@ from lit_jax.models.layers import Compute
 from lit_jax.models.mixer import MixerSpec
 from lit_jax.models.pooling import ProjectionSpec
 from lit_jax.models.resnet import ResNetSpec
+from lit_jax.models.taps import Taps
 from lit_jax.models.text import TextSpec
 from lit_jax.models.transformer import TransformerSpec
 from lit_jax.models.two_tower import HeadSpec, TwoTowerSpec
@@ -97,17 +98,28 @@ def model(image, text, image_head="none", text_head="linear", bias=False, logit_
     text, tokenizer = text_tower(text)
     width = image.width if image_head == "none" else 24
     heads = HeadSpec(image_head, image.width, width, bias), HeadSpec(text_head, text.width, width, bias)
-    spec = TwoTowerSpec(image, text, *heads, logit_bias)
+    return with_weights(TwoTowerSpec(image, text, *heads, logit_bias), tokenizer, **preprocessing)
+
+
+def with_weights(spec, tokenizer, **preprocessing):
     rng, weights = np.random.default_rng(0), {}
     for name, like in two_tower.shapes(spec).items():
         deviation = np.prod(like.shape[:-1]) ** -0.5 if name.endswith("kernel") else 0.2
         weights[name] = np.asarray(rng.normal(name.endswith(("scale", "gain")), deviation, like.shape), np.float32)
         if name.endswith("variance"):
             weights[name] = np.exp(weights[name])
-    return Bundle(spec, weights, Preprocessing(getattr(image, "size", 32), **preprocessing), tokenizer)
+    return Bundle(spec, weights, Preprocessing(getattr(spec.image, "size", 32), **preprocessing), tokenizer)
+
+
+def lit_fast():
+    image, (text, tokenizer) = ViTSpec(encoder(activation="gelu"), 16, 8, taps=Taps((1, 2), 5)), text_tower("minilm")
+    towers = image, dataclasses.replace(text, taps=Taps((0, 2), 12))
+    heads = (HeadSpec("joined", tower.width, 24, tokens=tower.taps.tokens, token_width=16) for tower in towers)
+    return with_weights(TwoTowerSpec(*towers, *heads), tokenizer)
 
 
 MODELS = {
+    "lit_fast": lit_fast,
     "dinov2": lambda: model(ViTSpec(encoder(activation="gelu", layer_scale=True), 16, 8, **IMAGENET), "minilm"),
     "multilingual": lambda: model(ViTSpec(encoder(depth=1), 16, 8), "multilingual", logit_bias=True),
     "dinov2 and bert": lambda: model(

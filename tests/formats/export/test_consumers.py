@@ -31,7 +31,7 @@ def cases(format, names, *marks):
 heavy, slow = pytest.mark.heavy, pytest.mark.slow
 CASES = [
     *cases("onnx", ["dinov2", "clip", "siglip", "mean", "resnet", "bit", "mixer"]),
-    *cases("onnx", ["dinov3 and modernbert", "registers and mpnet"]),
+    *cases("onnx", ["lit_fast", "dinov3 and modernbert", "registers and mpnet"]),
     *cases("stablehlo", ["dinov3 and modernbert"]),
     *cases("npz", ["lit"]),
     *cases("open_clip", ["dinov2", "vit", "lit", "clip", "siglip", "mean", "resnet", "prompted"], heavy),
@@ -103,6 +103,8 @@ def test_onnx_has_one_operator_for_a_layer_norm_or_softmax(tiny, tmp_path):
     [
         ("onnx_float16", "dinov2", "float16", 0.01),
         ("onnx_int8", "dinov2", "int8", 0.06),
+        pytest.param("onnx_float16", "lit_fast", "float16", 0.01, marks=heavy),
+        pytest.param("onnx_int8", "lit_fast", "int8", 0.06, marks=heavy),
         pytest.param("onnx_float16", "resnet", "float16", 0.01, marks=heavy),
         pytest.param("onnx_int8", "resnet", "int8", 0.1, marks=heavy),
         pytest.param("onnx_float16", "siglip", "float16", 0.01, marks=heavy),

@@ -14,6 +14,7 @@ from lit_jax import formats
 from lit_jax.formats.export import FORMATS, PYTORCH, export, fast_tokenizer, heads, npz, settings
 from lit_jax.formats.export.target import Unrepresentable
 from lit_jax.models.pooling import ProjectionSpec
+from lit_jax.models.taps import Taps
 from lit_jax.models.two_tower import ExternalSpec
 from lit_jax.models.vit import ViTSpec
 from tests import exported, toys
@@ -100,13 +101,8 @@ def test_a_setting_that_a_format_lacks_is_refused_by_name(model, format, path, v
 
 @pytest.mark.parametrize("format", PYTORCH)
 @pytest.mark.parametrize("path", ["image_head.kind", "text_head.kind", "image.taps", "text.taps"])
-def test_what_no_pytorch_format_holds_is_refused_with_what_to_change(model, format, path, tmp_path, monkeypatch):
-    side, field = path.split(".")
-    if field == "taps" and not hasattr(part := getattr(model.spec, side), field):
-        tapped = dataclasses.make_dataclass("Tapped", [(field, tuple, ())], bases=(type(part),), frozen=True)
-        monkeypatch.setitem(settings.KNOWN, tapped, settings.KNOWN[type(part)])
-        model = changed(model, f"spec.{side}", tapped(**vars(part)))
-    model = changed(model, f"spec.{path}", "anchors" if field == "kind" else (0, 1))
+def test_what_no_pytorch_format_holds_is_refused_with_what_to_change(model, format, path, tmp_path):
+    model = changed(model, f"spec.{path}", "anchors" if path.endswith("kind") else Taps((1, 2)))
     with pytest.raises(InputError, match=f"it has {path}=.* can: .*onnx. For PyTorch, train with .*lit_small"):
         export(model, format, tmp_path / "out")
 
