@@ -157,10 +157,12 @@ def _recalls(found: Scores) -> Scores:
 
 def _show(results: dict[str, Any], workdir: Path) -> None:
     if names := list(results["scores"]):
+        titles = {"teacher": "scores_teacher", "before": "scores_before", "after": "scores"}
+        shown = {title: results[key] for title, key in titles.items() if results[key]}  # steps=0 has no before
         width = max(len(scores.label(name)) for name in names) + 2
-        print(f"\n{'held-out, %':<{width}}{'teacher':>8}{'before':>8}{'after':>8}")
+        print(f"\n{'held-out, %':<{width}}{''.join(f'{title:>8}' for title in shown)}")
         for name in names:
-            row = (scores.show(name, results[each][name]) for each in ("scores_teacher", "scores_before", "scores"))
-            print(f"{scores.label(name):<{width}}{''.join(f'{cell:>8}' for cell in row)}")
+            cells = "".join(f"{scores.show(name, found[name]):>8}" for found in shown.values())
+            print(f"{scores.label(name):<{width}}{cells}")
     print(f"\nThe report: {workdir / 'student' / 'report.html'}")
     print(f'The model: lit_jax.load("{workdir / "model"}")')

@@ -98,8 +98,8 @@ def test_a_stopped_run_resumes_to_the_same_model_and_a_changed_table_is_refused(
         run(folder, tmp_path, **{"data.eval": folder / "train.tsv"})
 
 
-def test_the_command_holds_out_sentences_by_itself(folder, tmp_path, capsys):
-    changes = {"data.eval": None, "steps": 2, "locking": "LL", "text.tokenizer": None}
+def test_the_command_fits_only_the_head_and_holds_out_sentences_by_itself(folder, tmp_path, capsys):
+    changes = {"data.eval": None, "steps": 0, "locking": "LL", "text.tokenizer": None}
     assert main.main(flags(folder, tmp_path, **changes)) == 0
     assert "de: finds source R@1" in capsys.readouterr().out
     held = [json.loads(line)["caption"] for line in (tmp_path / "student/held_out.jsonl").read_text().splitlines()]
