@@ -192,6 +192,7 @@ class Pairs:
     in_graph: bool = False  # tensorflow-text is to tokenize the captions
     group_labels: pa.Array | None = None  # each pair's cell of the group column
     splits: pa.Array | None = None  # each pair's, where the source has several
+    kept: pa.Array | None = None  # each pair's cells of `Options.keep_columns`, joined by NUL
 
     @property
     def pictures(self) -> ImageSet:
@@ -231,7 +232,7 @@ class Pairs:
             image = used.cumsum(dtype=columns.index_type(len(used)))[image] - 1
         taken = {
             name: columns.take(column, rows) if isinstance(column, pa.Array) else column[rows]
-            for name in ("captions", "ids", "languages", "kinds", "source", "group_labels", "splits")
+            for name in ("captions", "ids", "languages", "kinds", "source", "group_labels", "splits", "kept")
             if (column := getattr(self, name)) is not None
         }
         return dataclasses.replace(self, images=images, image=image, group=group, **taken)

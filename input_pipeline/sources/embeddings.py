@@ -69,7 +69,7 @@ def _parquet_chunks(path: Path, options: Options) -> Iterator[pa.Table]:
         with pyarrow.parquet.ParquetFile(files.local(path)) as file:
             header = file.schema_arrow.names
             found = find_columns(path, header, options)
-            roles = (found.image, *found.captions, found.group, found.id, found.language, found.split)
+            roles = (found.image, *found.captions, found.group, found.id, found.language, found.split, *found.kept)
             used = {header[column] for column in roles if column is not None}
             lines = itertools.count(1)
             for batch in file.iter_batches(columns=sorted(used)):

@@ -106,8 +106,9 @@ def _rows_of(number: int, values: list[Any], columns: Columns) -> Iterator[Row]:
         texts = [(",".join(map(_text, parts)), kind) for kind, parts in enumerate(listed)]
     else:
         texts = [(_text(caption), -1) for column in listed for caption in column]
+    kept = records.kept_cells(values[column] for column in columns.kept) if columns.kept else ""
     for text, kind in [each for each in texts if each[0]] or [("", -1)]:
-        yield Row(number, image, text, group, id, language, split, kind)
+        yield Row(number, image, text, group, id, language, split, kind, kept)
 
 
 def _text(value: Any) -> str:

@@ -67,6 +67,7 @@ def join(parts: Sequence[Pairs]) -> Pairs:
         np.repeat(np.arange(len(parts), dtype=np.int16), [len(part) for part in parts]),
         all(part.in_graph for part in parts),
         texts("group_labels"),
+        kept=texts("kept"),
     )
     return joined if np.array_equal(joined.image, image) else joined.filter(np.ones(len(joined), bool))
 

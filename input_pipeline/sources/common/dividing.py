@@ -28,7 +28,7 @@ MANY_SHARDS = 512
 MANY_ROWS = 2_000_000
 BLOCK = 1024  # rows
 
-ROWS_VERSION = 1  # part of the name of a lane's kept rows, so that older ones are never opened
+ROWS_VERSION = 2  # part of the name of a lane's kept rows, so that older ones are never opened
 
 Shard = TypeVar("Shard")
 

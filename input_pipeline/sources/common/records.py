@@ -47,6 +47,7 @@ INDEX = pa.schema(
         "digest": pa.binary(16),
         "group": pa.large_string(),
         "split": pa.large_string(),
+        "kept": pa.large_string(),
         "captions": TEXTS,
         "ids": TEXTS,
         "languages": TEXTS,
@@ -134,6 +135,12 @@ def texts(value: Any, errors: str = "strict", depth: int = 0) -> list[str]:
     return [] if value is None or value != value else [str(value).encode(errors="ignore").decode().strip()]
 
 
+def kept_cells(values: Iterable[Any]) -> str:
+    """Fields as in `Pairs.kept`. A list becomes its items with commas between, and booleans are spelled as in JSON."""
+    cells = (str(x).lower() if isinstance(x, bool) else ", ".join(texts(x, errors="replace")) for x in values)
+    return "\0".join(cell.replace("\0", "") for cell in cells)
+
+
 def loose_record(name: str, fields: Mapping[str, Any]) -> Record:
     """A record whose image is a file of its own, known by its name."""
     return Record(name, place_of_file(name), flatten(fields))
@@ -180,13 +187,13 @@ class _Columns:
             )
         except InputError as error:
             # Not raised, as other shards may have the column.
-            bare = set(fields) <= set(NAME_FIELDS)
+            bare = set(fields) <= set(NAME_FIELDS) and not options.keep_columns
             self.missing = "no caption" if bare else str(error).replace("the picture, ", "")
             return
         # Class labels come as the named captions of every image.
         named = table.candidates(header, "caption", options) if options.caption_column else []
         self.captions, self.yfcc = [header[column] for column in found.captions or named], found.yfcc
-        self.answers = found.answers
+        self.answers, self.kept = found.answers, [header[column] for column in found.kept]
         self.group, self.id, self.language, self.split = (
             None if column is None else header[column]
             for column in (found.group, found.id, found.language, found.split)
@@ -202,7 +209,7 @@ class _Columns:
                 fault = "its text is not UTF-8"
             except InputError as error:
                 fault = str(error)
-        return name, fault.encode(errors="replace").decode(), 0, 0, 0, bytes(16), "", "", [], [], [], []
+        return name, fault.encode(errors="replace").decode(), 0, 0, 0, bytes(16), "", "", "", [], [], [], []
 
     def _annotations(self, fields: Mapping[Any, Any]) -> tuple:
         listed = [texts(fields.get(field)) for field in self.captions]
@@ -227,7 +234,8 @@ class _Columns:
             split = "".join(texts(fields.get(self.split))[:1])
             split = self.answers.get(split.lower(), "") if self.answers else split
         kinds = [found[place][1] if self.yfcc else -1 for place in kept]
-        return group, split, [found[place][0] for place in kept], beside(self.id), beside(self.language), kinds
+        cells = kept_cells(map(fields.get, self.kept)) if self.kept else ""
+        return group, split, cells, [found[place][0] for place in kept], beside(self.id), beside(self.language), kinds
 
 
 def gather(
@@ -237,7 +245,7 @@ def gather(
     make_images: MakeImages,
 ) -> Pairs:
     """The pairs of all splits, from each shard's index and the prefix of its names."""
-    columns = {name: Strings() for name in ("name", "group", "split", "captions", "ids", "languages")}
+    columns = {name: Strings() for name in ("name", "group", "split", "kept", "captions", "ids", "languages")}
     places, counts, kinds, left_out = [], [], [], LeftOut(source)
     for shard, (prefix, rows) in enumerate(indexes):
         for batch in rows.to_batches():
@@ -246,8 +254,8 @@ def gather(
                 left_out.add(prefix + name, fault)
             if len(batch := batch.filter(pc.equal(batch["fault"], ""))):
                 columns["name"].add(pc.utf8_replace_slice(batch["name"], 0, 0, prefix))
-                columns["group"].add(batch["group"])
-                columns["split"].add(batch["split"])
+                for name in ("group", "split", *["kept"] * bool(options.keep_columns)):
+                    columns[name].add(batch[name])
                 for name in ("captions", "ids", "languages"):
                     columns[name].add(batch[name].flatten())
                 places.append(_places(shard, batch))
@@ -257,7 +265,7 @@ def gather(
         raise left_out.everything()
     left_out.report()
 
-    names, labels, splits, captions, ids, languages = (column.finish() for column in columns.values())
+    names, labels, splits, kept, captions, ids, languages = (column.finish() for column in columns.values())
     place, count, kind = map(np.concatenate, (places, counts, kinds))
     del places
     image = np.arange(len(place)) if options.only == "image" else _distinct(place["digest"], labels)
@@ -275,6 +283,7 @@ def gather(
         kinds=kind if kind.max() >= 0 else None,
         group_labels=take(labels, record) if options.group_column else None,
         splits=take(splits, record) if pc.max(pc.binary_length(splits)).as_py() else None,
+        kept=take(kept, record) if options.keep_columns else None,
     )
 
 

@@ -32,7 +32,7 @@ from input_pipeline.sources.common.table import Options
 
 log = logging.getLogger(__name__)
 
-INDEX_VERSION = 2  # part of an index's name, so that an older one is never opened
+INDEX_VERSION = 3  # part of an index's name, so that an older one is never opened
 CHUNK = 32 << 20  # bytes that one request fetches
 MAX_IMAGE = 1 << 30  # bytes
 MAX_SHARDS = 1_000_000  # every host lists them all

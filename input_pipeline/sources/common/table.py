@@ -55,13 +55,15 @@ class Options:
     split: str | None = None  # None: the training split, where a source has several
     image_folder: str | None = None  # where a table's images are, if not beside it
     evaluation: bool = False  # without a `split`, take the validation or test split
+    keep_columns: tuple[str, ...] = ()  # whose cells become `Pairs.kept`
     lazy: bool = dataclasses.field(default=False, repr=False)  # a large source is only found, not read
     lane: Lane | None = dataclasses.field(default=None, repr=False)  # the part of a large source to read
 
     @classmethod
     def of(cls, settings: object) -> "Options":
         """From any object that has the user's fields, such as a config's `data`."""
-        names = {field.name for field in dataclasses.fields(cls)} - {"yfcc", "only", "evaluation", "lazy", "lane"}
+        by_the_caller = {"yfcc", "only", "evaluation", "keep_columns", "lazy", "lane"}
+        names = {field.name for field in dataclasses.fields(cls)} - by_the_caller
         return cls(**{name: getattr(settings, name) for name in names})
 
     def for_index(self) -> "Options":
@@ -78,6 +80,7 @@ class Columns(NamedTuple):
     split: int | None = None
     yfcc: bool = False
     answers: Mapping[str, str] = {}  # the split that each cell means, where its column holds yes or no
+    kept: Sequence[int] = ()
 
 
 class Row(NamedTuple):
@@ -91,6 +94,7 @@ class Row(NamedTuple):
     language: str = ""
     split: str = ""
     kind: int = -1  # as in `Pairs.kinds`
+    kept: str = ""  # as in `Pairs.kept`
 
 
 # Rows in bulk
@@ -174,7 +178,19 @@ def find_columns(path: object, header: Sequence[str], options: Options) -> Colum
     )
     split = split_column(["" if index in image + captions else name for index, name in enumerate(header)])
     answers = {} if split is None else _answers(header[split])
-    return Columns(image[0] if image else None, captions, group, id, language, split, bool(yfcc), answers)
+    kept = [_kept_column(path, header, name) for name in options.keep_columns]
+    return Columns(image[0] if image else None, captions, group, id, language, split, bool(yfcc), answers, kept)
+
+
+def _kept_column(path: object, header: Sequence[str], name: str) -> int:
+    found = [index for index, each in enumerate(header) if each == name]
+    found = found or _first_found(header, [re.escape(plain(name))])
+    if len(found) != 1:
+        has = "several columns" if found else "no column"
+        raise InputError(
+            f"{path} has {has} {name!r} for data.keep_columns. Its columns are: {', '.join(header)[:500]}."
+        )
+    return found[0]
 
 
 def _answers(column: str) -> dict[str, str]:
@@ -209,7 +225,9 @@ def spread(lines: np.ndarray, cells: Sequence[pa.Array], columns: Columns) -> pa
     if columns.answers:
         others[-1] = as_text(columns.answers.get(cell.lower(), "") for cell in others[-1].to_pylist())
     caption = pa.concat_arrays(captions).take(kind * len(lines) + row)
-    return pa.table([lines[row], image, caption, *others, np.where(columns.yfcc, kind, -1)], schema=SCHEMA)
+    kept = pc.binary_join_element_wise(*([cells[column] for column in columns.kept] or [blank]), as_text(["\0"])[0])
+    kinds = np.where(columns.yfcc, kind, -1)
+    return pa.table([lines[row], image, caption, *others, kinds, kept.take(row)], schema=SCHEMA)
 
 
 def collect(path: Path, chunks: Iterable[pa.Table], options: Options) -> Pairs:
@@ -229,6 +247,7 @@ class Collected:
 
     def __init__(self, path: Path, chunks: Iterable[pa.Table], options: Options) -> None:
         roles = ["image", "caption", *(r for r in ("group", "id", "language") if getattr(options, f"{r}_column"))]
+        roles += ["kept"] * bool(options.keep_columns)
         texts, kinds = {role: Strings() for role in roles}, Numbers(np.int8)
         needed = [options.only] if options.only else roles[:2]
         incomplete = 0
@@ -264,7 +283,8 @@ class Collected:
         captions, labels, ids, languages, splits = map(self._texts.get, ("caption", "group", "id", "language", "split"))
         group = np.arange(len(images)) if labels is None else groups_of(self._path, images, self.image, labels)
         kinds = self._kinds if self._kinds.max() >= 0 else None
-        return Pairs(images, self.image, captions, group, ids, languages, kinds, group_labels=labels, splits=splits)
+        pairs = Pairs(images, self.image, captions, group, ids, languages, kinds, group_labels=labels, splits=splits)
+        return dataclasses.replace(pairs, kept=self._texts.get("kept"))
 
 
 def _clean(names: pa.ChunkedArray) -> pa.Array:
