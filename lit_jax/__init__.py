@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lit_jax import losses as losses
     from lit_jax.api import train as train
     from lit_jax.evaluation.run import evaluate as evaluate
+    from lit_jax.index import open_index as open_index
     from lit_jax.inference import Model as Model
     from lit_jax.inference import load as load
     from lit_jax.losses.registry import register_loss as register_loss
@@ -26,6 +27,7 @@ _PUBLIC = {
     "train": "lit_jax.api:train",
     "load": "lit_jax.inference:load",
     "Model": "lit_jax.inference:Model",
+    "open_index": "lit_jax.index:open_index",
     "evaluate": "lit_jax.evaluation.run:evaluate",
     "losses": "lit_jax.losses:",
     "InputError": "input_pipeline.errors:InputError",

@@ -3,6 +3,7 @@
   lit-jax --config=quickstart --workdir=runs/demo
   lit-jax --config=lit_pairs --workdir=runs/mine --config.data.train=train.tsv
   lit-jax --mode=eval --model=runs/mine --workdir=runs/scores --config.data.eval=val.tsv
+  lit-jax --mode=search --model=runs/mine --index=photos.parquet --query="a dog on a beach"
   lit-jax --mode=export --model=runs/mine --format=onnx --output=exported
 
 --config.NAME=VALUE sets any field of the config, and --help=config lists them. The same command again resumes a run.
@@ -31,7 +32,10 @@ from lit_jax.modes.table import MODES
 from lit_jax.runtime import allocator, startup
 
 # The config's sections that these modes read. They are given a finished model, which brings all the rest.
-SECTIONS_READ = {"eval": ("data", "eval", "precision", "kernels", "seed"), "encode": ("data", "precision", "kernels")}
+SECTIONS_READ = {
+    "eval": ("data", "eval", "precision", "kernels", "seed"),
+    **dict.fromkeys(("encode", "search"), ("data", "eval.hub_reference", "precision", "kernels")),
+}
 LOST = 75  # the exit status of one of several hosts after a fault that is not in the input, such as another's death
 
 
@@ -75,7 +79,7 @@ def _run(flags: argparse.Namespace, changes: dict[str, str]) -> None:
         unread = checks.without_effect(effective, flags.mode == "sweep")
     else:
         read = SECTIONS_READ.get(flags.mode, ())
-        unread = {name: f"with --mode={flags.mode}" for name in changes if name.partition(".")[0] not in read}
+        unread = {x: f"with --mode={flags.mode}" for x in changes if x not in read and x.partition(".")[0] not in read}
     checks.warn_of_unread(unread, changes)
     values: dict[str, Any] = vars(flags) | {"config": config, "runs": [files.path(run) for run in flags.runs or ()]}
     paths = ("workdir",) if flags.mode == "export" else ("workdir", "output")  # an export's may be hf://
@@ -147,7 +151,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     )
     parser.add_argument("--workdir", help="where the run keeps what it makes: a folder, or gs://")
     parser.add_argument("--accept_changes", action="store_true", help="resume although the config has changed")
-    models = parser.add_argument_group("eval, encode, export and report")
+    models = parser.add_argument_group("eval, encode, search, export and report")
     models.add_argument("--model", help="a model folder, a run's workdir, a hub id or a LiT .npz")
     models.add_argument("--step", help="export this checkpoint of the run --model: a number, latest or best")
     models.add_argument(
@@ -156,8 +160,14 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         "npz or lit_jax",
     )
     models.add_argument("--public", action="store_true", help="let all see an export to --output=hf://user/name")
-    models.add_argument("--source", help="what to encode")
+    models.add_argument("--source", help="what to encode; for search, where the pictures are if they have moved")
     models.add_argument("--side", choices=["images", "captions"], default="images", help="default: images")
+    models.add_argument("--update", action="store_true", help="encode only what is new or changed since --output")
+    models.add_argument("--index", help="what to search: a file from --mode=encode")
+    models.add_argument("--query", action="append", help="a text, or a picture's file; may be repeated")
+    models.add_argument("--k", type=int, default=10, help="hits for each query; default: 10")
+    models.add_argument("--filter", action="append", help="such as 'price<20' or 'brand=Acme'; may be repeated")
+    models.add_argument("--hub_correction", action="store_true", help="rank by the cosine less the index's hub_bias")
     models.add_argument("--runs", nargs="+", metavar="WORKDIR", help="what to compare")
     models.add_argument("--output", help="the file or folder to write")
     plan = parser.add_argument_group("plan")

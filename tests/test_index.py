@@ -123,3 +123,134 @@ def test_a_full_disk_gives_one_line_and_leaves_no_file(tmp_path, name):
     with pytest.raises(InputError, match=r"^Cannot write the embeddings .*too large.*$"), damage.file_size_limit(999):
         index.write(tmp_path / name, chunks(unit(2000), 100), {})
     assert not list(tmp_path.iterdir())
+
+
+def dense_bias(items, reference, k):
+    """Hub correction as its paper states it."""
+    return 0.6 * np.sort(items.astype(np.float64) @ reference.T.astype(np.float64), axis=1)[:, -k:].mean(axis=1)
+
+
+@pytest.mark.parametrize(("side", "k", "count"), [("image", 16, 50), ("text", 8, 50), ("image", 16, 3)])
+def test_hub_correction_is_the_dense_formula(tmp_path, monkeypatch, side, k, count):
+    monkeypatch.setattr(index, "CHUNK", 7)
+    monkeypatch.setattr(index.hubs, "_SCORES_AT_ONCE", 160)
+    items, reference, queries = unit(60), unit(count, seed=1), unit(9, seed=2)
+    index.write(tmp_path / "a.parquet", chunks(3 * items, 11), {"side": side})
+    opened = index.open_index(tmp_path / "a.parquet", hub_reference=reference)
+    cosines = queries.astype(np.float64) @ items.T
+    dense = cosines - dense_bias(items, reference, k)
+    best, hits = np.argsort(-dense)[:, :5], opened.search(queries, 5, hub_correction=True)
+    assert [[hit.row for hit in row] for row in hits] == best.tolist() != np.argsort(-cosines)[:, :5].tolist()
+    np.testing.assert_allclose([[x.score for x in row] for row in hits], np.take_along_axis(dense, best, 1), atol=1e-6)
+    np.testing.assert_allclose(
+        [[x.cosine for x in row] for row in hits], np.take_along_axis(cosines, best, 1), atol=1e-6
+    )
+    assert [row[0].row for row in opened.search(queries, 1)] == cosines.argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize("reference", [unit(0), unit(3, width=5), unit(3) * np.nan, "train.tsv", unit(1)[0]])
+def test_a_bad_hub_reference_or_none_is_refused(reference):
+    with pytest.raises(InputError, match=r"finite floats \[n, 8\]"):
+        index.open_index(unit(4), hub_reference=reference)
+    with pytest.raises(InputError, match="no biases"):
+        index.open_index(unit(4)).search(unit(1), 1, hub_correction=True)
+
+
+SHOP = {
+    "id": ["007", "7", "c", "d", "e"],
+    "price": ["9", "10.5", "", "100.0", "-2e1"],
+    "brand name": ["Acme", "acme", "A|B", "Salt and price=1", ""],
+    "added": ["2024-01-31", "2024-01-31T12:00", "2023-12-01", "", "2024-02-01 00:00"],
+    "odd": ["1,200", "5", "", "", ""],
+}
+
+
+def shop(path):
+    table = pa.table(SHOP | {"hub_bias": np.arange(5, dtype=np.float32)})
+    index.write(path, [(table[:2], unit(5)[:2]), (table[2:], unit(5)[2:])], {})
+    return path
+
+
+@pytest.mark.parametrize(
+    ("conditions", "rows"),
+    [
+        ("id=007", [0]),
+        ("price<10", [0, 4]),
+        ("price >= 10.5", [1, 3]),
+        ("price=100", [3]),
+        ("price==9", [0]),
+        ("price=", [2]),
+        ("price>1000", []),
+        (["price>0", "price<=10.5", "id!=7"], [0]),
+        ("brand name=Acme", [0]),
+        ("brand name = Acme | acme", [0, 1]),
+        ("brand name=A|B", [2]),
+        ("brand name='Salt and price=1'", [3]),
+        ("brand name~CM", [0, 1]),
+        ("brand name~.*", []),
+        ("added<=2024-01-31", [0, 1, 2]),
+        ("added>2024-01", [4]),
+        ("added>2024-01-31 06:00", [1, 4]),
+        ("id=__import__('os').abort()", []),
+    ],
+)
+def test_a_filter_comes_before_the_ranking(tmp_path, monkeypatch, conditions, rows):
+    monkeypatch.setattr(index, "CHUNK", 2)
+    monkeypatch.setattr(index, "QUERIES_AT_ONCE", 1)
+    query = unit(1, seed=3)
+    best = sorted(rows, key=lambda row: -unit(5)[row] @ query[0])
+    for opened in (index.Index(shop(tmp_path / "a.npy")), index.open_index(shop(tmp_path / "a.parquet"))):
+        for k in (1, 5):
+            [hits] = opened.search(query, k, filter=conditions)
+            assert [(hit.id, hit.columns["price"]) for hit in hits] == [
+                (SHOP["id"][i], SHOP["price"][i]) for i in best[:k]
+            ]
+
+
+@pytest.mark.parametrize(
+    ("condition", "words"),
+    [
+        ("cheap", "must be a column"),
+        ("price=>5", "must be a column"),
+        ({"price": 5}, "must be a column"),
+        ("cost<5", "It has: id, price, brand name, added, odd"),
+        ("price<$5", "needs a number"),
+        ("added<01/02/2024", "needs a number"),
+        ("odd<5", "a row has '1,200'"),
+        ("price<2024-01-01", "needs dates"),
+        ("id=7 and price<5", "several conditions"),
+    ],
+)
+def test_an_unclear_filter_is_refused(tmp_path, condition, words):
+    with pytest.raises(InputError, match=words):
+        index.Index(shop(tmp_path / "a.parquet")).search(unit(1), 1, filter=condition)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.parquet"])
+def test_an_opened_index_needs_its_file_no_more(tmp_path, name):
+    def ask(opened):
+        [hits] = opened.search(unit(1), 3, filter="price>0", hub_correction=True)
+        return [(*hit, hit.score, hit.columns) for hit in hits]
+
+    wanted, opened = ask(index.Index(shop(tmp_path / name))), index.open_index(tmp_path / name)
+    for file in tmp_path.iterdir():
+        with file.open("r+b") as content:  # in place, so that an open or mapped file would show it
+            content.write(bytes(file.stat().st_size))
+    assert ask(opened) == wanted and len(wanted) == 3 and len(opened) == 5
+
+
+def test_damage_to_an_opened_index_or_its_columns_is_refused_or_harmless(tmp_path):
+    def read():
+        [hits] = index.open_index(tmp_path / "a.parquet").search(unit(1), 5, hub_correction=True)
+        return [(*hit, hit.score, hit.columns) for hit in hits]
+
+    assert len(damage.refusals(shop(tmp_path / "a.parquet"), read, 200)) > 40
+
+
+def test_a_user_s_own_table_can_be_filtered_by_its_typed_columns(tmp_path):
+    table = {"embedding": unit(3).tolist(), "price": [1.5, None, 20.0], "new": [True, False, None], "tags": [["a"]] * 3}
+    pq.write_table(pa.table(table), tmp_path / "a.parquet")
+    for condition, row in [("price>2", 2), ("new=true", 0), ("price=20", 2)]:
+        assert [
+            hit.row for hit in index.open_index(tmp_path / "a.parquet").search(unit(1), 3, filter=condition)[0]
+        ] == [row]

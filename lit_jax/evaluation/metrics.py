@@ -14,6 +14,7 @@ from lit_jax import sharding
 from lit_jax.evaluation import intervals
 from lit_jax.evaluation.intervals import Estimate
 from lit_jax.evaluation.results import Histograms
+from lit_jax.index import hubs
 from lit_jax.runtime import hosts
 
 Embeddings = Float[np.ndarray, "n d"]
@@ -69,6 +70,22 @@ def retrieval(
             losses = np.logaddexp(0, -own - logits.bias) + of_texts.negatives
         found["validation_loss"] = intervals.mean(losses, text_group, least=0)
     return found, of_texts
+
+
+def hub_corrected(
+    pairs: EmbeddedPairs, reference_images: Embeddings, reference_texts: Embeddings, mesh: Mesh | None = None
+) -> dict[str, Estimate]:
+    """Recall at 1, 5 and 10, both ways, when items are ranked by their cosine less their hub bias."""
+    text_group, found = pairs.group[pairs.image], {}
+    to_images = hubs.extend(pairs.texts, pairs.images, hubs.bias(pairs.images, reference_texts, "image"))
+    to_texts = hubs.extend(pairs.images, pairs.texts, hubs.bias(pairs.texts, reference_images, "text"))
+    for way, (queries, items), groups, item_groups in (
+        ("text_to_image", to_images, text_group, pairs.group),
+        ("image_to_text", to_texts, pairs.group, text_group),
+    ):
+        ranks = rank(queries, groups, items, item_groups, mesh=mesh).rank
+        found |= {f"hub_corrected_{way}_r{k}": intervals.share(ranks <= k, groups) for k in (1, 5, 10)}
+    return found
 
 
 def zero_shot(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 RECALLS = ["text_to_image_r1", "image_to_text_r1"]  # the scores that models are compared by
-_WORDS = (("zero_shot", "zero-shot"), ("_top", " top-"), ("auroc", "AUROC"), ("_", " "))
+_WORDS = (("hub_", "hub-"), ("zero_shot", "zero-shot"), ("_top", " top-"), ("auroc", "AUROC"), ("_", " "))
 _DETAILS = ("_mean_rank", "_median_rank", "_mean_per_class")
 
 
@@ -22,7 +22,8 @@ def is_headline(name: str) -> bool:
     """True if the score belongs in a short table."""
     if name.startswith("language_"):
         return False
-    return not name.endswith((*_DETAILS, "_r5", "_r10", "_top5") if "/" in name else _DETAILS)
+    is_extra = "/" in name or name.startswith("hub_corrected_")
+    return not name.endswith((*_DETAILS, "_r5", "_r10", "_top5") if is_extra else _DETAILS)
 
 
 def informative(scores: Mapping[str, Any], tasks: Mapping[str, Any]) -> dict[str, Any]:

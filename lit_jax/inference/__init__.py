@@ -137,13 +137,23 @@ class Model:
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         return odds / odds.sum(axis=1, keepdims=True)
 
-    def search(self, queries: Images, index: str | os.PathLike[str] | Embeddings, k: int = 10) -> list[list[Hit]]:
+    def search(
+        self,
+        queries: Images,
+        index: str | os.PathLike[str] | Embeddings | Index,
+        k: int = 10,
+        *,
+        filter: str | Sequence[str] = (),
+        hub_correction: bool = False,
+    ) -> list[list[Hit]]:
         """Finds each query's nearest rows in an index, exactly.
 
         Args:
             queries: texts or images. A string is always a text, so give an image's path as a `Path`.
-            index: a file that --mode=encode wrote, or an array of embeddings.
+            index: a file that --mode=encode wrote, an array of embeddings, or what `open_index` returns.
             k: the number of hits for each query.
+            filter: conditions on the index's columns that a hit must all meet, such as `price<20` or `brand=Acme`.
+            hub_correction: rank by the cosine less each row's hub bias.
 
         Returns:
             A list of hits for each query, best first.
@@ -152,18 +162,24 @@ class Model:
             InputError: if the index is damaged, is not finite, or has another width than this model's embeddings.
         """
         check_k(k)
-        opened, listed = Index(index), arguments.listed(queries)
+        opened, listed = index if isinstance(index, Index) else Index(index), arguments.listed(queries)
         if (side := opened.about.get("side")) and opened.about.get("weights") != self.digest(side):
             made_by = opened.about.get("model")
             log.warning("%s was made by %s, with other weights than this model's.", opened.name, made_by)
         texts = [query for query in listed if isinstance(query, str)]
         is_text = np.array([isinstance(query, str) for query in listed], bool)
+        if hub_correction and side:
+            querying, kind = ("text", "texts") if side == "image" else ("image", "pictures")
+            if (is_text != (querying == "text")).any():
+                raise InputError(f"Hub correction of {opened.name} is for searches by {kind}. Search without it.")
+            if opened.about.get("hub_weights", self.digest(querying)) != self.digest(querying):
+                raise InputError(f"The hub biases of {opened.name} are another model's. Encode again, with --update.")
         embeddings = np.zeros((len(listed), self.bundle.spec.text_head.outputs), np.float32)
         embeddings[is_text] = self.encode_texts(texts)
         embeddings[~is_text] = self.encode_images([query for query in listed if not isinstance(query, str)])
         if named := [text for text in texts if text.lower().endswith(SUFFIXES)]:
             log.warning("Searching for the words %r. To search by that picture, give it as a pathlib.Path.", named[0])
-        return opened.search(embeddings, k)
+        return opened.search(embeddings, k, filter=filter, hub_correction=hub_correction)
 
     def digest(self, side: str) -> str:
         """A digest of the weights of the `image` or `text` side, tower and head."""

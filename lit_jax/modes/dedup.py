@@ -56,8 +56,8 @@ def _for_comparing(config: Config) -> Config:
     if config.data.store == "off":
         raise InputError("--mode=dedup keeps its embeddings in a store. Name a folder with --config.data.store.")
     data = dataclasses.replace(config.data, exclude=None, share=1.0, lanes=1)
-    # A probe's training images are not scored, and may well be the run's own.
-    tasks = dataclasses.replace(config.eval, probe_train=None, few_shot=(), linear_probe=False)
+    # A probe's training images and a hub reference are not scored, and may well be the run's own.
+    tasks = dataclasses.replace(config.eval, probe_train=None, few_shot=(), linear_probe=False, hub_reference=None)
     return dataclasses.replace(config, locking="L" + config.locking[1], augment=AugmentConfig(), data=data, eval=tasks)
 
 

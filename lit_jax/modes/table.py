@@ -61,12 +61,34 @@ def evaluate(config: Config, model: str, workdir: Path) -> None:
 
 
 def encode(
-    config: Config, model: str, source: str, output: Path, side: Literal["images", "captions"] = "images"
+    config: Config,
+    model: str,
+    source: str,
+    output: Path,
+    side: Literal["images", "captions"] = "images",
+    update: bool = False,
 ) -> None:
     """write a source's embeddings"""
     from lit_jax.modes import encode
 
-    encode.run(config, model, source, side, str(output))
+    encode.run(config, model, source, side, str(output), update)
+
+
+def search(
+    config: Config,
+    model: str,
+    index: str,
+    query: list[str],
+    k: int = 10,
+    filter: list[str] | None = None,
+    hub_correction: bool = False,
+    source: str | None = None,
+    output: Path | None = None,
+) -> None:
+    """find the rows of an encoded file that fit texts or pictures"""
+    from lit_jax.modes import search
+
+    search.run(config, model, index, query, k, filter or (), hub_correction, source, output)
 
 
 def export(model: str, format: str, output: str, step: str | None = None, public: bool = False) -> None:
@@ -85,5 +107,5 @@ def report(runs: list[Path], output: Path) -> None:
 
 MODES: dict[str, Callable[..., None]] = {
     "eval" if mode is evaluate else mode.__name__: mode
-    for mode in (train, embed, sweep, teach, plan, dedup, evaluate, encode, export, report)
+    for mode in (train, embed, sweep, teach, plan, dedup, evaluate, encode, search, export, report)
 }

@@ -1,8 +1,12 @@
 import dataclasses
-import re
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -14,6 +18,7 @@ from lit_jax.models.two_tower import ExternalSpec
 from lit_jax.modes import encode
 from tests import toys
 from tests.bucket import bucket  # noqa: F401
+from tests.input_pipeline.sources import writers
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +26,8 @@ def model(toy):
     return lit_jax.load(toy.model)
 
 
-def run(toy, output, side="images", source=None, **changes):
-    encode.run(toy.config(**changes), str(toy.model), str(source or toy.table), side, str(output))
+def run(toy, output, side="images", source=None, update=False, model=None, **changes):
+    encode.run(toy.config(**changes), str(model or toy.model), str(source or toy.table), side, str(output), update)
     return output
 
 
@@ -128,12 +133,158 @@ def test_embeddings_computed_elsewhere_stand_in_for_pictures(toy, tmp_path):
         run(toy, tmp_path / "other.npy", source=tmp_path / "own.npy")
 
 
+@pytest.fixture
+def embedded(monkeypatch):
+    """The names of the pictures, and the texts, that reach a tower."""
+    seen, of_images, of_texts = [], encode.embed_images, lit_jax.Model.encode_texts
+
+    def images(model, store, images, chosen):
+        seen.extend(map(images.name, chosen))
+        return of_images(model, store, images, chosen)
+
+    def texts(model, texts):
+        seen.extend(texts := list(texts))
+        return of_texts(model, texts)
+
+    monkeypatch.setattr(encode, "embed_images", images)
+    monkeypatch.setattr(lit_jax.Model, "encode_texts", texts)
+    return seen
+
+
+def assert_same(path, other):
+    found, wanted = pq.read_table(path).to_pydict(), pq.read_table(other).to_pydict()
+    for name in {"embedding", "hub_bias"} & wanted.keys():
+        np.testing.assert_allclose(found.pop(name), wanted.pop(name), atol=1e-5)
+    assert found == wanted
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_an_update_embeds_only_new_and_changed_pictures(toy, tmp_path, monkeypatch, embedded, caplog, store):
+    monkeypatch.setattr(index, "CHUNK", 3)
+    for n in range(9):
+        toys.picture(n).save(tmp_path / f"{n}.png")
+    fields = {"source": tmp_path / "shop.csv", "data__id_column": "sku", "data__keep_columns": "price"}
+    fields |= {"data__store": tmp_path / "store" if store else None, "data__max_unreadable": 0.5}
+
+    def shop(numbers, price):
+        fields["source"].write_text("sku,image,price\n" + "".join(f"0{n},{n}.png,{price + n}\n" for n in numbers))
+
+    shop(range(8), 10)
+    run(toy, tmp_path / "a.parquet", update=True, **fields)
+    toys.picture(50).save(tmp_path / "2.png")
+    os.utime(tmp_path / "2.png", (1, 1))
+    (tmp_path / "6.png").unlink()
+    shop([7, 6, 5, 4, 8, 2, 1], 20)
+    embedded.clear()
+    with caplog.at_level("INFO"):
+        run(toy, tmp_path / "a.parquet", update=True, **fields)
+    assert embedded == ["6.png", "8.png", "2.png"] and "4 kept, 2 embedded, 4 dropped" in caplog.text
+    assert pq.read_table(tmp_path / "a.parquet")["price"].to_pylist() == ["27", "25", "24", "28", "22", "21"]
+    assert_same(tmp_path / "a.parquet", run(toy, tmp_path / "fresh.parquet", **fields))
+
+
+def test_an_update_of_captions_in_a_bucket_embeds_only_new_texts(toy, model, tmp_path, embedded, bucket):  # noqa: F811
+    for rows in ("1,red cat\n2,a dog\n3,a hat\n", "3,a hat\n2,blue dog\n4,red cat\n"):
+        embedded.clear()
+        (tmp_path / "a.csv").write_text(f"sku,text\n{rows}")
+        run(toy, "gs://bucket/a.parquet", "captions", tmp_path / "a.csv", True, data__id_column="sku")
+    assert embedded == ["blue dog"]
+    hits = model.search(["red cat", "blue dog", "a hat"], "gs://bucket/a.parquet")
+    assert [(each[0].id, round(each[0].cosine, 4), len(each)) for each in hits] == [(x, 1, 3) for x in "423"]
+
+
+def test_an_update_keeps_hub_biases_right(toy, tmp_path):
+    copy = toys.Toy(tmp_path)
+    (tmp_path / "queries.csv").write_text("text\nred cat\na dog\n")
+    for rows, reference in [(20, None), (30, toy.table), (40, toy.table), (50, tmp_path / "queries.csv")]:
+        copy.write(copy.rows[:rows][::-1])
+        run(copy, tmp_path / "a.parquet", update=True, eval__hub_reference=reference)
+        assert_same(tmp_path / "a.parquet", run(copy, tmp_path / f"{rows}.parquet", eval__hub_reference=reference))
+
+
+def test_an_update_never_mixes_models(toy, tmp_path, embedded):
+    file, bundle = run(toy, tmp_path / "a.parquet"), toys.model()
+    model_folder.write(toys.model(seed=5), tmp_path / "other")
+    pq.write_table(pa.table({"embedding": [[1.0]]}), tmp_path / "mine.parquet")
+    content = bytearray(file.read_bytes())
+    content[content.index(np.float32(pq.read_table(file)["embedding"][3].as_py()).tobytes())] ^= 1
+    (tmp_path / "damaged.parquet").write_bytes(content)
+    before = toys.contents(tmp_path)
+    for output, options, words in [
+        (file, {"model": tmp_path / "other"}, "other weights"),
+        (file, {"side": "captions"}, "--side=images"),
+        (tmp_path / "mine.parquet", {}, "not written by --mode=encode"),
+        (tmp_path / "damaged.parquet", {}, "damaged"),
+        (tmp_path / "a.npy", {}, "needs a .parquet"),
+    ]:
+        with pytest.raises(lit_jax.InputError, match=words):
+            run(toy, output, update=True, **options)
+    assert toys.contents(tmp_path) == before
+
+    padding = dataclasses.replace(bundle.preprocessing, resize="pad")
+    model_folder.write(dataclasses.replace(bundle, preprocessing=padding), tmp_path / "padding")
+    embedded.clear()
+    run(toy, file, update=True, model=tmp_path / "padding")
+    assert len(embedded) == 32
+
+
+@pytest.mark.parametrize("release", ["v1", "v2"])
+def test_an_update_embeds_a_file_of_format_1_anew(toy, tmp_path, embedded, release):
+    folder = toys.ROOT / "tests/released" / release
+    file = shutil.copy(folder / "encoded/images.parquet", tmp_path)
+    for _ in range(2):
+        run(toy, file, update=True, model=folder / "model")
+    assert len(embedded) == len(pq.read_table(file)) == 32
+
+
 @pytest.mark.heavy
-def test_the_manual_s_examples_run_and_faiss_agrees(toy, tmp_path, monkeypatch):
-    shutil.copytree(toy.model, tmp_path / "runs/mine/model")
-    toys.picture(0).save(tmp_path / "photo.jpg")
-    run(toy, tmp_path / "photos.parquet")
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (toys.ROOT / "docs/search.md").read_text(), re.DOTALL)
-    exec("\n".join(examples), found := {})
-    assert found["ids"] == [hit.id for hit in found["by_text"]] and len(found["ids"]) == 5
+def test_a_killed_update_leaves_the_file_unchanged(toy, tmp_path):
+    (tmp_path / "a.csv").write_text("text\nred cat\na dog\n")
+    before = run(toy, file := tmp_path / "a.parquet", "captions", tmp_path / "a.csv").read_bytes()
+    (tmp_path / "a.csv").write_text("text\na dog\nred cat\na hat\n")
+    program = (
+        "import os, sys; from lit_jax import Model, index, main; index.CHUNK = 1; "
+        "Model.encode_texts = lambda *_: os.kill(os.getpid(), 9); main.main(sys.argv[1:])"
+    )
+    flags = ["--mode=encode", "--update", "--side=captions", f"--model={toy.model}", f"--source={tmp_path}/a.csv"]
+    done = subprocess.run([sys.executable, "-c", program, *flags, f"--output={file}"], cwd=toys.ROOT)
+    assert done.returncode == -signal.SIGKILL and file.read_bytes() == before and list(tmp_path.glob(".*.partial"))
+    run(toy, file, "captions", tmp_path / "a.csv", True)
+    assert pq.read_table(file)["caption"].to_pylist() == ["a dog", "red cat", "a hat"]
+    assert not list(tmp_path.glob(".*.partial"))
+
+
+@pytest.mark.parametrize("suffix", writers.TABLES)
+def test_kept_columns_and_ids_are_text_from_every_table(toy, tmp_path, suffix):
+    names = [str(toy.folder / name) for name, _ in toy.rows[:6:2]]
+    columns = {"image": names, "caption": ["a", "b", "c"], "sku": [3, 2, 1], "Unit Price": [1.5, None, 20.5]}
+    columns |= {"note": ['a 5" nail, bent', "", "niño\n犬"]}
+    (source := tmp_path / f"a.{suffix}").write_bytes(writers.table(suffix, pa.table(columns).to_pylist()))
+    for side, ids in [("images", "sku"), ("captions", None)]:
+        fields = {"data__keep_columns": "note,unit_price", "data__id_column": ids}
+        table = pq.read_table(run(toy, tmp_path / f"{side}.parquet", side, source, **fields)).drop_columns("embedding")
+        assert set(table.schema.types) == {pa.string()} and table["id"].to_pylist() == (list("321") if ids else names)
+        assert (table["note"].to_pylist(), table["unit_price"].to_pylist()) == (columns["note"], ["1.5", "", "20.5"])
+
+
+def test_kept_cells_follow_their_rows_through_shards_splits_lists_and_mixtures(toy, tmp_path):
+    picture = [(toy.folder / name).read_bytes() for name, _ in toy.rows[:8:2]]
+    rows = {"image": [picture[0], None, picture[1]], "text": [["a", "b"], ["c"], ["d"]], "new": [True, True, False]}
+    pq.write_table(pa.table(rows | {"tags": [["x", "y"], ["z"], []]}), tmp_path / "a.parquet")
+    line = '{"image": "%s", "text": "%s", "new": true, "tags": ["%s", 1], "split": "%s"}\n'
+    lines = [line % (toy.folder / toy.rows[n][0], x, x, split) for n, x, split in [(4, "e", "test"), (6, "f", "train")]]
+    (tmp_path / "b.jsonl").write_text("".join(lines))
+    source = f"{tmp_path}/a.parquet::{tmp_path}/b.jsonl@train"
+    table = pq.read_table(run(toy, tmp_path / "out.parquet", "captions", source, data__keep_columns="new,tags"))
+    found = [tuple(row.values()) for row in table.select(["caption", "new", "tags"]).to_pylist()]
+    assert found == [("a", "true", "x, y"), ("b", "true", "x, y"), ("d", "false", ""), ("f", "true", "f, 1")]
+
+
+def test_a_column_that_cannot_be_kept_is_named(toy, tmp_path):
+    for source, name, words in [
+        (toy.table, "price", "no column 'price' for data.keep_columns. Its columns are: filepath, title"),
+        (toy.folder / "classes", "price", "no column 'price'"),
+        (toy.table, "id", "id_column=id"),
+    ]:
+        with pytest.raises(lit_jax.InputError, match=words):
+            run(toy, tmp_path / "a.parquet", source=source, data__keep_columns=name)

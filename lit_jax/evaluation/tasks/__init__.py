@@ -1,5 +1,6 @@
 """Evaluation tasks (retrieval, zero-shot classification, probes), opened and checked before any long work."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from input_pipeline.dataset import ImageSet, Indices, Pairs
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from lit_jax.config import DataConfig, EvalConfig
-from lit_jax.evaluation import intervals
+from lit_jax.evaluation import hub_reference, intervals
 from lit_jax.evaluation.benchmarks.catalogue import SUITES
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.tasks import opening
@@ -32,6 +33,12 @@ class Tasks:
     @property
     def wanted(self) -> list[tuple[ImageSet, Indices]]:
         """Each source's images, and which of them the tasks embed."""
+        references = [task.reference for task in self.tasks.values() if isinstance(task, Retrieval) and task.reference]
+        return self.tested + [(shared.images, shared.chosen) for shared in references[:1]]
+
+    @property
+    def tested(self) -> list[tuple[ImageSet, Indices]]:
+        """`wanted` without the hub reference, whose images are meant to be trained on."""
         found: dict[int, tuple[ImageSet, Indices]] = {}
         for images, chosen in (wanted for task in self.tasks.values() for wanted in task.wanted):
             _, earlier = found.get(id(images), (images, chosen))
@@ -83,6 +90,12 @@ def open_tasks(data: DataConfig, settings: EvalConfig, held_out: Pairs | None = 
             "The probes need labelled pictures to fit on. Name them with --config.eval.probe_train=FOLDER, beside "
             "--config.data.zero_shot, or choose a named task that has a train split."
         )
+    if settings.hub_reference:
+        retrievals = {field: task for field, task in tasks.items() if isinstance(task, Retrieval)}
+        if not retrievals:
+            raise InputError("eval.hub_reference corrects retrieval. Name held-out pairs with --config.data.eval.")
+        reference = hub_reference.for_evaluation(settings.hub_reference, data, Tasks({**retrievals}).tested)
+        tasks |= {field: dataclasses.replace(task, reference=reference) for field, task in retrievals.items()}
     opened = Tasks(tasks)
     for images, _ in opened.wanted:
         images.identities  # noqa: B018  (finds missing files now, and not in the last evaluation)

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from input_pipeline.dataset import ImageSet, Indices, Pairs
 from lit_jax.evaluation import alignment, intervals, metrics
+from lit_jax.evaluation.hub_reference import HubReference
 from lit_jax.evaluation.intervals import Estimate
 from lit_jax.evaluation.metrics import EmbeddedPairs, Labels
 from lit_jax.evaluation.results import Evaluation, Gallery, Hit, Query, under
@@ -23,6 +24,7 @@ class Retrieval:
     pairs: Pairs
     split: str
     name: str = ""
+    reference: HubReference | None = None  # adds recall with hub correction
 
     @functools.cached_property
     def wanted(self) -> list[tuple[ImageSet, Indices]]:
@@ -43,6 +45,14 @@ class Retrieval:
         record: dict[str, Any] = {"kind": "retrieval", "source": pairs.images.unreadable.source, "split": self.split}
         record |= _counts(embedded) | {"unreadable": len(self.wanted[0][1]) - len(shown)}
         record["loss"] = "softmax" if logits.bias is None else "sigmoid"
+        if reference := self.reference:
+            queries = embedder.images(reference.images, reference.chosen)[0], embedder.captions(reference.captions)
+            estimates |= metrics.hub_corrected(embedded, *queries, mesh)
+            record["hub_reference"] = {
+                "source": reference.source,
+                "pictures": len(queries[0]),
+                "captions": len(queries[1]),
+            }
         if languages := self._languages(rows):
             by_language, record["languages"] = _within_languages(embedded, languages, mesh)
             estimates |= by_language
