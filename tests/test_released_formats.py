@@ -51,3 +51,14 @@ def test_a_released_run_resumes(toy, tmp_path, folder):
     config = toy.config(image__init=folder / "model", text__init=folder / "model", **wanted["config"])
     assert run.train(config, workdir, toys.mesh(1))["loss"] == pytest.approx(wanted["last_loss"], rel=1e-3)
     assert (workdir / "metrics.jsonl").read_text().startswith((folder / "metrics.jsonl").read_text())
+
+
+def test_an_encoded_file_of_format_2_keeps_its_columns_and_hub_biases():
+    folder = Path(__file__).parent / "released/v2"
+    model, index = lit_jax.load(folder / "model"), lit_jax.open_index(folder / "encoded/format_2.parquet")
+    [hits] = model.search(toys.picture(0), index, filter="price<20")
+    assert [(hit.id, hit.columns) for hit in hits] == [("007", {"price": "9.5"}), ("009", {"price": "15"})]
+    reference = model.encode_texts(["a red cat", "a blue dog", "a green boat"])
+    for hit in model.search("a cat", index, hub_correction=True)[0]:
+        bias = 0.6 * (model.encode_images(toys.picture(hit.row)) @ reference.T).mean()
+        assert hit.score == pytest.approx(hit.cosine - bias, abs=1e-5)

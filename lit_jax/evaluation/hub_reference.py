@@ -35,8 +35,9 @@ class HubReference:
     def embed(self, model: Model, side: Literal["image", "text"]) -> Embeddings:
         if side == "text":
             return model.encode_texts(strings(self.captions))
-        embeddings, readable = embed_images(model, None, self.images, self.chosen)
-        return embeddings[readable]
+        parts = np.array_split(self.chosen, 1 + len(self.chosen) // 512)  # features that hold every token are large
+        found = (embed_images(model, None, self.images, part) for part in parts)
+        return np.concatenate([embeddings[readable] for embeddings, readable in found])
 
 
 def _sample(numbers: Indices, most: int) -> Indices:

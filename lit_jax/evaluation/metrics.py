@@ -76,9 +76,10 @@ def hub_corrected(
     pairs: EmbeddedPairs, reference_images: Embeddings, reference_texts: Embeddings, mesh: Mesh | None = None
 ) -> dict[str, Estimate]:
     """Recall at 1, 5 and 10, both ways, when items are ranked by their cosine less their hub bias."""
-    text_group, found = pairs.group[pairs.image], {}
+    text_group = pairs.group[pairs.image]
     to_images = hubs.extend(pairs.texts, pairs.images, hubs.bias(pairs.images, reference_texts, "image"))
     to_texts = hubs.extend(pairs.images, pairs.texts, hubs.bias(pairs.texts, reference_images, "text"))
+    found: dict[str, Estimate] = {}
     for way, (queries, items), groups, item_groups in (
         ("text_to_image", to_images, text_group, pairs.group),
         ("image_to_text", to_texts, pairs.group, text_group),

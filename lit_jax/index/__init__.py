@@ -196,7 +196,7 @@ class Index:
 
     def _meeting(self, filter: str | Sequence[str] | None) -> Bool[np.ndarray, " rows"] | None:
         """The rows that meet every condition, or None if there is no condition."""
-        listed = filter if isinstance(filter, list | tuple) else [] if filter is None else [filter]
+        listed: Sequence[Any] = filter if isinstance(filter, list | tuple) else [] if filter is None else [filter]
         conditions, met = [Condition.parse(text, self.columns) for text in listed], self._met
         if new := [condition for condition in conditions if condition not in met]:
             table = self.read(list({condition.column for condition in new}))

@@ -64,7 +64,7 @@ def run(
 
     about: dict[str, Any] = {"model": model, "side": tower, "weights": loaded.digest(tower)}
     about |= {"settings": _settings(loaded, tower), "id_column": data.id_column, **_location(source, options)}
-    queries = reference and reference.embed(loaded, querying)
+    queries = reference.embed(loaded, querying) if reference else None
     if queries is not None:
         about |= {"hub_weights": loaded.digest(querying), "hub_queries": _digest(queries.tobytes())}
     earlier = _Earlier(columns.as_text([]), np.zeros((0, loaded.bundle.spec.text_head.outputs), np.float32))

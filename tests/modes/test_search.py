@@ -122,3 +122,10 @@ def test_the_manual_s_examples_run_and_faiss_agrees(shop, model, monkeypatch):
         [hits] = model.search("a dog on a beach", "photos.parquet", 5, hub_correction=hub_correction)
         assert found[name] == [hit.id for hit in hits]
     assert len(found["by_text"]) == 5 and all(int(hit.columns["price"]) < 20 for hit in found["by_text"])
+
+
+def test_captions_are_corrected_by_a_folder_of_pictures(shop, model, tmp_path):
+    flags = ["--mode=encode", "--side=captions", f"--model={shop.model}", f"--source={shop.table}"]
+    assert main([*flags, f"--output={tmp_path}/a.npy", f"--config.eval.hub_reference={shop.folder}/classes"]) == 0
+    nearest = np.sort(cosines(shop, model, [text for _, text in shop.rows]), axis=1)[:, -8:]
+    np.testing.assert_allclose(lit_jax.open_index(tmp_path / "a.npy").hub_bias, 0.6 * nearest.mean(axis=1), atol=1e-5)
