@@ -12,6 +12,7 @@ from jaxtyping import Bool
 from input_pipeline.errors import InputError
 
 _ORDERS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
+_BLANKS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "None")
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _DATE = r"^[0-9]{4}-[0-9]{2}(-[0-9]{2}([ T].*)?)?$"
 _CONDITION = re.compile(r"([^<>=!~]+)(<=|>=|==|!=|[<>=~])(?![<>=])(.*)", re.DOTALL)
@@ -56,7 +57,8 @@ class Condition(NamedTuple):
 
     def _compare(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
         """A blank cell meets no comparison. Any other that is not of the value's kind is an error, and no guess."""
-        cells, is_number = pc.if_else(pc.equal(cells, ""), None, cells), bool(re.match(_NUMBER, self.value))
+        cells = pc.if_else(pc.is_in(cells, pa.array(_BLANKS, pa.large_string())), None, cells)
+        is_number = bool(re.match(_NUMBER, self.value))
         if len(odd := cells.filter(pc.invert(pc.match_substring_regex(cells, _NUMBER if is_number else _DATE)))):
             kind = "numbers such as 1234.5" if is_number else "dates such as 2024-01-31"
             raise InputError(f"The filter {''.join(self)} needs {kind}, but a row has {odd[0].as_py()!r:.100}.")
