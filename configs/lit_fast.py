@@ -3,7 +3,7 @@
     lit-jax --config=lit_fast --workdir=runs/mine --config.data.train=train.tsv --config.data.eval=val.tsv
 
 Each picture and caption goes through its tower once. The heads join a closed-form fit with anchor pooling.
-`lit_fast:closed_form` is the first alone: it takes no steps, and a fifteenth of the disk.
+`lit_fast:closed_form` is the first alone: it takes no steps, and a small part of the disk.
 """
 
 from ml_collections import ConfigDict
@@ -26,7 +26,8 @@ def get_config(heads: str = "joined") -> ConfigDict:
         config.embed_dim, config.steps = 256, 0
         return config
     config.image.head = config.text.head = "joined"
-    config.embed_dim = 512
+    config.image.anchor_blocks = config.text.anchor_blocks = 2
+    config.embed_dim = 768
     config.loss.initial_scale = 14
     config.optimizer.learning_rate = config.optimizer.scale_rate = 3e-3
     config.optimizer.clip_norm = None

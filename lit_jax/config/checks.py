@@ -25,8 +25,9 @@ def check_together(config: Config) -> None:
     for side, letter, tower in _towers(config):
         if tower.lora_rank and letter != "U":
             raise InputError(f"{side}.lora_rank needs a pretrained tower that trains: a U in locking={config.locking}.")
-    if (image.head in TOKEN_HEADS or config.text.head in TOKEN_HEADS) and image.head != config.text.head:
-        raise InputError(f"image.head={image.head} and text.head={config.text.head}: anchors need the same on both.")
+    for name in ("head", "anchor_blocks") if {image.head, config.text.head} & {*TOKEN_HEADS} else ():
+        if len({*(both := (getattr(image, name), getattr(config.text, name)))}) > 1:
+            raise InputError(f"image.{name}={both[0]} and text.{name}={both[1]}: anchors need the same on both.")
     scored = config.data.eval or config.data.eval_share or config.data.zero_shot or config.eval.tasks
     for name, used in {"patience": config.patience, "blend": config.blend[1:], "baseline": config.baseline}.items():
         if used and not (scored or config.auto.minutes):

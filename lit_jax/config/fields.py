@@ -50,6 +50,8 @@ class ImageConfig:
     """Trains only updates of this rank to the blocks' matrices (LoRA)."""
     feature_blocks: tuple[int, ...] = ()
     """The head reads the class token and the mean patch after these blocks; -1 is the last."""
+    anchor_blocks: PositiveInt = 1
+    """The heads anchors and joined pool the tokens of the last so many feature blocks. Both towers need the same."""
     options: Options = field(default_factory=dict, hash=False)
     """Settings for a registered image tower."""
 
@@ -76,6 +78,8 @@ class TextConfig:
     """Trains only updates of this rank to the blocks' matrices (LoRA)."""
     feature_blocks: tuple[int, ...] = ()
     """The head reads the mean token after these blocks; 0 is before all, -1 the last."""
+    anchor_blocks: PositiveInt = 1
+    """The heads anchors and joined pool the tokens of the last so many feature blocks. Both towers need the same."""
     dropout: BelowOne = 0.0
     """The dropout rate on the embeddings and both residual branches, while the tower trains."""
     random_windows: bool = False

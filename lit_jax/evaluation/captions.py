@@ -18,12 +18,12 @@ class StoredModel(Model):
         super().__init__(bundle, compute, mesh)
         self.caption_store = caption_store
 
-    def _run_text_tower(self, texts: Sequence[str]) -> Features:
+    def run_text_tower(self, texts: Sequence[str]) -> Features:
         if self.caption_store is None:
-            return super()._run_text_tower(texts)
+            return super().run_text_tower(texts)
         rows = self.caption_store.find(captions.identities(texts))
         features = self.caption_store.read(rows)
         if len(missing := np.flatnonzero(rows < 0)):
             features = features.astype(np.float32)
-            features[missing] = super()._run_text_tower([texts[row] for row in missing])
+            features[missing] = super().run_text_tower([texts[row] for row in missing.tolist()])
         return features

@@ -115,7 +115,7 @@ class Model:
         """Embeds texts. One past the model's limit of tokens keeps its start; one past the caption limit is refused."""
         listed = arguments.texts(texts)
         chunks = (listed[first : first + _TEXTS_AT_ONCE] for first in range(0, len(listed), _TEXTS_AT_ONCE))
-        return self._through_head("text", map(self._run_text_tower, chunks))
+        return self._through_head("text", map(self.run_text_tower, chunks))
 
     def encode_classes(self, classes: Sequence[str], templates: Sequence[str] = TEMPLATES) -> Embeddings:
         """Embeds each class as the mean direction of its prompts. In a template, `{}` stands for the class's name."""
@@ -252,7 +252,8 @@ class Model:
         features = two_tower.text_features(self.bundle.spec.text, weights, text, self.compute)
         return two_tower.project(self.bundle.spec, weights, "text", features)
 
-    def _run_text_tower(self, texts: Sequence[str]) -> encoders.Features:
+    def run_text_tower(self, texts: Sequence[str]) -> encoders.Features:
+        """The text tower's features, before the head that `project` runs."""
         tower = dataclasses.replace(self.bundle, weights=self._weights).text
         return encoders.encode_texts(tower, texts, self.compute, self.mesh)
 

@@ -17,17 +17,23 @@ class HeadSpec:
     bias: bool = False
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # for a head of the user's own
     tokens: int = 0  # how many end the inputs: see taps.py
-    token_width: int = 0
+    token_blocks: int = 1
+    token_width: int = 0  # in one block
 
     @property
     def pooled(self) -> int:
         """The inputs before the tokens."""
-        return self.inputs - self.tokens * self.token_width
+        return self.inputs - self.tokens * self.token_blocks * self.token_width
 
     @property
     def linear_outputs(self) -> int:
         """Those that the closed form gives."""
-        return self.outputs // 2 if self.kind == "joined" else self.outputs
+        return self.outputs - self.token_blocks * self.anchors if self.tokens else self.outputs
+
+    @property
+    def anchors(self) -> int:
+        """For each block. They and the closed form share the outputs equally."""
+        return self.outputs // (self.token_blocks + (self.kind == "joined"))
 
 
 class Head(nnx.Module):

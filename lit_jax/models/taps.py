@@ -4,7 +4,8 @@ A tower with taps still gives one flat row for each input, so stores, losses and
 
     [pooled features of each block | the first token | the second token | ...]
 
-The tokens are there only for a head that pools them itself. Those that a short caption lacks are zeros.
+The tokens are there only for a head that pools them itself. Each is its states after the last few of those blocks, side
+by side. Those that a short caption lacks are zeros.
 """
 
 import dataclasses
@@ -13,4 +14,5 @@ import dataclasses
 @dataclasses.dataclass(frozen=True)
 class Taps:
     blocks: tuple[int, ...]  # ascending, and ending with the last. 0 is the input of the first.
-    tokens: int = 0  # how many of the last block's tokens follow the pooled features
+    tokens: int = 0  # how many follow the pooled features
+    token_blocks: int = 1  # how many of the last `blocks` give their tokens

@@ -34,7 +34,7 @@ class TextSpec:
     def width(self) -> int:
         """Of the tower's features."""
         if self.taps:
-            return self.encoder.width * (len(self.taps.blocks) + self.taps.tokens)
+            return self.encoder.width * (len(self.taps.blocks) + self.taps.tokens * self.taps.token_blocks)
         return self.projections[-1].outputs if self.projections else self.encoder.width * (1 + len(self.more_poolings))
 
 
@@ -69,9 +69,10 @@ class TextTransformer(nnx.Module):
         if spec.taps:
             x = self.encoder(x, rows, mask, dropout, None, compute, coordinates, spec.taps.blocks)
             place = jnp.minimum(jnp.arange(spec.taps.tokens), length[:, None] - 1)
-            tokens = x[:, -spec.encoder.width :][start[:, None] + place]
+            kept = spec.taps.token_blocks * spec.encoder.width
+            tokens = x[:, -kept:][start[:, None] + place]
             tokens = jnp.where((jnp.arange(spec.taps.tokens) < length[:, None])[..., None], tokens, 0)
-            flat = tokens.reshape(start.shape[0], spec.taps.tokens * spec.encoder.width)
+            flat = tokens.reshape(start.shape[0], spec.taps.tokens * kept)
             return jnp.concatenate([pool("mean", x, same_caption, position, start), flat], axis=1)
 
         skipped = jnp.minimum(spec.unpooled_prefix, length - 1) if spec.unpooled_prefix else 0

@@ -36,7 +36,7 @@ class ViTSpec:
         if self.taps is None:
             return self.encoder.width
         pooled = len(self.taps.blocks) * (1 + self.class_token) + (self.pooling == "attention")
-        return self.encoder.width * (pooled + self.taps.tokens)
+        return self.encoder.width * (pooled + self.taps.tokens * self.taps.token_blocks)
 
     @property
     def grid(self) -> int:
@@ -99,11 +99,12 @@ class ViT(nnx.Module):
         if only is not None:
             return x.astype(jnp.float32)
         x = x.reshape(count, length, -1)
-        last, mean = x[..., -width:], x[:, -(spec.grid**2) :].mean(axis=1, dtype=jnp.float32)
-        pooled = [] if self.pool is None else [self.pool(last).astype(jnp.float32)]
+        mean = x[:, -(spec.grid**2) :].mean(axis=1, dtype=jnp.float32)
+        pooled = [] if self.pool is None else [self.pool(x[..., -width:]).astype(jnp.float32)]
         if spec.taps is None:
             return (*pooled, mean)[0]
-        tokens = last[:, : spec.taps.tokens].reshape(count, spec.taps.tokens * width)
+        kept = spec.taps.token_blocks * width
+        tokens = x[:, : spec.taps.tokens, -kept:].reshape(count, spec.taps.tokens * kept)
         first = x[:, : int(spec.class_token)].reshape(count, spec.class_token * x.shape[-1])
         return jnp.concatenate([*pooled, first, mean, tokens], axis=1)
 

@@ -108,7 +108,7 @@ def _store(config: Config, workdir: Path) -> str | None:
         config.data.store_dtype,
     )
     if image.feature_blocks or image.head in checks.TOKEN_HEADS:
-        tower += (image.feature_blocks, image.head in checks.TOKEN_HEADS)
+        tower += (image.feature_blocks, image.head in checks.TOKEN_HEADS and image.anchor_blocks)
     return config.data.store or str(workdir / f"store_{workdirs.fingerprint(tower)[:6]}")
 
 

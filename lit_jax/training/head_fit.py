@@ -38,14 +38,16 @@ def fit(model: StoredModel, store: Store | None, data: Data, config: Config) -> 
     """The heads' weights that follow from the training pairs. All hosts must call this, and get the same."""
     heads = {side: getattr(model.bundle.spec, f"{side}_head") for side in SIDES}
     moments, seen = closed_form.Moments(*(head.pooled for head in heads.values())), 0
-    tokens = {side: np.zeros(head.token_width + 1) for side, head in heads.items() if head.tokens}  # sum, count
+    tokens = {
+        side: np.zeros(head.token_blocks * head.token_width + 1) for side, head in heads.items() if head.tokens
+    }  # sum, count
     stored = model.caption_store is not None and (store is not None or external.is_external(config.data.train))
     for *features, image in _features(model, store, data, None if stored else SAMPLE):
         images, texts = (x[:, : heads[side].pooled] for side, x in zip(SIDES, features, strict=True))
         moments.add(images, texts, image)
         seen += len(images)
         for side, x in zip(tokens, features, strict=False):
-            some = x[:: -(-len(x) // 256), heads[side].pooled :].reshape(-1, heads[side].token_width).astype(float)
+            some = x[:: -(-len(x) // 256), heads[side].pooled :].reshape(-1, len(tokens[side]) - 1).astype(float)
             tokens[side] += np.append(some.sum(axis=0), some.any(axis=1).sum())
     moments.sums, seen = hosts.sum_over_hosts(moments.sums), sum(data.lanes.host.gather(seen))
     if moments.sums[0, 0] < 2:
@@ -97,5 +99,5 @@ def _features(
                 numbers, images, readable = map(np.concatenate, zip(*batches, strict=True))
                 bar.update(len(chosen))
                 if len(chosen := chosen[np.isin(pairs.image[chosen], numbers[readable])]):
-                    texts = model._run_text_tower(list(strings(pairs.captions.take(chosen))))
+                    texts = model.run_text_tower(list(strings(pairs.captions.take(chosen))))
                     yield images[readable], texts, np.searchsorted(numbers[readable], pairs.image[chosen])

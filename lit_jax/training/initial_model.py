@@ -218,7 +218,11 @@ def _tapped(side: str, spec: Any, tower: ImageConfig | TextConfig, finished: Bun
     if (deepest := max((0, *tower.feature_blocks))) > depth:
         raise InputError(f"{side}.feature_blocks has {deepest}, but the {side} tower has {depth} blocks.")
     blocks = tuple(sorted({max(0, depth + 1 + block) if block < 0 else block for block in (*tower.feature_blocks, -1)}))
-    taps = Taps(blocks, length * (tower.head in TOKEN_HEADS))
+    taps = Taps(blocks)
+    if tower.head in TOKEN_HEADS:
+        if tower.anchor_blocks > len(blocks):
+            raise InputError(f"{side}.anchor_blocks={tower.anchor_blocks} needs as many {side}.feature_blocks.")
+        taps = Taps(blocks, length, tower.anchor_blocks)
     return dataclasses.replace(spec, taps=taps if tower.feature_blocks or taps.tokens else None)
 
 
@@ -264,7 +268,11 @@ def _reading(tower: Any, head: HeadSpec) -> HeadSpec:
             f"The head {head.kind} pools a transformer's tokens, which a tower of the kind {tower.kind} does not give. "
             "--config=lit_fast:closed_form takes any tower."
         )
-    return _with(head, inputs=tower.width, tokens=tower.taps.tokens, token_width=tower.encoder.width)
+    tokens = {"tokens": tower.taps.tokens, "token_blocks": tower.taps.token_blocks, "token_width": tower.encoder.width}
+    head = _with(head, inputs=tower.width, **tokens)
+    if not head.anchors or (head.kind == "anchors" and head.linear_outputs):
+        raise InputError(f"embed_dim={head.outputs} does not divide among the anchors of {head.token_blocks} blocks.")
+    return head
 
 
 def _heads(config: Config, image_tower: ImageSpec, text_tower: AnyTextSpec) -> tuple[HeadSpec, HeadSpec]:

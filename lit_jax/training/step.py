@@ -163,9 +163,8 @@ class Trainer:
             image = run(image_tower, part_of(weights, "image"), image)
         texts = []
         for number, text in enumerate(inputs.texts):
-            if isinstance(text, PackedText):
-                text = run(text_tower, part_of(weights, "text"), (text, dropout.fold(number) if number else dropout))
-            texts.append(jnp.asarray(text))
+            part, stored = (text, dropout.fold(number) if number else dropout), not isinstance(text, PackedText)
+            texts.append(jnp.asarray(text) if stored else run(text_tower, part_of(weights, "text"), part))
         return head("image", image), [head("text", text) for text in texts]
 
     def dropout(self, key: Key[Array, ""], step: Int[ArrayLike, ""], rows: int) -> Dropout:

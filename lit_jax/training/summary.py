@@ -61,7 +61,7 @@ def describe(data: Data, texts: Texts) -> int:
 
 def warn_of_leaks(data: Data) -> None:
     """Of the very same images. Copies of them are for --mode=dedup."""
-    for images, wanted in data.tasks.wanted:
+    for images, wanted in data.tasks.tested:
         tested = images.identities[wanted]
         rows = Index(tested[tested.any(axis=1)]).find(data.train.images.identities)
         if count := len(hosts.union_over_hosts(np.unique(rows[rows >= 0]))):

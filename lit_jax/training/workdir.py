@@ -43,7 +43,7 @@ _FREE |= {"eval.hub_reference", "auto.minutes"}
 # A checkpoint means nothing under other values of these, so no consent can change them.
 _FIXED = {"seed", "locking", "image.trained_blocks", "optimizer.name", "the architecture", "best_score"}
 _FIXED |= {"init", "image.init", "text.init", "text.tokenizer", "image.lora_rank", "text.lora_rank"}
-_FIXED |= {"image.feature_blocks", "text.feature_blocks"}
+_FIXED |= {"image.feature_blocks", "text.feature_blocks", "image.anchor_blocks", "text.anchor_blocks"}
 _SCORING = ("data.eval", "data.zero_shot", "data.templates", "eval.")
 
 

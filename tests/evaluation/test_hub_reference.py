@@ -68,10 +68,11 @@ def test_a_reference_that_cannot_serve_is_refused(toy):
             open_alone(config.data, config.eval)
 
 
-def test_a_run_scores_it_without_its_held_out_pairs(toy, tmp_path):
+def test_a_run_scores_it_without_its_held_out_pairs(toy, tmp_path, caplog):
     config = toy.config(steps=2, data__eval_share=0.25, eval__hub_reference=toy.table)
     results = run.train(config, tmp_path, toys.mesh(1))
     record = results["tasks"]["retrieval"]
+    assert "trained on too" not in caplog.text
     assert record["pictures"] + record["hub_reference"]["pictures"] == 32
     for scores in (results["scores"], results["scores_before"]):
         assert {"text_to_image_r1", "hub_corrected_text_to_image_r1"} <= scores.keys()

@@ -103,7 +103,7 @@ def test_auto_climbs_resumes_and_keeps_the_winner(toy, pairs, tmp_path, capsys, 
 
     monkeypatch.setattr(auto.Search, "climb", None)
     assert search(toy, pairs[:120], tmp_path, pairs[120:]).results == results
-    with pytest.raises(InputError, match="data.train has changed"):
+    with pytest.raises(InputError, match=r"data\.train has changed"):
         search(toy, pairs[:100], tmp_path, pairs[120:])
 
 

@@ -26,7 +26,7 @@ from tests import exported, toys
 from tests.training.steps import Setup, assert_close
 
 JOINED = {"locking": "LL", "image.head": "joined", "text.head": "joined", "embed_dim": 16, "head_init": "closed_form"}
-JOINED |= {"image.feature_blocks": (1,), "text.feature_blocks": (0,)}
+JOINED |= {"image.feature_blocks": (1,), "text.feature_blocks": (0,), "image.anchor_blocks": 2, "text.anchor_blocks": 2}
 
 
 def related(seed, images=60, a=7, b=5):
@@ -117,14 +117,17 @@ def trained(toy, tmp_path_factory):
 def test_a_joined_head_is_its_formula(trained):
     model = lit_jax.load(trained[1])
     w = {name.removeprefix("text_head."): np.float64(x) for name, x in model.bundle.weights.items()}
-    (features,) = model._run_text_tower(["a very red cat"])
+    (features,) = model.run_text_tower(["a very red cat"])
 
     def unit(x):
         return x / np.linalg.norm(x, axis=-1, keepdims=True)
 
-    cosines = unit(features[32:].reshape(12, 16)[:6] - w["mean_token"]) @ unit(w["anchors"]).T
-    pooled = (scipy.special.softmax(cosines / 0.03, axis=0) * cosines).sum(axis=0) - w["offset"]
-    wanted = unit(np.r_[0.6**0.5 * unit(features[:32] @ w["matrix"] + w["shift"]), unit(pooled)])
+    parts, tokens = [0.8**0.5 * unit(features[:32] @ w["matrix"] + w["shift"])], features[32:].reshape(12, 2, 16)[:6]
+    for block in range(2):
+        cosines = unit(tokens[:, block] - w["mean_token"].reshape(2, 16)[block]) @ unit(w["anchors"][block]).T
+        pooled = (scipy.special.softmax(cosines / 0.03, axis=0) * cosines).sum(axis=0)
+        parts.append(unit(pooled - w["offset"].reshape(2, -1)[block]))
+    wanted = unit(np.concatenate(parts))
     np.testing.assert_allclose(model.encode_texts("a very red cat")[0], wanted, atol=1e-5)
 
 
@@ -169,7 +172,7 @@ def test_gradients_from_stores_on_a_mesh_equal_the_dense_formula_from_pixels(toy
 def test_the_closed_form_starts_a_linear_head_whose_tower_trains(toy, tmp_path):
     fitted = build.Run(toy.config(head_init="closed_form", head_bias=True), toys.mesh(1))
     model, (names, captions) = fitted.model(fitted.trained), zip(*toy.rows, strict=True)
-    texts = Model._run_text_tower(model, captions).astype(float)
+    texts = Model.run_text_tower(model, captions).astype(float)
     pixels = model.preprocess([toy.folder / name for name in names])
     images = two_tower.image_features(model.bundle.spec.image, model.bundle.weights, pixels, Compute())
     theirs = Ridge(1.2 * 16 / 32 * texts.var(axis=0).mean() * len(texts)).fit(texts, jax.device_get(images))

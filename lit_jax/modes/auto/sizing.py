@@ -75,7 +75,10 @@ def work(config: Config, sample: Sample, tokenizer: Tokenizer) -> Work:
     model = initial_model.outline(config)
     framing, spec = model.framing, model.spec
     length = math.ceil(framing.lengths(sample.lengths(tokenizer)).mean())
-    heads = sum(ANCHOR_COST * x.tokens * x.token_width * x.outputs for x in (spec.image_head, spec.text_head))
+    heads = sum(
+        ANCHOR_COST * x.tokens * x.token_width * (x.outputs - x.linear_outputs)
+        for x in (spec.image_head, spec.text_head)
+    )
     return Work(*_tower_flops(spec, model.preprocessing.size, length), heads)
 
 
