@@ -250,7 +250,7 @@ class Texts:
         rng = generator(0, Purpose.SAMPLE)  # not the run's seed, so that seeds share a compilation
         for number in range(64):
             if isinstance(plan.sampler, Sampler) and not plan.joint:
-                yield rng.choice(len(plan.pairs), size, replace=False)[None]
+                yield rng.choice(len(plan.pairs), size, replace=size > len(plan.pairs))[None]
             else:  # a lane draws on few blocks at a time, so its steps are taken from far apart
                 parts = self._in_parts(number if plan.lanes.count == 1 else 101 * number)
                 yield parts[:, rng.integers(parts.shape[1])]

@@ -73,6 +73,8 @@ def _run(flags: argparse.Namespace, changes: dict[str, str]) -> None:
             pass
     config = configs.build(configs.recipe(flags.config) if flags.config else configs.Config(), changes)
     if _arguments(flags.mode).get("config"):
+        if config.auto.minutes and flags.mode != "train":
+            raise InputError(f"auto chooses among several runs, and --mode={flags.mode} needs one. Name its recipe.")
         effective = checks.as_planned(config) if flags.mode == "plan" else config
         if flags.mode != "teach":  # whose image tower is that of --model
             checks.check_towers(effective)

@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterable, Mapping
 
 from input_pipeline.errors import InputError
-from lit_jax.config.fields import Config, ImageConfig, TextConfig
+from lit_jax.config.fields import AugmentConfig, Config, ImageConfig, TextConfig
 
 log = logging.getLogger(__name__)
 
 TOKEN_HEADS = ("anchors", "joined")  # these read a tower's tokens
+CHOSEN_BY_AUTO = ("locking", "steps", "epochs", "data.share", *(f"augment.{name}" for name in vars(AugmentConfig())))
 
 
 def check_together(config: Config) -> None:
@@ -32,6 +33,8 @@ def check_together(config: Config) -> None:
     for name, used in {"patience": config.patience, "blend": config.blend[1:], "baseline": config.baseline}.items():
         if used and not (scored or config.auto.minutes):
             raise InputError(f"{name} needs held-out data. Set --config.data.eval_share=0.1, or --config.data.eval.")
+    if config.auto.minutes and config.data.store == "off":
+        raise InputError("The candidates of auto share their embeddings, so data.store cannot be off. Name a folder.")
     if loss.max_scale and loss.initial_scale > loss.max_scale:
         raise InputError(f"loss.initial_scale={loss.initial_scale:g} is above loss.max_scale={loss.max_scale:g}.")
     if config.searches and not (config.data.eval or config.data.eval_share or config.auto.minutes):
@@ -84,8 +87,7 @@ def without_effect(config: Config, sweeping: bool = False) -> dict[str, str]:
     if sweeping:  # any variant may read any other field
         return {"seed": "in a sweep, which takes sweep.seeds"}
     if config.auto.minutes:
-        chosen = ("locking", "steps", "epochs", "data.share", *(f"augment.{name}" for name in vars(config.augment)))
-        return dict.fromkeys(chosen, "with --config=auto, which chooses it")
+        return dict.fromkeys(CHOSEN_BY_AUTO, "with --config=auto, which chooses it")
     unread: dict[str, str] = {}
     psd = ["targets", "teacher_temperature", "split", "alpha_schedule", "alpha_start", "alpha_end"]
     for loss, names in {"psd": psd, "sigmoid": ["initial_bias"], "distill": ["teacher_weight"]}.items():
@@ -106,7 +108,7 @@ def without_effect(config: Config, sweeping: bool = False) -> dict[str, str]:
             unread |= {f"{side}.{name}": "beside init" for name in ("init", "head", "family", "variant", "tokenizer")}
     if config.init:
         unread |= dict.fromkeys(["image.feature_blocks", "text.feature_blocks"], "beside init")
-        unread |= dict.fromkeys(["embed_dim", "head_bias", "loss.initial_scale"], "beside init")
+        unread |= dict.fromkeys(["embed_dim", "head_bias", "head_init", "loss.initial_scale"], "beside init")
     return unread
 
 

@@ -77,7 +77,7 @@ class Evaluation:
     galleries: dict[str, Gallery] = field(default_factory=dict)
     similarities: dict[str, Histograms] = field(default_factory=dict)
     least_aligned: dict[str, LeastAligned] = field(default_factory=dict)
-    ranks: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # each caption's group, and its image's rank
+    ranks: dict[str, list[tuple[int, int, int]]] = field(default_factory=dict)  # a caption's row, group and rank
 
     @property
     def scores(self) -> dict[str, float]:

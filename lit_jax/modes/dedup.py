@@ -19,6 +19,7 @@ from input_pipeline.io import files
 from input_pipeline.sources import mixture
 from lit_jax import formats, sharding
 from lit_jax.config import AugmentConfig, Config
+from lit_jax.config.checks import TOKEN_HEADS
 from lit_jax.models.layers import unit_length
 from lit_jax.reports import duplicates
 from lit_jax.reports.duplicates import Nearest
@@ -33,7 +34,7 @@ ROUNDING = 1e-5  # of a cosine, so that a threshold of 1 finds exact copies
 
 
 def run(config: Config, workdir: Path) -> None:
-    config = _for_comparing(config)
+    config = _for_comparing(config, workdir)
     (train, used), *evaluated = open_data(config, workdir).images()
     if not evaluated:
         raise InputError("--mode=dedup needs evaluation pictures. Set data.eval, data.zero_shot or eval.tasks.")
@@ -49,13 +50,16 @@ def run(config: Config, workdir: Path) -> None:
         _write(workdir, find_nearest(store, train, used, evaluated), config.dedup.threshold)
 
 
-def _for_comparing(config: Config) -> Config:
+def _for_comparing(config: Config, workdir: Path) -> Config:
     """The run's pretrained image tower, locked, on unchanged images, and with none of them excluded yet."""
     if config.locking[0] == "u" and not config.image.init:
         raise InputError("--mode=dedup compares with a pretrained image tower. Name one with --config.image.init.")
     if config.data.store == "off":
         raise InputError("--mode=dedup keeps its embeddings in a store. Name a folder with --config.data.store.")
     data = dataclasses.replace(config.data, exclude=None, share=1.0, lanes=1)
+    if config.image.feature_blocks or config.image.head in TOKEN_HEADS:  # these would compare patch with patch
+        config = dataclasses.replace(config, image=dataclasses.replace(config.image, head="none", feature_blocks=()))
+        data = dataclasses.replace(data, store=str(workdir / "dedup_store"))
     # A probe's training images and a hub reference are not scored, and may well be the run's own.
     tasks = dataclasses.replace(config.eval, probe_train=None, few_shot=(), linear_probe=False, hub_reference=None)
     return dataclasses.replace(config, locking="L" + config.locking[1], augment=AugmentConfig(), data=data, eval=tasks)

@@ -66,7 +66,8 @@ def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
 def _open_held_out(config: Config, model: str, workdir: Path) -> Tasks:
     """Tasks with data.eval_share. Of a run that made `model`, or else lies in `workdir`, it takes that run's split."""
     homes = (files.path(model), files.path(model).parent, workdir)
-    home = next((home for home in homes if (home / "config.json").exists() and (home / "checkpoints").exists()), None)
+    runs = (home for home in homes if any((home / made).exists() for made in ("checkpoints", "model")))
+    home = next((workdirs.trained_in(home) for home in runs if (home / "config.json").exists()), None)
     if home is None:
         return open_data(config).tasks
     trained, data = workdirs.read(home)[0], config.data

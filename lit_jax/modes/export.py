@@ -53,7 +53,7 @@ def _facts(model: Path) -> model_card.Facts | None:
     workdir = model.parent if model.name == "model" else model
     if not ((workdir / "results.json").exists() and (workdir / "config.json").exists()):
         return None
-    config, results = (files.read_json(workdir / name) for name in ("config.json", "results.json"))
+    config, results = map(files.read_json, (workdirs.trained_in(workdir) / "config.json", workdir / "results.json"))
     return {"config": config, "scores": results["scores"], "step": results.get("model_step", results["step"])}
 
 

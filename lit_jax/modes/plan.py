@@ -88,6 +88,9 @@ def describe(
         row = step.trainer.spec.image.width * np.dtype(config.data.store_dtype).itemsize
         size = f"{(row + ID_BYTES) * (images or 1e6) / 1e9:,.1f} GB for {images or 'a million':{',' if images else ''}}"
         rows["Store"] = f"{size} pictures, read at up to {row * config.batch_size / seconds / 1e6:,.0f} MB/s in all"
+    if precompute.stores_captions(config):
+        row = step.trainer.spec.text.width * np.dtype(config.data.store_dtype).itemsize
+        rows["Captions"] = f"{(row + ID_BYTES) / 1e3:,.1f} GB in the store for a million"
     return rows
 
 

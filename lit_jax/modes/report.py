@@ -9,6 +9,7 @@ from input_pipeline.io import files
 from lit_jax import config as configs
 from lit_jax.reports import comparison
 from lit_jax.training import metrics_writer
+from lit_jax.training.workdir import trained_in
 
 RESULTS_VERSION = 1
 
@@ -54,7 +55,7 @@ def _read(folder: Path, name: str) -> comparison.Run:
 def _settings(folder: Path, model: str | None) -> dict[str, Any]:
     """How the model was trained. An evaluation takes that from the run that made its model, if that is at hand."""
     for home in (files.path(model), files.path(model).parent) if model else (folder,):
-        if (home / "metrics.jsonl").exists() and (home / "config.json").exists():
-            settings = configs.flatten(files.read_json(home / "config.json"))
+        if (home / "model").exists() and (home / "config.json").exists():
+            settings = configs.flatten(files.read_json(trained_in(home) / "config.json"))
             return {name: settings[name] for name in configs.flatten(configs.Config()) if name in settings}
     return {}

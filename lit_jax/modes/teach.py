@@ -26,12 +26,11 @@ from input_pipeline.io import columns, files
 from input_pipeline.sources import Options, parallel
 from lit_jax import formats, sharding
 from lit_jax.config import Config, ImageConfig, checks, flatten
-from lit_jax.evaluation import scores
 from lit_jax.evaluation.tasks.embedder import Cache, Embedder
 from lit_jax.formats import Bundle, model_folder
 from lit_jax.inference import Model
 from lit_jax.runtime import hosts
-from lit_jax.training import build, workdir_lock
+from lit_jax.training import build, summary, workdir_lock
 from lit_jax.training import run as training
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.data import open_data
@@ -156,13 +155,7 @@ def _recalls(found: Scores) -> Scores:
 
 
 def _show(results: dict[str, Any], workdir: Path) -> None:
-    if names := list(results["scores"]):
-        titles = {"teacher": "scores_teacher", "before": "scores_before", "after": "scores"}
-        shown = {title: results[key] for title, key in titles.items() if results[key]}  # steps=0 has no before
-        width = max(len(scores.label(name)) for name in names) + 2
-        print(f"\n{'held-out, %':<{width}}{''.join(f'{title:>8}' for title in shown)}")
-        for name in names:
-            cells = "".join(f"{scores.show(name, found[name]):>8}" for found in shown.values())
-            print(f"{scores.label(name):<{width}}{cells}")
+    titles = {"teacher": "scores_teacher", "before": "scores_before", "after": "scores"}  # steps=0 has no before
+    summary.show_scores(list(results["scores"]), {title: results[key] for title, key in titles.items() if results[key]})
     print(f"\nThe report: {workdir / 'student' / 'report.html'}")
     print(f'The model: lit_jax.load("{workdir / "model"}")')

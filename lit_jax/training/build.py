@@ -57,7 +57,7 @@ class Run:
         if config.microbatch_size == "auto":
             config = dataclasses.replace(config, microbatch_size=largest_microbatch(abstract_step(config, mesh)))
         microbatches = mesh.size * count_microbatches(config.batch_size, config.microbatch_size, mesh.size)
-        self.plan = make_plan(config.data, self.data, config.batch_size, config.seed, microbatches)
+        self.plan = make_plan(config.data, self.data, config.batch_size, config.seed, microbatches, config.steps != 0)
         if config.loss.mask_groups and np.ptp(pairs.group) == 0:
             raise InputError(f"All pairs of {config.data.train} are of one picture or group, so none has a negative.")
         steps = _count_steps(config, self.plan.sampler.examples)

@@ -194,7 +194,9 @@ def _check_external(config: Config) -> None:
         raise InputError(f"{names[0]} needs pictures, but {data.train} holds embeddings. Do without it.")
 
 
-def make_plan(config: DataConfig, data: Data, batch_size: int, seed: int, microbatches: int) -> Plan:
+def make_plan(
+    config: DataConfig, data: Data, batch_size: int, seed: int, microbatches: int, trains: bool = True
+) -> Plan:
     """Which pairs make this host's rows of each step. `microbatches` counts those of all devices."""
     by_image, lanes = config.epoch == "pictures" or bool(config.yfcc), data.lanes
 
@@ -211,7 +213,7 @@ def make_plan(config: DataConfig, data: Data, batch_size: int, seed: int, microb
 
     samplers = list(map(sampler_of, data.by_lane, lanes.mine))
     sizes = lanes.gather([each.examples for each in samplers])
-    if batch_size > sum(sizes):
+    if trains and batch_size > sum(sizes):
         raise InputError(
             f"batch_size={batch_size} is larger than the {sum(sizes):,} {'pictures' if by_image else 'pairs'} of "
             f"{config.train}. Lower it with --config.batch_size."

@@ -91,7 +91,7 @@ def write(workdir: Path, model: Model, outcome: Outcome, more: Results, config: 
         facts = {"config": config, "scores": outcome.evaluation.scores, "step": outcome.model_step}
         model_folder.write(model.bundle, workdir / "model", facts)
         if ranks := outcome.evaluation.ranks.get("retrieval"):
-            files.write_csv(workdir / RANKS, [("group", "rank"), *ranks])
+            files.write_csv(workdir / RANKS, [("row", "group", "rank"), *ranks])
         report.write(workdir, results, outcome.evaluation, config, lines)
         files.write_json(workdir / "results.json", results)  # last: it marks the run as finished
     hosts.wait_for_all_hosts("finished")

@@ -21,17 +21,19 @@ from lit_jax.training.data import Data
 log = logging.getLogger(__name__)
 
 SAMPLE = 20_000  # pairs, if a tower has to run for them
-PAIRS_AT_ONCE = 4096
+PAIRS_AT_ONCE, VALUES_AT_ONCE = 4096, 1 << 28
 RIDGE, LEAST_RIDGE = 1.2, 0.01
 SIDES = ("image", "text")
 
 
 def is_needed(config: Config, spec: TwoTowerSpec) -> bool:
     """True if the heads start from the data. A closed form for heads that have none is an `InputError`."""
+    if config.init:
+        return False
     kinds = {spec.image_head.kind, spec.text_head.kind}
     if config.head_init == "closed_form" and kinds not in ({"linear"}, {"linear", "none"}, {"joined"}):
         raise InputError(f"head_init=closed_form fits linear heads, and these are {' and '.join(sorted(kinds))}.")
-    return config.head_init == "closed_form" or bool(spec.text_head.tokens and not config.init)
+    return config.head_init == "closed_form" or bool(spec.text_head.tokens)
 
 
 def fit(model: StoredModel, store: Store | None, data: Data, config: Config) -> Weights:
@@ -92,9 +94,10 @@ def _features(
         if most and len(rows) > (count := max(1, most // lanes.count)):
             rows = rows[np.sort(generator(0, Purpose.SAMPLE).choice(len(rows), count, replace=False))]
         work.append((pairs, np.array_split(rows, len(lane.hosts))[lane.hosts.index(lanes.host.index)]))
+    size = min(PAIRS_AT_ONCE, VALUES_AT_ONCE // (model.bundle.spec.image.width + model.bundle.spec.text.width))
     with progress.bar("Fitting heads", sum(len(rows) for _, rows in work), "pairs") as bar:
         for pairs, rows in work:
-            for chosen in (rows[first : first + PAIRS_AT_ONCE] for first in range(0, len(rows), PAIRS_AT_ONCE)):
+            for chosen in (rows[first : first + size] for first in range(0, len(rows), size)):
                 batches = features_of(model.image_encoder, store, pairs.images, np.unique(pairs.image[chosen]))
                 numbers, images, readable = map(np.concatenate, zip(*batches, strict=True))
                 bar.update(len(chosen))

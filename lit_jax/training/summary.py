@@ -3,7 +3,7 @@
 import importlib.util
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,24 +89,29 @@ def show_table(lines: Sequence[Sequence[str]]) -> None:
         print("| " + " | ".join(map(str.ljust, line, widths)) + " |")
 
 
+def show_scores(names: Sequence[str], columns: Mapping[str, Mapping[str, float]]) -> None:
+    """Prints a line for each named score, with its value under each title."""
+    width = max([22, *(len(scores.label(name)) for name in names)]) + 2
+
+    def line(label: str, cells: Sequence[str]) -> str:
+        return label.ljust(width) + "".join(x.rjust(max(8, len(y) + 2)) for x, y in zip(cells, columns, strict=True))
+
+    if names:
+        print("\n" + line("held-out, %", list(columns)))
+    for name in names:
+        print(line(scores.label(name), [scores.show(name, x[name]) if name in x else "" for x in columns.values()]))
+
+
 def show(results: dict[str, Any], workdir: Path) -> None:
     """Prints a run's results."""
     if "candidates" in results:
         print()
         show_table(tables.candidates(results))
         print("\n".join(tables.notes_on_candidates(results)))
-    names = list(filter(scores.is_headline, results["scores"]))
-    width = max([22, *(len(scores.label(name)) for name in names)]) + 2
     columns = {"baseline": results.get("baseline", {}).get("scores"), "before": results["scores_before"]}
     columns = {title: found for title, found in columns.items() if found}
     columns["after" if "before" in columns else "score"] = results["scores"]
-    if names:
-        print(f"\n{'held-out, %':<{width}}" + "".join(f"{title:>{max(8, len(title) + 2)}}" for title in columns))
-    for name in names:
-        cells = {title: scores.show(name, found[name]) if name in found else "" for title, found in columns.items()}
-        print(
-            f"{scores.label(name):<{width}}" + "".join(f"{x:>{max(8, len(title) + 2)}}" for title, x in cells.items())
-        )
+    show_scores(list(filter(scores.is_headline, results["scores"])), columns)
     if "baseline" in columns:
         print(f"The baseline is {results['baseline']['model']}, as it is.")
     if results["searches"]:

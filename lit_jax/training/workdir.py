@@ -25,7 +25,6 @@ from lit_jax.training.checkpoints import saved_steps
 FORMAT_VERSION = 1
 OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "results.json", "least_aligned.csv", "report.html")
 
-SEARCH = "auto.json"  # what --config=auto has decided so far
 NO_TOKENS = "no_room_for_tokens"
 
 Digests = Mapping[str, str | None]
@@ -100,9 +99,15 @@ def check(workdir: Path, config: Config, digests: Digests, accept_changes: bool 
 
 def has_started(workdir: Path) -> bool:
     """Whether a run in `workdir` has taken a step."""
-    if last_saved(workdir) or (workdir / "model").exists() or (workdir / SEARCH).exists():
+    if last_saved(workdir) or (workdir / "model").exists() or any(map(has_started, workdir.glob("candidates/*"))):
         return True
     return any(line["step"] for line in metrics_writer.read(workdir))
+
+
+def trained_in(workdir: Path) -> Path:
+    """The workdir of the run that trained this one's model: itself, or under --config=auto the winner's."""
+    results = files.read_json(workdir / "results.json") if (workdir / "results.json").exists() else {}
+    return workdir / results["candidates"][results["winner"]]["folder"] if "winner" in results else workdir
 
 
 def as_started(workdir: Path, config: Config) -> Config:

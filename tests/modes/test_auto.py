@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,13 +11,15 @@ from input_pipeline.errors import InputError
 from input_pipeline.sources import Options, read_pairs
 from lit_jax import config as configs
 from lit_jax import formats
-from lit_jax.modes import auto
+from lit_jax.main import main
+from lit_jax.modes import auto, evaluate, export
 from lit_jax.modes.auto import choice, ladder, sizing
 from tests import toys
 
 
 def ranks(values, captions=1):
-    return choice.Ranks(np.repeat(np.arange(len(values)), captions), np.repeat(values, captions))
+    rows = np.arange(len(values) * captions)
+    return choice.Ranks(rows, rows // captions, np.repeat(values, captions))
 
 
 def test_a_gain_counts_when_a_paired_test_finds_it_and_more_captions_of_a_group_add_nothing():
@@ -124,3 +127,40 @@ def test_too_few_pairs_and_a_missing_published_model_are_explained(toy, pairs, t
         search(toy, pairs[:9], tmp_path)
     with pytest.raises(InputError, match=r"auto\.published=None"):
         search(toy, pairs[:20], tmp_path, **{"auto.published": "/nowhere"})
+
+
+def test_a_search_that_failed_before_any_model_leaves_the_workdir_free(toy, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="no room"):
+        patch.setattr(auto.run, "train", mock.Mock(side_effect=InputError("no room")))
+        search(toy, toy.table, tmp_path, **{"data.eval_share": 0.5})
+    monkeypatch.setattr(ladder.Ladder, "rungs", lambda self: {"published model": self.published})
+    assert search(toy, toy.table, tmp_path).results["tasks"]["retrieval"]["pictures"] < 16
+    with pytest.raises(InputError, match=r"name in text\.init has changed"):
+        search(toy, toy.table, tmp_path, **{"text.init": toy.teacher})
+
+
+def test_a_callback_ends_the_search_and_other_modes_take_the_winners_run(toy, tmp_path):
+    results = search(toy, toy.table, tmp_path / "run", callbacks=[lambda step, metrics: True]).results
+    assert results["stopped_early"] and "a callback" in results["candidates"]["LoRA"]["skipped"]
+    assert export._facts(tmp_path / "run")["config"]["init"] == str(toy.model)
+    share = json.loads((tmp_path / "run/auto.json").read_text())["eval_share"]
+    scored = evaluate.run(configs.build({"data.eval_share": share}), str(tmp_path / "run"), tmp_path / "eval")
+    assert scored["scores"]["text_to_image_r5"] == results["scores"]["text_to_image_r5"]
+
+
+def test_a_candidate_without_memory_is_left_out(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(ladder.Ladder, "rungs", lambda self: {"published model": self.published, "LiT": self.lit})
+    monkeypatch.setattr(auto.loop.Loop, "fit", mock.Mock(side_effect=auto.JaxRuntimeError("RESOURCE_EXHAUSTED")))
+    results = search(toy, toy.table, tmp_path).results
+    assert results["winner"] == "published model" and "EXHAUSTED" in results["candidates"]["LiT"]["skipped"]
+
+
+def test_ranks_are_compared_on_the_captions_that_both_have():
+    old = np.random.default_rng(0).random(50)
+    assert choice.Ranks(*(column[3:] for column in ranks(old + 0.01))).beats(ranks(old))
+
+
+@pytest.mark.parametrize(("flag", "message"), [("--mode=embed", "needs one"), ("--config.data.store=off", "be off")])
+def test_what_auto_cannot_do_is_refused(toy, tmp_path, capsys, flag, message):
+    assert main(["--config=auto", f"--workdir={tmp_path}", f"--config.data.train={toy.table}", flag]) == 1
+    assert message in capsys.readouterr().err

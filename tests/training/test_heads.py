@@ -20,6 +20,7 @@ from lit_jax.inference import Model
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.models.taps import Taps
+from lit_jax.modes import dedup
 from lit_jax.modes import export as export_mode
 from lit_jax.training import build, closed_form, run, token_space
 from tests import exported, toys
@@ -178,6 +179,19 @@ def test_the_closed_form_starts_a_linear_head_whose_tower_trains(toy, tmp_path):
     theirs = Ridge(1.2 * 16 / 32 * texts.var(axis=0).mean() * len(texts)).fit(texts, jax.device_get(images))
     fitted.fit_heads()
     np.testing.assert_allclose(fitted.trained["text_head.out.kernel"], theirs.coef_.T, atol=1e-3)
+
+
+def test_going_on_from_a_model_keeps_its_heads_and_no_steps_need_no_whole_batch(trained, tmp_path):
+    config, workdir, _ = trained
+    changes = {"init": workdir / "model", "steps": 0, "batch_size": 256, "head_ridge": 9.0}
+    run.train(configs.build(config, changes), tmp_path, toys.mesh(1))
+    assert_close(*(lit_jax.load(folder).bundle.weights for folder in (tmp_path, workdir)))
+
+
+def test_dedup_compares_the_pooled_features_of_a_run_with_tokens(toy, tmp_path):
+    dedup.run(toy.config(data__eval=toy.table, **JOINED), tmp_path)
+    assert {np.load(shard).shape[1] for shard in tmp_path.glob("*/*.embeddings.npy")} == {16}
+    assert not (tmp_path / "store").exists()
 
 
 def test_without_room_for_tokens_a_run_keeps_to_pooled_features(toy, tmp_path, monkeypatch, caplog):

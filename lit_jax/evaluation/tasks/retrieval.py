@@ -64,7 +64,7 @@ class Retrieval:
             found.galleries[task] = Gallery(pairs.images, self._queries(embedded, ranking.rank, rows, shown))
             found.similarities[task] = metrics.histograms(cosine[rows], texts, group[image], images, group)
             found.least_aligned[task] = alignment.least_aligned(pairs, cosine)
-            found.ranks[task] = list(zip(group[image].tolist(), ranking.rank.tolist(), strict=True))
+            found.ranks[task] = list(zip(rows.tolist(), group[image].tolist(), ranking.rank.tolist(), strict=True))
         return found
 
     def _languages(self, rows: Indices) -> dict[str, Indices]:

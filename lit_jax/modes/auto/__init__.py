@@ -13,13 +13,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
 from lit_jax import formats, sharding
-from lit_jax.config import Config
+from lit_jax.config import Config, checks
 from lit_jax.evaluation.scores import RECALLS
 from lit_jax.models import two_tower
 from lit_jax.modes import sweep
@@ -35,10 +36,13 @@ from lit_jax.training.data import Data, open_data
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+RECORD = "auto.json"
 HELD_OUT, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.2, 100, 1000  # a share of the groups, and limits on their number
+FEWEST_GROUPS = 10
+MAX_UNREADABLE = 0.25  # in a candidate, whose held-out set may be so small that one bad file is 5% of it
 # These are for the winner alone, so that the choice never sees the test data.
 _FOR_THE_WINNER = ("data.eval", "data.zero_shot", "data.templates", "searches", "baseline", "best_score")
-_NOT_PASSED_ON = (*_FOR_THE_WINNER, "init", "locking", "epochs", "steps", "data.share")
+_NOT_PASSED_ON = (*_FOR_THE_WINNER, *checks.CHOSEN_BY_AUTO, "init")
 
 Row = dict[str, Any]  # a candidate's entry in auto.json
 
@@ -54,14 +58,16 @@ def train(
     show: bool = True,
 ) -> finish.Results:
     """Like `training.run.train`, for a config with `auto.minutes`. `in_memory` may hold the train and eval pairs."""
-    whole = configs.build(config, {"data.eval_share": 0, "data.lanes": 1, "searches": ()})
+    whole = configs.build(config, {"data.eval_share": 0, "data.share": 1, "data.lanes": 1, "searches": ()})
     data = open_data(whole, None, in_memory)
-    digests = data.digests()
+    models = {"init": config.init, "image.init": config.image.init, "text.init": config.text.init}
+    digests = data.digests() | {f"the name in {field}": name for field, name in models.items()}
+    summary.warn_of_leaks(data)
     workdirs.check_shared(workdir)
     with workdir_lock.exclusive(workdir):
         changed = workdirs.check(workdir, config, digests, accept_changes)
         search = Search(config, workdir, mesh or sharding.make_mesh(fsdp=config.fsdp), data, in_memory)
-        search.open(anew=bool(changed))
+        search.open(anew=bool(changed) or not workdirs.has_started(workdir))
         if search.record["minutes"] >= search.minutes and workdirs.is_finished(workdir, config) and not changed:
             log.info("The search in %s has already finished.", workdir)
             results = files.read_json(workdir / "results.json")
@@ -85,34 +91,37 @@ class Search:
     def __init__(self, config: Config, workdir: Path, mesh: Mesh, data: Data, in_memory: Mapping[str, Any]) -> None:
         self.config, self.workdir, self.mesh, self.in_memory = config, workdir, mesh, in_memory
         self.minutes, self.digest = float(config.auto.minutes or 0), data.digests()["data.train"]
+        self.stopped = False  # by one of the user's callbacks
         self.sample = sizing.Sample.of(data.train)
         self.ladder = ladder.Ladder(config, self.sample)
         defaults = configs.flatten(Config())
         self.asked = {name: x for name, x in configs.flatten(config).items() if x != defaults[name]}
-        if self.sample.groups < 10:
-            raise InputError(f"auto needs 10 pictures or groups, and {config.data.train} has {self.sample.groups}.")
+        if (groups := self.sample.groups) < FEWEST_GROUPS:
+            raise InputError(f"auto needs {FEWEST_GROUPS} pictures or groups, and {config.data.train} has {groups}.")
 
     def open(self, anew: bool) -> None:
         """Reads auto.json, or else measures the devices and decides how much to hold out."""
-        if (self.workdir / workdirs.SEARCH).exists() and not anew:
-            self.record = files.read_versioned(self.workdir / workdirs.SEARCH, FORMAT_VERSION)
+        if not anew:
+            self.record = files.read_versioned(self.workdir / RECORD, FORMAT_VERSION)
             return
         dtype = build.make_compute(self.config, self.mesh).dtype
         rate = hosts.this().gather(hardware.local_flops(dtype, repeats=5))[0] * self.mesh.size
         self.record = {"format_version": FORMAT_VERSION, "minutes": 0, "rate": rate, "candidates": {}}
-        self.record["eval_share"] = self.config.data.eval_share or self._held_out_share()
-
-    def _held_out_share(self) -> float:
-        """Fewer groups where the published model would take over a third of the time to score them."""
-        groups, self.record["eval_share"] = self.sample.groups, HELD_OUT
+        groups, asked = self.sample.groups, self.config.data.eval_share
         count = min(MOST_HELD_OUT, max(HELD_OUT * groups, min(FEWEST_HELD_OUT / 2, groups / 3)))
-        if self.ladder.published_name:
-            try:
-                each = self._seconds(next(self.ladder.published()), 1) / (HELD_OUT * groups)
-            except InputError as error:
-                raise InputError(f"{error} --config.auto.published=None goes on without that model.") from None
-            count = min(count, max(FEWEST_HELD_OUT, 60 * self.minutes / 3 / each))
-        return float(f"{count / groups:.2g}")
+        self.record["eval_share"] = asked or count / groups
+        self.record["eval_share"] = asked or float(f"{min(count, self._affordable(count)) / groups:.2g}")
+
+    def _affordable(self, groups: float) -> float:
+        """How many groups the published model scores in a third of the time, by its time for the `groups` held out."""
+        if not self.ladder.published_name:
+            return groups
+        try:
+            seconds = self._seconds(next(self.ladder.published()), 1)
+        except InputError as error:
+            raise InputError(f"{error} --config.auto.published=None goes on without that model.") from None
+        fewest = max(FEWEST_GROUPS, FEWEST_HELD_OUT * self.sample.groups / self.sample.images)
+        return max(fewest, groups * 60 * self.minutes / 3 / seconds)
 
     def climb(self, callbacks: Sequence[loop.Callback]) -> None:
         rows, held = self.record["candidates"], self.record["eval_share"] * self.sample.groups
@@ -122,6 +131,8 @@ class Search:
         )
         for name, forms in self.ladder.rungs().items():
             try:
+                if self.stopped and "scores" not in rows.get(name, {}):
+                    raise Skip("a callback stopped the search")
                 if "recipe" not in rows.get(name, {}):
                     rows[name] = self._plan(forms(), is_last=name == "LoRA")
                 if "scores" not in rows[name]:
@@ -129,12 +140,12 @@ class Search:
                 self.ladder.merits[name] = float(self._ranks(name).reciprocal.mean())
             except Skip as reason:
                 rows[name] = {"skipped": str(reason), "seconds": rows.get(name, {}).get("seconds", 0)}
-            except InputError as error:
+            except (InputError, JaxRuntimeError) as error:  # the second is what a device without memory raises
                 if not self.ladder.merits or hosts.this().count > 1:  # the fault is everyone's, or hosts would part
                     raise
                 log.warning("%s: %s", name, error)
                 rows[name] = {"skipped": f"it failed: {error}", "seconds": rows.get(name, {}).get("seconds", 0)}
-        self.record["minutes"] = self.minutes
+        self.record["minutes"] = 0 if self.stopped else self.minutes
         self._save()
 
     @property
@@ -161,13 +172,15 @@ class Search:
         batch, steps = sizing.batch_and_steps(share * self._training_pairs, self.mesh.size)
         steps = max(1, math.ceil(candidate.passes * steps * batch / self.asked.get("batch_size", batch)))
         sized: Changes = {"batch_size": batch, "steps": steps, "data.share": share, "data.lanes": 1}
-        sized["data.eval_share"] = self.record["eval_share"]
+        sized |= {"data.eval_share": self.record["eval_share"], "data.max_unreadable": MAX_UNREADABLE}
+        large = "text.lora_rank" in candidate.changes or (batch > 256 and candidate.passes)
+        sized["microbatch_size"] = "auto" if large else None
         if candidate.changes.get("final_model") == "best":
             sized["eval_every"] = max(1, steps // 5)
         users = {
             name: value
             for name, value in self.asked.items()
-            if name not in _NOT_PASSED_ON and not name.startswith(("auto.", "eval.", "augment."))
+            if name not in _NOT_PASSED_ON and not name.startswith(("auto.", "eval."))
         }
         return ladder.build(candidate, users, sized, precompute.folder(self.config.data, self.workdir))
 
@@ -196,17 +209,19 @@ class Search:
         self._save()
         began, left = time.monotonic(), self._left
 
-        def out_of_time(step: int, _: object) -> bool:
-            return step > 0 and time.monotonic() - began > left
+        def stop(step: int, metrics: dict[str, float]) -> bool:
+            self.stopped |= sum(bool(callback(step, metrics)) for callback in callbacks) > 0
+            return self.stopped or (step > 0 and time.monotonic() - began > left)
 
         try:
             data = open_data(config, folder, {key: x for key, x in self.in_memory.items() if key == "train"})
-            results = run.train(config, folder, self.mesh, callbacks=[*callbacks, out_of_time], data=data, show=False)
+            results = run.train(config, folder, self.mesh, callbacks=[stop], data=data, show=False)
         finally:
             row["seconds"] += time.monotonic() - began
             self._save()
         shapes = two_tower.shapes(formats.load_model(str(folder), weights=False).spec)
         row["seconds"] = hosts.this().gather(row["seconds"])[0]  # so that all hosts plan alike
+        self.stopped = any(hosts.this().gather(self.stopped))
         row["bytes"] = 4 * sum(math.prod(like.shape) for like in shapes.values())
         row["stored"] = sizing.used_share(config) * (config.locking[0] == "L")
         row |= {key: {score: results[key][score] for score in RECALLS} for key in ("intervals", "scores")}
@@ -217,7 +232,7 @@ class Search:
 
     def _save(self) -> None:
         if hosts.is_lead():
-            files.write_json(self.workdir / workdirs.SEARCH, self.record)
+            files.write_json(self.workdir / RECORD, self.record)
 
     def finish(self) -> finish.Results:
         """Writes the winner as the workdir's model. The user's test data, which chose nothing, scores it."""
@@ -249,6 +264,7 @@ class Search:
                 each: {key: rows[each][key] for key in shown if key in rows[each]} for each in self.ladder.rungs()
             },
             "optimistic": not self.config.data.eval and (len(self.ladder.merits) > 1 or bool(winner.steps)),
+            "stopped_early": self.stopped,
             "searches": tasks.search(model, scoring.store, config.searches),
             "unreadable_pictures": trained["unreadable_pictures"],
         }

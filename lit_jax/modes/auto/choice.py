@@ -16,18 +16,20 @@ from lit_jax.training.finish import RANKS
 class Ranks(NamedTuple):
     """For each held-out caption, its group and 1 over its image's rank, which tells models apart sooner than R@1."""
 
+    row: Int[np.ndarray, " captions"]
     group: Int[np.ndarray, " captions"]
     reciprocal: Float[np.ndarray, " captions"]
 
     @classmethod
     def of(cls, workdir: Path) -> "Ranks":
         _, *rows = csv.reader(files.read_bytes(workdir / RANKS).decode("utf-8-sig").splitlines())
-        group, rank = np.array(rows, int).T
-        return cls(group, 1 / rank)
+        row, group, rank = np.array(rows, int).T
+        return cls(row, group, 1 / rank)
 
     def beats(self, other: "Ranks") -> bool:
         """True if the 95% interval of the gain, caption by caption and clustered by group, lies above 0."""
-        return intervals.mean(self.reciprocal - other.reciprocal, self.group, least=-1).low > 0
+        _, ours, theirs = np.intersect1d(self.row, other.row, return_indices=True)  # an image may have gone missing
+        return intervals.mean(self.reciprocal[ours] - other.reciprocal[theirs], self.group[ours], least=-1).low > 0
 
 
 def winner(candidates: Mapping[str, Ranks]) -> str:

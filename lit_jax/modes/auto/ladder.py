@@ -106,7 +106,7 @@ class Ladder:
             raise Skip("the data is embeddings" if self.is_external else "auto.published is None")
         if reading and self.sample.unknown(self._published.tokenizer) > UNREAD:
             raise Skip("the published model does not read these captions")
-        return {"init": self.published_name, "microbatch_size": None} | loss_of(self._published)
+        return {"init": self.published_name} | loss_of(self._published)
 
     @property
     def _published_tower(self) -> Changes:
