@@ -84,8 +84,8 @@ def test_the_users_own_loop_learns(toy, page):
 @pytest.mark.parametrize(
     ("field", "known"),
     [
-        ("loss.name", "distill, psd, sigmoid, softmax, triplet"),
-        ("image.head", "gated, linear, mlp, none"),
+        ("loss.name", "distill, psd, regression, sigmoid, softmax, triplet"),
+        ("image.head", "gated, joined, linear, mlp, none"),
         ("image.family", "convnet"),
         ("text.family", "bag_of_words, bert"),
         ("data.format", "sqlite"),

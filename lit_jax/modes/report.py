@@ -55,7 +55,7 @@ def _read(folder: Path, name: str) -> comparison.Run:
 def _settings(folder: Path, model: str | None) -> dict[str, Any]:
     """How the model was trained. An evaluation takes that from the run that made its model, if that is at hand."""
     for home in (files.path(model), files.path(model).parent) if model else (folder,):
-        if (home / "model").exists() and (home / "config.json").exists():
+        if (home / "results.json").exists() and (home / "config.json").exists():
             settings = configs.flatten(files.read_json(trained_in(home) / "config.json"))
             return {name: settings[name] for name in configs.flatten(configs.Config()) if name in settings}
     return {}

@@ -86,13 +86,13 @@ sys.modules["tensorflow"] = None
 from pathlib import Path
 from lit_jax import config
 from lit_jax.runtime import hosts
-from lit_jax.evaluation.tasks import embedder
+from lit_jax.evaluation import images
 from lit_jax.modes import evaluate
 
 address, host, fields, model, workdir = sys.argv[1:]
 hosts.connect(address, 2, int(host))
-counts, run_tower = [], embedder.run_tower
-embedder.run_tower = lambda *given: counts.append(len(given[2])) or run_tower(*given)
+counts, run_tower = [], images.run_tower
+images.run_tower = lambda *given: counts.append(len(given[2])) or run_tower(*given)
 results = evaluate.run(config.build(config.defaults(), json.loads(fields)), model, Path(workdir))
 print("RESULT", json.dumps([counts, results["scores"]]))
 """

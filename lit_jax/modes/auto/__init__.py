@@ -152,16 +152,22 @@ class Search:
     def _left(self) -> float:
         return 60 * self.minutes - sum(row.get("seconds", 0) for row in self.record["candidates"].values())
 
+    @property
+    def _pace(self) -> float:
+        """The time that the finished candidates took, over what was expected of them."""
+        done = [row for row in self.record["candidates"].values() if "scores" in row]
+        return sum(row["seconds"] for row in done) / sum(row["expected"] for row in done) if done else 1.0
+
     def _plan(self, forms: Iterator[Candidate], is_last: bool) -> Row:
-        """The first form that fits in half of the time left with all the data, or else the last with a share of it."""
-        allowed, candidates = self._left / (1 if is_last else 2), list(forms)
+        """The first form that fits in half of the time left with all the data, or else the cheapest on a share."""
+        allowed, candidates = self._left / self._pace / (1 if is_last else 2), list(forms)
         shares = [0.8**n for n in range(1, 60) if 0.8**n * self._training_pairs >= ladder.FEWEST_PAIRS]
         cheapest = min(candidates, key=lambda candidate: self._seconds(candidate, 1))
         for candidate, share in [*((each, 1.0) for each in candidates), *((cheapest, share) for share in shares)]:
             if (seconds := self._seconds(candidate, share)) <= allowed:
                 return candidate._asdict() | {"share": share, "expected": seconds, "seconds": 0}
         if self.ladder.merits:
-            raise Skip(f"it would take {self._seconds(cheapest, 1) / 60:,.0f} minutes")
+            raise Skip(f"it would take {tables.duration(self._pace * self._seconds(cheapest, 1))}")
         return cheapest._asdict() | {"share": share, "expected": seconds, "seconds": 0}  # there must be some model
 
     @property
@@ -205,7 +211,7 @@ class Search:
     def _run(self, name: str, row: Row, callbacks: Sequence[loop.Callback]) -> None:
         _, config, folder = self._trial(name)
         some = f" on {row['share']:.0%} of the pairs" if row["share"] < 1 else ""
-        log.info("\nTrying %s%s: about %s.", name, some, tables.duration(row["expected"]))
+        log.info("\nTrying %s%s: about %s.", name, some, tables.duration(self._pace * row["expected"]))
         self._save()
         began, left = time.monotonic(), self._left
 

@@ -16,7 +16,7 @@ from lit_jax.modes.auto import sizing
 
 ENGLISH = 0.7  # the share of words that an English vocabulary has whole
 UNREAD = 0.1  # the share of unknown tokens from which a model does not read the captions
-WITHIN_REACH = 0.75  # of the best score so far, for a start that is worth dearer training
+WITHIN_REACH = 0.9  # of the best score so far, for a start that is worth dearer training
 FEWEST_PAIRS = 200  # that a candidate is cut down to, to fit the time
 BLENDS = (0.25, 0.5, 0.75, 1.0)
 
@@ -74,14 +74,16 @@ class Ladder:
             yield Candidate("lit_fast:closed_form", self._text | {"image.feature_blocks": ()}, "pooled", passes=0)
 
     def lit(self) -> Iterator[Candidate]:
-        """Trains the text tower, against the image tower that has done best."""
-        starts = {name: self.merits.get(name, 0) for name in ("locked towers", "published images, new text")}
-        if 0 < max(starts.values()) < WITHIN_REACH * max(self.merits.values(), default=0):
+        """The better of the two above, with a text tower that trains. From random heads it would end far lower."""
+        starts = {"locked towers": self.locked_towers, "published images, new text": self.published_images}
+        best = max(starts, key=lambda name: self.merits.get(name, 0))
+        if 0 < self.merits.get(best, 0) < WITHIN_REACH * max(self.merits.values(), default=0):
             raise Skip("its towers are far behind")
-        changes = self._text | {"final_model": "best", "optimizer.warmup_steps": None}
-        if max(starts, key=starts.__getitem__) != "locked towers":
-            yield Candidate("lit_small", changes | self._published_tower, "published")
-        yield Candidate("lit_small", changes, "pooled")
+        start = next(starts[best]())
+        changes = {"locking": "LU", "final_model": "best", "optimizer.warmup_steps": None, "optimizer.text_rate": 1e-4}
+        if not start.passes:  # the closed form's own matrices train now, so gently
+            changes |= {"optimizer.learning_rate": 2e-4, "loss.initial_scale": 14}
+        yield start._replace(changes=start.changes | changes, passes=1.0)
 
     def lora(self) -> Iterator[Candidate]:
         changes = self._from_published(reading=True) | {"blend": BLENDS[1::2], "text.lora_rank": 8}

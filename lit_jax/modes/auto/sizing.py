@@ -16,11 +16,12 @@ from lit_jax.config import Config
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.planning import cost
-from lit_jax.training import initial_model, precompute
+from lit_jax.training import head_fit, initial_model, precompute
 
 EFFICIENCY = 0.7  # of a large matrix product's rate, which towers reach on a CPU
 START_SECONDS = 20.0  # to load, compile and write a model
 DECODE_SECONDS = 1e-3  # an image's, which is the limit on an accelerator
+UPDATE_COST = 1500  # the FLOPs that take as long as an update of one weight, which waits for memory
 ANCHOR_COST = 8  # a step of anchor pooling, in forward passes of its products
 
 
@@ -69,6 +70,7 @@ class Work(NamedTuple):
     image: float
     text: float
     heads: float
+    update: float  # of a text tower that trains, in a step
 
 
 def work(config: Config, sample: Sample, tokenizer: Tokenizer) -> Work:
@@ -79,7 +81,8 @@ def work(config: Config, sample: Sample, tokenizer: Tokenizer) -> Work:
         ANCHOR_COST * x.tokens * x.token_width * (x.outputs - x.linear_outputs)
         for x in (spec.image_head, spec.text_head)
     )
-    return Work(*_tower_flops(spec, model.preprocessing.size, length), heads)
+    weights = sum(like.size for like in two_tower.part_of(two_tower.shapes(spec), "text").values())
+    return Work(*_tower_flops(spec, model.preprocessing.size, length), heads, UPDATE_COST * weights)
 
 
 @functools.cache
@@ -108,7 +111,8 @@ def seconds(config: Config, work: Work, sample: Sample, rate: float, stored: flo
     if precompute.stores_captions(config):
         total += text * used * sample.pairs
     else:
-        total += text * (3 * seen + evaluations * data.eval_share * sample.pairs)
+        fitted = min(head_fit.SAMPLE, data.share * sample.pairs) * (config.head_init == "closed_form")
+        total += text * (fitted + 3 * seen + evaluations * data.eval_share * sample.pairs) + steps * work.update / rate
     return total + seen * work.heads / rate / EFFICIENCY
 
 

@@ -116,7 +116,8 @@ def test_reduced_onnx_is_close_and_says_how_close(format, name, stored, toleranc
 
     model, expected = tiny(name)
     export(model, format, tmp_path / "first")
-    assert capfd.readouterr() == ("", "")
+    printed = "".join(capfd.readouterr()).splitlines()
+    assert not [line for line in printed if "cpu_aot_loader" not in line]  # XLA's, on reading the tests' compile cache
     folder = (tmp_path / "first").rename(tmp_path / "moved")
     assert not [path for path in folder.iterdir() if path.is_dir()]
     assert 1e-5 < exported.largest_difference(exported.consumer(format, folder), paths, expected) < tolerance

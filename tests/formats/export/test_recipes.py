@@ -15,7 +15,7 @@ from lit_jax.training import initial_model
 from tests import exported
 
 # Their heads and features are ones that only a graph holds.
-MAY_NEED_A_GRAPH = ("lit_fast", "auto")
+MAY_NEED_A_GRAPH = ("lit_fast", "quickstart_fast", "auto")
 
 
 @pytest.fixture
