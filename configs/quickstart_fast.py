@@ -1,4 +1,4 @@
-"""The README's first run: finds emoji by name, with lit_fast's heads over two locked towers. It needs no data of yours.
+"""Finds emoji by name, with a closed-form fit over two locked towers, and no data of yours.
 
     lit-jax --config=quickstart_fast --workdir=runs/demo
 
@@ -11,9 +11,8 @@ from lit_jax.config import recipe
 
 
 def get_config() -> ConfigDict:
-    config, demo = recipe("lit_fast"), recipe("quickstart")
+    config, demo = recipe("lit_fast:closed_form"), recipe("quickstart")
     config.data, config.searches = demo.data, demo.searches
     config.text.max_tokens = 16
-    config.batch_size = 128
-    config.steps = 100
+    config.image.size = 168  # in the same time, more pixels gain more than anchors or training do
     return config

@@ -90,6 +90,12 @@ def test_the_quickstart_learns(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_fast_quickstart_does_better(tmp_path):
+    results = run.train(configs.build(configs.recipe("quickstart_fast")), tmp_path, toys.mesh(1))
+    assert results["scores"]["text_to_image_r1"] > 0.315
+
+
+@pytest.mark.slow
 def test_lit_small_learns_flickr8k(real_data, tmp_path):
     sources = {"train": "flickr8k/train.tsv", "eval": "flickr8k/val.tsv", "zero_shot": "cifar10"}
     changes = {f"data.{field}": str(real_data / path) for field, path in sources.items()}

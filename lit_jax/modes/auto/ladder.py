@@ -77,8 +77,7 @@ class Ladder:
         """The better of the two above, with a text tower that trains. From random heads it would end far lower."""
         starts = {"locked towers": self.locked_towers, "published images, new text": self.published_images}
         best = max(starts, key=lambda name: self.merits.get(name, 0))
-        if 0 < self.merits.get(best, 0) < WITHIN_REACH * max(self.merits.values(), default=0):
-            raise Skip("its towers are far behind")
+        self._check_reach(best)
         start = next(starts[best]())
         changes = {"locking": "LU", "final_model": "best", "optimizer.warmup_steps": None, "optimizer.text_rate": 1e-4}
         if not start.passes:  # the closed form's own matrices train now, so gently
@@ -86,10 +85,15 @@ class Ladder:
         yield start._replace(changes=start.changes | changes, passes=1.0)
 
     def lora(self) -> Iterator[Candidate]:
+        self._check_reach("published model", "head on the published model")
         changes = self._from_published(reading=True) | {"blend": BLENDS[1::2], "text.lora_rank": 8}
         changes |= {"optimizer.text_rate": 3e-4, "optimizer.image_rate": 1e-4}
         yield Candidate("finetune", changes | {"image.lora_rank": 8}, "published", passes=0.25)
         yield Candidate("finetune", changes | {"locking": "LU"}, "published", passes=0.25)
+
+    def _check_reach(self, *starts: str) -> None:
+        if 0 < max(self.merits.get(name, 0) for name in starts) < WITHIN_REACH * max(self.merits.values(), default=0):
+            raise Skip("its towers are far behind")
 
     @property
     def is_external(self) -> bool:
