@@ -161,8 +161,7 @@ class Loop:
 
     def _call_back(self, step: int, metrics: dict[str, float]) -> bool:
         """Calls each callback. Returns whether one returned True, on any host."""
-        answers = [callback(step, dict(metrics)) for callback in self.callbacks]
-        return _on_any_host(any(answer is True or answer is np.True_ for answer in answers))
+        return _on_any_host(stop_is_asked(self.callbacks, step, metrics))
 
     def _call_back_again(self, monitor: Monitor, step: int, scores: dict[str, float]) -> None:
         """Reports the evaluation that follows a stop."""
@@ -214,6 +213,12 @@ class Loop:
 
 def _due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
+
+
+def stop_is_asked(callbacks: Sequence[Callback], step: int, metrics: dict[str, float]) -> bool:
+    """Calls every callback. Only True asks for a stop, since a lambda may return anything."""
+    answers = [callback(step, dict(metrics)) for callback in callbacks]
+    return any(answer is True or answer is np.True_ for answer in answers)
 
 
 def _on_any_host(flag: bool) -> bool:

@@ -107,7 +107,8 @@ def has_started(workdir: Path) -> bool:
 def trained_in(workdir: Path) -> Path:
     """The workdir of the run that trained this one's model: itself, or under --config=auto the winner's."""
     results = files.read_json(workdir / "results.json") if (workdir / "results.json").exists() else {}
-    return workdir / results["candidates"][results["winner"]]["folder"] if "winner" in results else workdir
+    winner = workdir / results["candidates"][results["winner"]]["folder"] if "winner" in results else workdir
+    return winner if (winner / "config.json").exists() else workdir  # the candidates may have been cleared away
 
 
 def as_started(workdir: Path, config: Config) -> Config:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from lit_jax import formats
 from lit_jax.main import main
 from lit_jax.modes import auto, evaluate, export
 from lit_jax.modes.auto import choice, ladder, sizing
+from lit_jax.training import token_space
 from tests import toys
 
 
@@ -83,6 +85,7 @@ def search(toy, pairs, workdir, tested=None, callbacks=(), **changes):
 @pytest.mark.heavy
 def test_auto_climbs_resumes_and_keeps_the_winner(toy, pairs, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sizing, "batch_and_steps", lambda pairs, devices: (32, 20))
+    monkeypatch.setattr(ladder, "WITHIN_REACH", 0)  # or LoRA would be left out
     seen = []
 
     def stop_once(step, metrics):
@@ -164,3 +167,21 @@ def test_ranks_are_compared_on_the_captions_that_both_have():
 def test_what_auto_cannot_do_is_refused(toy, tmp_path, capsys, flag, message):
     assert main(["--config=auto", f"--workdir={tmp_path}", f"--config.data.train={toy.table}", flag]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.heavy
+def test_a_stopped_candidate_goes_on_and_lit_keeps_to_pooled_features_without_room(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "batch_and_steps", lambda pairs, devices: (16, 4))
+    monkeypatch.setattr(ladder.Ladder, "rungs", lambda self: {"locked towers": self.locked_towers, "LiT": self.lit})
+    monkeypatch.setattr(token_space, "free_space", mock.Mock(side_effect=[1]))  # a second look would raise
+    changes = {"image.feature_blocks": (1,), "text.feature_blocks": (0,), "log_every": 1}
+
+    def lits_steps(callback):
+        rows = search(toy, toy.table, tmp_path, callbacks=[callback], **changes).results["candidates"]
+        return json.loads((tmp_path / rows["LiT"]["folder"] / "results.json").read_text())["step"]
+
+    assert lits_steps(lambda step, metrics: step == 2) == 2
+    assert lits_steps(lambda step, metrics: "only True stops it") == 4
+    shutil.rmtree(tmp_path / "candidates")
+    export.run(str(tmp_path), None, "lit_jax", tmp_path / "exported")
+    assert lit_jax.load(tmp_path / "exported").bundle.spec.text_head.kind == "linear"

@@ -22,7 +22,7 @@ def _mean(x: Pattern) -> Pattern:
 _CENTRED = ("sub", "x", _mean("x"))
 _STANDARD = ("mul", _CENTRED, ("rsqrt", ("add", _mean(("square", _CENTRED)), "epsilon")))
 _LAYER_NORM = ("add", ("mul", _STANDARD, ("as_row", "scale")), ("as_row", "bias"))
-_ODDS = ("exp", ("sub", "x", ("stop_gradient", ("as_column", "shift"))))
+_ODDS = ("exp", ("sub", "x", ("as_column", "shift")))
 _SOFTMAX = ("div", _ODDS, ("as_column", ("row_sum", _ODDS)))
 _GELU = ("mul", ("div", "x", 2.0), ("add", 1.0, ("erf", ("mul", "x", 0.5**0.5))))
 
@@ -48,6 +48,8 @@ def _matches(pattern: Pattern, atom: Any, makers: dict[core.Var, core.JaxprEqn],
         return first is atom or (isinstance(first, core.Literal) and _matches(float(first.val), atom, makers, found))
     if isinstance(atom, core.Literal):
         return isinstance(pattern, float) and math.isclose(float(atom.val), pattern, rel_tol=1e-7)
+    if atom in makers and _kind(makers[atom]) == "stop_gradient":  # which older JAX puts into a softmax
+        return _matches(pattern, makers[atom].invars[0], makers, found)
     if isinstance(pattern, float) or atom not in makers or _kind(makers[atom]) != pattern[0]:
         return False
     return all(_matches(*pair, makers, found) for pair in zip(pattern[1:], makers[atom].invars, strict=True))

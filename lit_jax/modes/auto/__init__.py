@@ -16,6 +16,7 @@ from typing import Any
 from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh
 
+from input_pipeline.embeddings import external
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
@@ -135,8 +136,9 @@ class Search:
                     raise Skip("a callback stopped the search")
                 if "recipe" not in rows.get(name, {}):
                     rows[name] = self._plan(forms(), is_last=name == "LoRA")
-                if "scores" not in rows[name]:
+                if "scores" not in rows[name] or rows[name]["stopped"]:
                     self._run(name, rows[name], callbacks)
+                self.ladder.no_room |= rows[name]["no_room"]
                 self.ladder.merits[name] = float(self._ranks(name).reciprocal.mean())
             except Skip as reason:
                 rows[name] = {"skipped": str(reason), "seconds": rows.get(name, {}).get("seconds", 0)}
@@ -154,9 +156,9 @@ class Search:
 
     @property
     def _pace(self) -> float:
-        """The time that the finished candidates took, over what was expected of them."""
+        """The time that the finished candidates took, over what was expected. A store that was full flatters it."""
         done = [row for row in self.record["candidates"].values() if "scores" in row]
-        return sum(row["seconds"] for row in done) / sum(row["expected"] for row in done) if done else 1.0
+        return max(0.5, sum(row["seconds"] for row in done) / sum(row["expected"] for row in done)) if done else 1.0
 
     def _plan(self, forms: Iterator[Candidate], is_last: bool) -> Row:
         """The first form that fits in half of the time left with all the data, or else the cheapest on a share."""
@@ -213,10 +215,11 @@ class Search:
         some = f" on {row['share']:.0%} of the pairs" if row["share"] < 1 else ""
         log.info("\nTrying %s%s: about %s.", name, some, tables.duration(self._pace * row["expected"]))
         self._save()
+        _download(config)
         began, left = time.monotonic(), self._left
 
         def stop(step: int, metrics: dict[str, float]) -> bool:
-            self.stopped |= sum(bool(callback(step, metrics)) for callback in callbacks) > 0
+            self.stopped |= loop.stop_is_asked(callbacks, step, metrics)
             return self.stopped or (step > 0 and time.monotonic() - began > left)
 
         try:
@@ -228,6 +231,8 @@ class Search:
         shapes = two_tower.shapes(formats.load_model(str(folder), weights=False).spec)
         row["seconds"] = hosts.this().gather(row["seconds"])[0]  # so that all hosts plan alike
         self.stopped = any(hosts.this().gather(self.stopped))
+        row["stopped"] = self.stopped and bool(results["stopped_early"])
+        row["no_room"] = workdirs.NO_TOKENS in workdirs.read(folder)[0].extra
         row["bytes"] = 4 * sum(math.prod(like.shape) for like in shapes.values())
         row["stored"] = sizing.used_share(config) * (config.locking[0] == "L")
         row |= {key: {score: results[key][score] for score in RECALLS} for key in ("intervals", "scores")}
@@ -282,3 +287,13 @@ class Search:
                 if (folder / file).exists():
                     files.copy_file(folder / file, self.workdir / file)
         return finish.write(self.workdir, model, outcome, more, dataclasses.asdict(winner))
+
+
+def _download(config: Config) -> None:
+    """Fetches a candidate's weights before its clock starts."""
+    if config.init:
+        formats.load_model(config.init)
+    if config.text.init:
+        formats.load_text_tower(config.text.init)
+    if config.image.init and not (config.image.is_custom or external.is_external(config.data.train)):
+        formats.load_image_tower(config.image.init)

@@ -39,6 +39,7 @@ class Ladder:
     config: Config
     sample: sizing.Sample
     merits: dict[str, float] = dataclasses.field(default_factory=dict)  # of the candidates that have run
+    no_room: bool = False  # for tokens in the store, as one of them found
 
     def rungs(self) -> dict[str, Callable[[], Iterator[Candidate]]]:
         """Each yields its forms, the best first. The first that fits in the time is run."""
@@ -68,7 +69,11 @@ class Ladder:
     def locked_towers(self) -> Iterator[Candidate]:
         name = self.config.image.init or configs.recipe("lit_fast").image.init
         plain = self.is_external or self.config.image.is_custom
-        if not plain and isinstance(formats.load_image_tower(name, False).spec, ViTSpec):
+        if self.no_room:
+            yield Candidate(
+                "lit_fast", self._text | {"image.head": "linear", "text.head": "linear"}, "tokens", passes=0
+            )
+        elif not plain and isinstance(formats.load_image_tower(name, False).spec, ViTSpec):
             yield Candidate("lit_fast", self._text, "tokens")
         else:
             yield Candidate("lit_fast:closed_form", self._text | {"image.feature_blocks": ()}, "pooled", passes=0)
