@@ -14,6 +14,7 @@ from input_pipeline.images import Preprocessing
 from lit_jax import inference
 from lit_jax.formats import model_folder
 from lit_jax.inference import encoders
+from lit_jax.models.layers import Compute
 from tests import toys
 
 
@@ -42,6 +43,19 @@ def test_texts_ignore_their_batch_mates_and_lists_of_any_length_share_a_few_prog
     for count in range(30):
         np.testing.assert_allclose(model.encode_texts(texts[:count]), together[:count], atol=1e-5)
     assert encoders.text_features._cache_size() <= compiled + 1
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_long_lists_are_packed_into_one_program_and_match_each_text_alone(devices):
+    model, rng = inference.Model(toys.model(max_tokens=40), Compute(), toys.mesh(devices)), np.random.default_rng(0)
+    texts = [" ".join(rng.choice(toys.THINGS, count)) for count in rng.integers(0, 45, 500)]
+    together = model.encode_texts([*texts, *(f" {text} " for text in texts)])
+    np.testing.assert_array_equal(together[:500], together[500:])  # the same tokens tie
+    np.testing.assert_allclose(together[:500], np.concatenate([model.encode_texts(text) for text in texts]), atol=1e-5)
+    short, compiled = [text for text in texts if text.count(" ") < 25], encoders.text_features._cache_size()
+    for count in (240, 260, len(short)):
+        model.encode_texts(short[:count])
+    assert encoders.text_features._cache_size() == compiled
 
 
 def test_large_pictures_go_through_the_tower_in_smaller_batches():

@@ -36,9 +36,10 @@ def picture(seed):
 def model(seed=0, width=16, size=16, max_tokens=12):
     pieces = learn_wordpiece([" ".join(COLOURS + THINGS) + " a very photo of the"], 200)
     encoder = {"width": width, "heads": 2, "mlp_width": 32}
+    positions = max(16, max_tokens)
     spec = two_tower.TwoTowerSpec(
         ViTSpec(TransformerSpec(depth=2, **encoder), size=size, patch=8),
-        TextSpec(TransformerSpec(depth=1, post_norm=True, input_norm=True, **encoder), pieces.size, 16, "mean"),
+        TextSpec(TransformerSpec(depth=1, post_norm=True, input_norm=True, **encoder), pieces.size, positions, "mean"),
         two_tower.HeadSpec("none", width, width),
         two_tower.HeadSpec("linear", width, width),
     )

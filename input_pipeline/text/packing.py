@@ -51,6 +51,15 @@ def pack_parts(tokens: Tokens, start: Int[np.ndarray, "parts captions"], shape: 
     return PackedText(*map(np.concatenate, zip(*packed, strict=True)))
 
 
+def batches(tokens: Tokens, shape: Shape, most_in_a_row: int) -> Iterator[tuple[Int[np.ndarray, " n"], PackedText]]:
+    """Packs any number of captions into batches of one shape, each with its captions' numbers. Spare places follow."""
+    taken = np.maximum(tokens.lengths, math.ceil(shape.width / most_in_a_row))
+    batch, start = np.divmod(place(taken, shape.width), shape.rows * shape.width)
+    for chosen in (np.flatnonzero(batch == number) for number in range(batch.max() + 1)):
+        ids, caption, *places = pack(tokens.take(chosen), start[chosen], shape)
+        yield chosen, PackedText(ids, caption, *(np.resize(x, shape.rows * most_in_a_row) for x in places))
+
+
 def holding(shape: Shape, start: int) -> Shape:
     """`shape` or, if a caption that starts there would overflow it, the next of a few larger ones."""
     while shape.rows * shape.width <= start:

@@ -40,6 +40,9 @@ class Tokens(NamedTuple):
     ids: Int[np.ndarray, "captions longest"]  # 0 past each caption's length
     lengths: Int[np.ndarray, " captions"]
 
+    def take(self, captions: Int[np.ndarray, " n"]) -> "Tokens":
+        return Tokens(self.ids[captions], self.lengths[captions])
+
 
 @dataclasses.dataclass(frozen=True)
 class Framing:

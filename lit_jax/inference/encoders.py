@@ -10,8 +10,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
 from input_pipeline import loader
+from input_pipeline.dataset import Indices
 from input_pipeline.errors import InputError
 from input_pipeline.text import packing
+from input_pipeline.text.tokenizer import Tokens
 from lit_jax import formats, sharding
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
@@ -19,6 +21,8 @@ from lit_jax.runtime import hosts
 
 Features = Float[np.ndarray, "n width"]
 Embeddings = Float[np.ndarray, "n d"]
+
+_PACKED_WIDTH, _LONGEST_PACKED, _MOST_IN_A_ROW = 48, 32, 6  # wider rows would attend over more than they save
 
 image_features = jax.jit(two_tower.image_features, static_argnums=(0, 3))
 text_features = jax.jit(two_tower.text_features, static_argnums=(0, 3))
@@ -61,18 +65,35 @@ def _fetch(features: Array, faults: list[str]) -> tuple[Features, list[str]]:
 
 
 def encode_texts(tower: formats.TextTower, texts: Sequence[str], compute: Compute, mesh: Mesh) -> Features:
-    """Runs a text tower whose weights are on `mesh`. Texts of like length share a batch, which saves padding."""
-    tokenizer, longest = tower.tokenizer, tower.tokenizer.framing.max_tokens
-    ragged, features = tokenizer.tokenize(texts), np.zeros((len(texts), tower.spec.width), np.float32)
-    by_length = np.argsort(np.diff(ragged.offsets), kind="stable")
-    most = mesh.size * _rows_at_once(64, longest)
-    for first in range(0, len(texts), most):
-        chosen = by_length[first : first + most]
-        tokens = tokenizer.frame(ragged, np.resize(chosen, _bucket(len(chosen), mesh, most)))
-        width = min(max(16, 1 << (int(tokens.lengths.max()) - 1).bit_length()), longest)
-        text = sharding.distribute(packing.one_to_a_row(tokens, width), mesh)
-        features[chosen] = _finite(np.asarray(text_features(tower.spec, tower.weights, text, compute))[: len(chosen)])
+    """Runs a text tower whose weights are on `mesh`."""
+    tokens, features = tower.tokenizer(texts), np.zeros((len(texts), tower.spec.width), np.float32)
+    # Its place in a batch changes a text's rounding. Texts of the same tokens run once, so that they tie exactly.
+    seen: dict[bytes, int] = {}
+    first = np.array([seen.setdefault(tokens.ids[n, :end].tobytes(), n) for n, end in enumerate(tokens.lengths)], int)
+    for chosen, text in _text_batches(tower, tokens, np.unique(first), mesh):
+        outputs = text_features(tower.spec, tower.weights, sharding.distribute(text, mesh), compute)
+        features[chosen] = _finite(np.asarray(outputs)[: len(chosen)])
+    copies = first != np.arange(len(texts))
+    features[copies] = features[first[copies]]
     return features
+
+
+def _text_batches(
+    tower: formats.TextTower, tokens: Tokens, chosen: Indices, mesh: Mesh
+) -> Iterator[tuple[Indices, packing.PackedText]]:
+    """Packs short texts if they fill a batch. The others get a row each, beside texts of like length."""
+    framing = tower.tokenizer.framing
+    shape = packing.Shape(mesh.size * _rows_at_once(16, _PACKED_WIDTH), _PACKED_WIDTH)
+    short = chosen[tokens.lengths[chosen] <= _LONGEST_PACKED]
+    # A user's tower unpacks its texts, and one that reads its padding has none to save.
+    if len(short) > shape.rows * _MOST_IN_A_ROW and tower.spec.kind == "transformer" and framing.fill is None:
+        yield from ((short[some], text) for some, text in packing.batches(tokens.take(short), shape, _MOST_IN_A_ROW))
+        chosen = np.setdiff1d(chosen, short)
+    by_length = chosen[np.argsort(tokens.lengths[chosen], kind="stable")]
+    most = mesh.size * _rows_at_once(64, framing.max_tokens)
+    for some in (by_length[first : first + most] for first in range(0, len(by_length), most)):
+        width = min(max(16, 1 << (int(tokens.lengths[some].max()) - 1).bit_length()), framing.max_tokens)
+        yield some, packing.one_to_a_row(tokens.take(np.resize(some, _bucket(len(some), mesh, most))), width)
 
 
 def project(

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 FEW_MISSING = 0.05  # of a host's images: these are embedded sooner than they are looked for in all other lanes
 SHARD_ROWS, SHARD_BYTES = 65_536, 1 << 27
 SHARD_SECONDS = 10.0  # what a kill may cost at first. It grows with the job, or slow machines would write many shards.
-CAPTIONS_AT_ONCE = 512  # on a device. Those of like length among them share a batch.
+CAPTIONS_AT_ONCE = 1024  # on a device. They are packed together.
 
 Embedded = Iterator[tuple[Indices, np.ndarray, np.ndarray]]  # batches of numbers, their features, and which were read
 Embed = Callable[[Any, Indices], Embedded]

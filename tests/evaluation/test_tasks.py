@@ -2,11 +2,13 @@ import dataclasses
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from input_pipeline.errors import InputError
 from lit_jax.evaluation import images, probes
 from lit_jax.evaluation.run import evaluate, open_alone
+from lit_jax.evaluation.tasks import embedder
 from lit_jax.inference import Model
 from lit_jax.models.layers import Compute
 from tests import toys
@@ -44,6 +46,15 @@ def test_103_examples_score_alike_at_any_batch_size_on_any_devices(toy, tmp_path
     for other in found:
         assert other.tasks["retrieval"]["captions"] == other.tasks["zero_shot"]["pictures"] == 103
         assert other.scores == found[0].scores | {"validation_loss": pytest.approx(found[0].scores["validation_loss"])}
+
+
+def test_equal_captions_are_embedded_once_so_they_tie_across_batches(model, monkeypatch):
+    monkeypatch.setattr(embedder, "_TEXTS_AT_ONCE", 3)
+    captions, seen, encode = [toys.THINGS[n % 5] for n in range(20)], [], model.encode_texts
+    monkeypatch.setattr(model, "encode_texts", lambda texts: encode(seen.append(list(texts)) or seen[-1]))
+    found = embedder.Embedder(model, None, (embedder.Cache(), embedder.Cache()), False).captions(pa.array(captions))
+    assert seen == [captions[:3], captions[3:5]]
+    np.testing.assert_allclose(found, encode(captions), atol=1e-5)
 
 
 def test_the_reports_data_agrees_with_the_embeddings(toy, model):

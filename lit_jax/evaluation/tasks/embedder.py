@@ -73,10 +73,13 @@ class Embedder:
         return project(features), chosen[readable]
 
     def captions(self, captions: pa.Array) -> Embeddings:
-        def encode(batch: Indices) -> Embeddings:
-            return self.model.encode_texts(strings(captions.take(batch)))
+        coded = captions.dictionary_encode()  # so that equal captions tie, whichever batch or host they would fall to
 
-        return self._texts(id(captions), len(captions), "captions", _TEXTS_AT_ONCE, encode)
+        def encode(batch: Indices) -> Embeddings:
+            return self.model.encode_texts(strings(coded.dictionary.take(batch)))
+
+        distinct = self._texts(id(captions), len(coded.dictionary), "captions", _TEXTS_AT_ONCE, encode)
+        return distinct[coded.indices.to_numpy()]
 
     def classes(self, names: Sequence[str], templates: Sequence[str]) -> Embeddings:
         def encode(batch: Indices) -> Embeddings:

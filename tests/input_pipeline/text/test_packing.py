@@ -34,6 +34,21 @@ def test_packing_is_lossless_and_about_as_tight_as_first_fit():
                 assert (packed.caption[row, column : column + length] == caption).all()
 
 
+def test_batches_have_one_shape_and_hold_each_caption_once():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        shape, most = packing.Shape(int(rng.integers(1, 5)), int(rng.integers(1, 50))), int(rng.integers(1, 8))
+        tokens, found = tokens_of(rng.integers(1, rng.integers(1, shape.width + 1) + 1, rng.integers(1, 80)), rng), []
+        for chosen, packed in packing.batches(tokens, shape, most):
+            assert packed.ids.shape == shape and len(packed.start) == len(packed.length) == shape.rows * most
+            for place, caption in enumerate(chosen):
+                own = np.flatnonzero(packed.caption == place)
+                assert packed.ids.ravel()[own].tolist() == tokens.ids[caption, : tokens.lengths[caption]].tolist()
+                assert (own[0], len(own)) == (packed.start[place], packed.length[place])
+            found += chosen.tolist()
+        assert sorted(found) == list(range(len(tokens.lengths)))
+
+
 @pytest.mark.parametrize(("parts", "full"), [(1, 0.88), (32, 0.85)])
 def test_the_chosen_shape_wastes_little_and_seldom_overflows(parts, full):
     lengths = np.random.default_rng(0).poisson(13, (464, 256)).clip(3, 32)
