@@ -18,7 +18,7 @@ from benchmarks import pairs
 from benchmarks.worker import Figures, Job, wait_for_turn
 from lit_jax.config import Config, build, flatten, recipe
 from lit_jax.main import main
-from lit_jax.training import metrics_writer
+from lit_jax.training.logging import metrics_writer
 
 REPLAYED = 3  # steps that both runs take. The last one's loss depends on the optimizer's restored state.
 SMALL_TOWERS = {
@@ -57,7 +57,7 @@ def main_job(job: Job, folder: Path) -> Figures:
         sys.exit(1)
     results = json.loads((folder / "run/results.json").read_text())
     before, after = (results[scores]["text_to_image_r10"] for scores in ("scores_before", "scores"))
-    images = len(pairs.real(job, "val").images)
+    images = len(pairs.real(job, "val").pictures)
     luck = 2 * math.sqrt((before * (1 - before) + after * (1 - after)) / images)  # two standard errors
     used = (
         "drawn pairs, not real ones (give --data)"

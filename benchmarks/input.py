@@ -21,12 +21,12 @@ from unittest import mock
 import numpy as np
 from PIL import Image
 
-from input_pipeline import loader
-from input_pipeline.augment import Augmentation
-from input_pipeline.dataset import ImageFiles
-from input_pipeline.images import Preprocessing
+from input_pipeline.images import loader
+from input_pipeline.images.augment import Augmentation
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.io import columns
 from input_pipeline.io.tf import cores, tensorflow
+from input_pipeline.pairs import ImageFiles
 
 SIZE, BATCH, PASSES, THUMBNAIL = 224, 256, 3, 16
 DECODERS = ("tf.data", "Worker processes")

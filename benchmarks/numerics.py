@@ -14,7 +14,7 @@ from lit_jax.formats import model_folder
 from lit_jax.losses.tiled import TILE
 from lit_jax.models.attention import plain
 from lit_jax.runtime import fused_attention, kernels
-from lit_jax.training import initial_model
+from lit_jax.training.init import initial_model
 
 MOST_ERROR = 1e-4  # in float32
 LEAST_COSINE = 0.99  # in bfloat16

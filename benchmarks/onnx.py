@@ -46,11 +46,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parser.parse_args(argv)
 
     model, pairs = formats.load_model(flags.model), sources.read_pairs(flags.pairs, sources.Options())
-    count = len(pairs.images)
-    rows = np.concatenate([np.flatnonzero(pairs.image == image)[: flags.captions] for image in range(count)])
-    pixels = np.stack([model.preprocessing(pairs.images.open(image)) for image in range(count)])
+    count = len(pairs.pictures)
+    rows = np.concatenate([np.flatnonzero(pairs.picture == image)[: flags.captions] for image in range(count)])
+    pixels = np.stack([model.preprocessing(pairs.pictures.open(image)) for image in range(count)])
     tokens = onnx_reduced.text_inputs(model, pairs.captions.take(rows).to_pylist())
-    group, text_group = pairs.group, pairs.group[pairs.image[rows]]
+    group, text_group = pairs.group, pairs.group[pairs.picture[rows]]
 
     print(f"{count:,} images and {len(rows):,} captions, {flags.batch} a call, on {cores()} cores.\n")
     print("|", " | ".join(COLUMNS), "|\n|" + "---|" * len(COLUMNS))

@@ -15,18 +15,20 @@ from benchmarks.timing import Step, medians
 from benchmarks.worker import Figures, Job
 from benchmarks.works import PROFILED, Work
 from input_pipeline.batches import Batch, batches
-from input_pipeline.dataset import Pairs
 from input_pipeline.embeddings.store import Store
-from lit_jax import inference, losses, sharding
+from input_pipeline.pairs import Pairs
+from lit_jax import losses, sharding
 from lit_jax.config import Config, build, recipe
-from lit_jax.evaluation.tasks import open_tasks
+from lit_jax.evaluation.tasks.task_set import open_tasks
 from lit_jax.formats import model_folder
 from lit_jax.inference import encoders
+from lit_jax.model import Model
 from lit_jax.models.layers import unit_length
 from lit_jax.planning import cost
-from lit_jax.training import initial_model, precompute
+from lit_jax.training import precompute
 from lit_jax.training.build import Run, make_compute
 from lit_jax.training.data import Data
+from lit_jax.training.init import initial_model
 
 
 def measure(job: Job, folder: Path) -> Figures:
@@ -157,17 +159,17 @@ def _product(job: Job, config: Config, _: Path) -> tuple[Step, dict[str, Any]]:
 def _encode(job: Job, config: Config, folder: Path) -> tuple[Step, dict[str, Any]]:
     """From files or strings: reading, decoding, resizing and tokenizing included."""
     work, real, mesh = job.work, pairs.real(job), _one_device()
-    model = inference.Model(initial_model.assemble(config, real), make_compute(config, mesh), mesh)
-    chosen, captions = np.arange(work.batch) % len(real.images), real.captions.take(np.arange(work.batch) % len(real))
+    model = Model(initial_model.assemble(config, real), make_compute(config, mesh), mesh)
+    chosen, captions = np.arange(work.batch) % len(real.pictures), real.captions.take(np.arange(work.batch) % len(real))
 
     def fill(_: int) -> None:
         store = Store(Path(tempfile.mkdtemp(dir=folder)), provenance)
-        precompute.fill(store, model.bundle.image, [(real.images, chosen)], config.precision, mesh)
+        precompute.fill(store, model.bundle.image, [(real.pictures, chosen)], config.precision, mesh)
 
     provenance = precompute.store_at(folder / "store", model.bundle.image, config.data.store_dtype).provenance
     steps = {
         "fill": fill,
-        "images": lambda _: model.encode_images(map(real.images.open, chosen)),
+        "images": lambda _: model.encode_images(map(real.pictures.open, chosen)),
         "captions": lambda _: model.encode_texts(captions.to_pylist()),
     }
     return steps[work.kind], {}

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from benchmarks.worker import Job
 from benchmarks.works import Work
 from input_pipeline import sources
-from input_pipeline.dataset import ImageFiles, Pairs
+from input_pipeline.pairs import ImageFiles, Pairs
 
 _SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _COLOURS = ["red", "green", "blue", "yellow", "purple", "orange", "white", "black", "pink", "brown", "cyan", "grey"]

@@ -169,7 +169,7 @@ def _product(job: Job, dtype: torch.dtype) -> Step:
 def _images(job: Job, dtype: torch.dtype) -> Step:
     from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
-    work, images, size = job.work, pairs.real(job).images, 32 if job.backend == "cpu" else 256
+    work, images, size = job.work, pairs.real(job).pictures, 32 if job.backend == "cpu" else 256
     square = {"height": work.pixels, "width": work.pixels}
     processor = AutoImageProcessor.from_pretrained(DINO, size=square, do_center_crop=False)
     stages = {"num_hidden_layers": work.depth, "out_features": None, "out_indices": None}

@@ -78,8 +78,10 @@ def _open(folder: Path, hosts: int, unchanged: bool) -> "Run":
     """The product's own wiring, with towers that have no blocks: only their width, 768, matters here."""
     from lit_jax import config as configs
     from lit_jax.formats import model_folder
-    from lit_jax.training import build, initial_model, summary
+    from lit_jax.training import build
     from lit_jax.training.data import open_data
+    from lit_jax.training.init import initial_model
+    from lit_jax.training.logging import summary
 
     if not (folder / "model").exists():
         towers = {"locking": "uu", "image.variant": "B/32", "image.depth": 0, "text.family": "bert", "text.depth": 0}
@@ -104,7 +106,10 @@ def _first_start(folder: Path, hosts: int) -> Figures:
     began = time.perf_counter()
     run = _open(folder, hosts, unchanged=False)
     seconds = time.perf_counter() - began
-    identities, embeddings = run.data.train.images.identities, np.random.default_rng(0).random((2**16, 768), "float32")
+    identities, embeddings = (
+        run.data.train.pictures.identities,
+        np.random.default_rng(0).random((2**16, 768), "float32"),
+    )
     for first in range(0, len(identities), len(embeddings)):
         some = identities[first : first + len(embeddings)]
         run.store.append(some, embeddings[: len(some)], run.data.lanes.mine[0].tag)

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from input_pipeline.io.tf import cores
-from lit_jax import index
+from lit_jax.search import index
 
 
 def unit(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from input_pipeline.io import columns
-from input_pipeline.sources.common.dividing import BLOCK
+from input_pipeline.sources.dividing import BLOCK
 
 _SYLLABLES = ["".join(letters) for letters in itertools.product("bcdfghklmnprstvz", "aeiou")]
 

@@ -2,7 +2,7 @@
 
     lit-jax --config=lit_fast --workdir=runs/mine --config.data.train=train.tsv --config.data.eval=val.tsv
 
-Each picture and caption goes through its tower once. The heads join a closed-form fit with anchor pooling.
+Each image and caption goes through its tower once. The heads join a closed-form fit with anchor pooling.
 `lit_fast:closed_form` is the first alone: it takes no steps, and a small part of the disk.
 """
 

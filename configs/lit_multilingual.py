@@ -3,7 +3,7 @@
     python -m lit_jax.main --config=configs/lit_multilingual.py --workdir=runs/multilingual \\
         --config.data.train=train.de.tsv::train.zh.tsv --config.data.store=runs/mine/store
 
-The store of a lit_small run on the same pictures serves as it is, so nothing is embedded.
+The store of a lit_small run on the same images serves as it is, so nothing is embedded.
 The towers and rates are ours.
 """
 

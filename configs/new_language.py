@@ -1,4 +1,4 @@
-"""Teaches a finished model another language from parallel sentences, with no pictures.
+"""Teaches a finished model another language from parallel sentences, with no images.
 
     python -m lit_jax.main --mode=teach --model=runs/mine --config=new_language --workdir=runs/korean \\
         --config.data.train=parallel.tsv

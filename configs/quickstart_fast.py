@@ -2,7 +2,7 @@
 
     lit-jax --config=quickstart_fast --workdir=runs/demo
 
-The pictures are Twemoji, by Twitter, Inc. and other contributors (CC BY 4.0). The names are the Unicode CLDR's.
+The images are Twemoji, by Twitter, Inc. and other contributors (CC BY 4.0). The names are the Unicode CLDR's.
 """
 
 from ml_collections import ConfigDict

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
-from input_pipeline.augment import Augmentation
-from input_pipeline.dataset import Pairs
 from input_pipeline.embeddings.identities import Identities
 from input_pipeline.embeddings.store import Store
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.augment import Augmentation
+from input_pipeline.images.decoding import Preprocessing
+from input_pipeline.images.loader import Request, load_batches
 from input_pipeline.io import columns
 from input_pipeline.lanes import Lanes
-from input_pipeline.loader import Request, load_batches
+from input_pipeline.pairs import Pairs
 from input_pipeline.sampler import LaneSampler, MixtureSampler, Purpose, Sampler, generator
 from input_pipeline.text import packing, yfcc
 from input_pipeline.text.corpus import tokenize_all
@@ -92,7 +92,7 @@ class Plan:
 
     def _draw(self, step: int) -> Rows:
         pair, example, epoch = self.sampler(step)
-        texts, image = pair[:, None], self.pairs.image[pair]
+        texts, image = pair[:, None], self.pairs.picture[pair]
         kinds = self.pairs.kinds if self.joint else None
         if kinds is not None and (not (plain := kinds[pair] < 0).all() or self.always_joint):
             texts = self._by_kind[image]
@@ -103,10 +103,10 @@ class Plan:
 
     @functools.cached_property
     def _by_kind(self) -> Int[np.ndarray, "images texts"]:
-        table = np.full((len(self.pairs.images), len(yfcc.KINDS)), -1, columns.index_type(len(self.pairs)))
+        table = np.full((len(self.pairs.pictures), len(yfcc.KINDS)), -1, columns.index_type(len(self.pairs)))
         for kind in yfcc.KINDS:
             pairs = np.flatnonzero(self.pairs.kinds == kind)
-            table[self.pairs.image[pairs], kind] = pairs
+            table[self.pairs.picture[pairs], kind] = pairs
         return table
 
 
@@ -138,7 +138,7 @@ class StoredImages:
     store: Store
 
     def __call__(self, plan: Plan, steps: range) -> Iterator[tuple[Images, Readable]]:
-        row_of = self.store.find(plan.pairs.images.identities)
+        row_of = self.store.find(plan.pairs.pictures.identities)
         return _read_ahead(self.store, lambda step: row_of[plan(step).image], steps, plan.stretch)
 
 
@@ -166,7 +166,7 @@ class LiveImages:
             rng = generator(plan.sampler.seed, Purpose.AUGMENTATION, step)
             return Request(plan(step).image, self.augmentation.draw(rng, plan.rows))
 
-        images = plan.pairs.images
+        images = plan.pairs.pictures
         loaded = load_batches(images, map(request, steps), self.preprocessing, self.augmentation)
         for step, (pixels, faults) in zip(steps, loaded, strict=True):
             yield pixels, images.unreadable.sift(plan(step).image, faults)

@@ -48,7 +48,7 @@ class Unreadable:
         self.reasons[image] = reason
         count = len(self.reasons)
         if count > self.limit * self.total + self.slack or (count == self.total and not self.slack):
-            raise self.error(f"the {self.total:,} pictures{' in one lane' * bool(self.slack)}", self.first)
+            raise self.error(f"the {self.total:,} images{' in one lane' * bool(self.slack)}", self.first)
         if len(self.reasons) <= self.NAMED:
             log.warning("Leaving out %s.", reason)
 

@@ -13,21 +13,21 @@ if TYPE_CHECKING:
     from lit_jax import losses as losses
     from lit_jax.api import train as train
     from lit_jax.evaluation.run import evaluate as evaluate
-    from lit_jax.index import open_index as open_index
-    from lit_jax.inference import Model as Model
-    from lit_jax.inference import load as load
     from lit_jax.losses.registry import register_loss as register_loss
+    from lit_jax.model import Model as Model
+    from lit_jax.model import load as load
     from lit_jax.models.registry import register_head as register_head
     from lit_jax.models.registry import register_image_tower as register_image_tower
     from lit_jax.models.registry import register_text_tower as register_text_tower
+    from lit_jax.search.index import open_index as open_index
 
 __version__ = "0.1.0"
 
 _PUBLIC = {
     "train": "lit_jax.api:train",
-    "load": "lit_jax.inference:load",
-    "Model": "lit_jax.inference:Model",
-    "open_index": "lit_jax.index:open_index",
+    "load": "lit_jax.model:load",
+    "Model": "lit_jax.model:Model",
+    "open_index": "lit_jax.search.index:open_index",
     "evaluate": "lit_jax.evaluation.run:evaluate",
     "losses": "lit_jax.losses:",
     "InputError": "input_pipeline.errors:InputError",

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from input_pipeline.io import files
 from lit_jax.config import Config, build, checks, recipe
-from lit_jax.inference import Model, load
+from lit_jax.model import Model, load
 from lit_jax.modes import auto
 from lit_jax.training import run
 from lit_jax.training.data import open_data

@@ -162,11 +162,11 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         "npz or lit_jax",
     )
     models.add_argument("--public", action="store_true", help="let all see an export to --output=hf://user/name")
-    models.add_argument("--source", help="what to encode; for search, where the pictures are if they have moved")
+    models.add_argument("--source", help="what to encode; for search, where the images are if they have moved")
     models.add_argument("--side", choices=["images", "captions"], default="images", help="default: images")
     models.add_argument("--update", action="store_true", help="encode only what is new or changed since --output")
     models.add_argument("--index", help="what to search: a file from --mode=encode")
-    models.add_argument("--query", action="append", help="a text, or a picture's file; may be repeated")
+    models.add_argument("--query", action="append", help="a text, or an image's file; may be repeated")
     models.add_argument("--k", type=int, default=10, help="hits for each query; default: 10")
     models.add_argument("--filter", action="append", help="such as 'price<20' or 'brand=Acme'; may be repeated")
     models.add_argument("--hub_correction", action="store_true", help="rank by the cosine less the index's hub_bias")

@@ -39,7 +39,7 @@ def ordinary_logging():
 
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
-    """A table of 32 pictures with two captions each, class folders, and a tiny model that stands in as pretrained."""
+    """A table of 32 images with two captions each, class folders, and a tiny model that stands in as pretrained."""
     return toys.Toy(tmp_path_factory.mktemp("toy"))
 
 

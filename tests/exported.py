@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.text import packing, vocabulary
 from input_pipeline.text.learn_vocabulary import learn_sentencepiece, learn_wordpiece
 from input_pipeline.text.tokenizer import Framing, Tokenizer

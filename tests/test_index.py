@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from input_pipeline.errors import InputError
-from lit_jax import index
+from lit_jax.search import index
 from tests import damage
 
 

@@ -10,10 +10,11 @@ import pytest
 from PIL import Image
 
 import lit_jax
-from input_pipeline.images import Preprocessing
-from lit_jax import inference
+from input_pipeline.images.decoding import Preprocessing
 from lit_jax.formats import model_folder
 from lit_jax.inference import encoders
+from lit_jax.inference.encoders import ImageEncoder, NotFinite
+from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from tests import toys
 
@@ -47,7 +48,7 @@ def test_texts_ignore_their_batch_mates_and_lists_of_any_length_share_a_few_prog
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_long_lists_are_packed_into_one_program_and_match_each_text_alone(devices):
-    model, rng = inference.Model(toys.model(max_tokens=40), Compute(), toys.mesh(devices)), np.random.default_rng(0)
+    model, rng = Model(toys.model(max_tokens=40), Compute(), toys.mesh(devices)), np.random.default_rng(0)
     texts = [" ".join(rng.choice(toys.THINGS, count)) for count in rng.integers(0, 45, 500)]
     together = model.encode_texts([*texts, *(f" {text} " for text in texts)])
     np.testing.assert_array_equal(together[:500], together[500:])  # the same tokens tie
@@ -58,8 +59,8 @@ def test_long_lists_are_packed_into_one_program_and_match_each_text_alone(device
     assert encoders.text_features._cache_size() == compiled
 
 
-def test_large_pictures_go_through_the_tower_in_smaller_batches():
-    sizes = [inference.ImageEncoder(toys.model(size=size).image, None, toys.mesh(1)).batch_size for size in (16, 296)]
+def test_large_images_go_through_the_tower_in_smaller_batches():
+    sizes = [ImageEncoder(toys.model(size=size).image, None, toys.mesh(1)).batch_size for size in (16, 296)]
     assert sizes == [32, 8]  # 37 x 37 patches, as DINOv2 has at 518 pixels
 
 
@@ -116,10 +117,10 @@ def test_texts_come_in_any_container_and_a_lone_surrogate_is_a_replacement_chara
 @pytest.mark.parametrize("part", ["image.", "text.", "text_head.", "log_scale"])
 def test_a_broken_model_passes_nothing_on(model, part, factor):
     broken = model.with_weights({name: x * factor for name, x in model.bundle.weights.items() if name.startswith(part)})
-    with pytest.raises(inference.NotFinite, match="not finite"):
+    with pytest.raises(NotFinite, match="not finite"):
         broken.classify(toys.picture(0), ["cat"], "{}")
     if part != "log_scale":
-        with pytest.raises(inference.NotFinite):
+        with pytest.raises(NotFinite):
             broken.search(["cat", toys.picture(0)], np.eye(16))
 
 
@@ -148,7 +149,7 @@ def test_a_spoiled_model_folder_is_refused(toy, tmp_path, file, spoil, words):
         lit_jax.load(path.parent)
 
 
-def test_lists_of_pictures_of_any_length_share_a_few_programs(model):
+def test_lists_of_images_of_any_length_share_a_few_programs(model):
     pictures, programs = [toys.picture(seed) for seed in range(30)], (encoders.image_features, encoders.head)
     together, compiled = model.encode_images(pictures), sum(program._cache_size() for program in programs)
     for count in range(30):

@@ -63,7 +63,7 @@ SIGNATURES = {
     "lit_jax.formats.export:check_output": "(format, output, formats=export.FORMATS)",
 }
 MODES = ["train", "embed", "sweep", "plan", "dedup", "eval", "encode", "export", "report"]
-FLAGS = "mode config workdir accept_changes model step format source side runs output topology pictures cluster"
+FLAGS = "mode config workdir accept_changes model step format source side runs output topology images cluster"
 FLAGS += " coordinator hosts host"
 CONFIGS = json.loads((Path(__file__).parent / "released/v1/configs.json").read_text())
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.text.learn_vocabulary import learn_wordpiece
 from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax import config, sharding

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from input_pipeline.dataset import Indices, NamedImages, strings
 from input_pipeline.embeddings.identities import Identities
 from input_pipeline.io import columns
+from input_pipeline.pairs import Indices, NamedImages, strings
 
 
 def identities(texts: Iterable[str]) -> Identities:

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float, Int
 
-from input_pipeline.dataset import ImageSet, NamedImages, sources_in
 from input_pipeline.embeddings.identities import Identities
 from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError, StorageError
-from input_pipeline.images import ImageLike
+from input_pipeline.images.decoding import ImageLike
 from input_pipeline.io import files
+from input_pipeline.pairs import ImageSet, NamedImages, sources_in
 
 Matrix = Float[np.ndarray, "rows width"]
 
@@ -47,7 +47,7 @@ def open_matrix(path: Path) -> Matrix:
         raise InputError(f"{path} is not a whole array of numbers, as numpy.save writes one: {error}") from None
     if matrix.ndim != 2 or matrix.dtype.kind != "f" or not matrix.size:
         raise InputError(
-            f"{path} holds {matrix.dtype} {list(matrix.shape)}. Embeddings are floats, with a row for each picture."
+            f"{path} holds {matrix.dtype} {list(matrix.shape)}. Embeddings are floats, with a row for each image."
         )
     return np.asarray(matrix)
 
@@ -62,7 +62,7 @@ def checksum(path: Path, matrix: Matrix) -> bytes:
         if not finite.all():
             raise InputError(
                 f"{path}, row {first + finite.argmin():,} (from 0) has a value that is not finite. "
-                "Embed that picture again, or drop its row from the array and from the table."
+                "Embed that image again, or drop its row from the array and from the table."
             )
         crc = zlib.crc32(rows.data, crc)
     return crc.to_bytes(4, "little")
@@ -82,7 +82,7 @@ class ExternalEmbeddings(NamedImages):
         self.identities = np.stack([np.full(len(rows), self.number), rows.astype(np.uint64)], axis=1)
 
     def open(self, index: int) -> ImageLike:
-        raise InputError(f"{self.unreadable.source} holds embeddings, and no pictures")
+        raise InputError(f"{self.unreadable.source} holds embeddings, and no images")
 
 
 def store_of(images: ImageSet) -> Store | None:

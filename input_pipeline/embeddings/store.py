@@ -30,11 +30,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Float, Int, UInt64
 
-from input_pipeline.dataset import ImageSet, Indices
 from input_pipeline.embeddings.identities import Identities, Index
 from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import cache, checksums, files
 from input_pipeline.io.columns import Numbers
+from input_pipeline.pairs import ImageSet, Indices
 
 FORMAT_VERSION = 1
 CAPTIONS = "captions_"  # begins the name of a text tower's store, which lies within the image tower's

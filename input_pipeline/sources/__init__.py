@@ -4,13 +4,13 @@ import collections
 import dataclasses
 import logging
 
-from input_pipeline.dataset import Classes, Pairs
 from input_pipeline.errors import InputError
-from input_pipeline.sources import class_folders, clip_benchmark, demo, detect, label_table, memory, tfds
-from input_pipeline.sources.common import captions, locate, splits
-from input_pipeline.sources.common.dividing import Large
-from input_pipeline.sources.common.table import Options
+from input_pipeline.pairs import Classes, Pairs
+from input_pipeline.sources import captions, demo, detect, label_table, locate, memory, splits
+from input_pipeline.sources.dividing import Large
+from input_pipeline.sources.formats import class_folders, clip_benchmark, tfds
 from input_pipeline.sources.registry import SOURCES, register_source
+from input_pipeline.sources.table import Options
 
 __all__ = ["Options", "read_classes", "read_pairs", "register_source"]
 

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from input_pipeline.dataset import ImageFiles, Pairs, image_names
 from input_pipeline.errors import InputError
+from input_pipeline.pairs import ImageFiles, Pairs, image_names
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def read(source: str, credit: bool = True) -> Pairs:
     chosen = sorted(names, key=lambda file: hashlib.sha256(file.encode()).digest())[SPLITS[asked[2]]]
     chosen = [file for file in chosen if names[file]]
     if credit:
-        log.info("%s: Twemoji pictures by Twitter, Inc. and other contributors, CC BY 4.0.", source)
+        log.info("%s: Twemoji images by Twitter, Inc. and other contributors, CC BY 4.0.", source)
     index = np.arange(len(chosen))
     # They go by the emoji itself, which a terminal can show.
     glyphs = pa.array("".join(chr(int(code, 16)) for code in file[:-4].split("-")) for file in chosen)
@@ -61,5 +61,5 @@ def translations(source: str) -> tuple[pa.Array, pa.Array, str]:
     if "-" not in name:
         raise InputError(f"{source} has no translations. Name a language, as in {PREFIX}emoji-ko/{split}.")
     english = read(f"{PREFIX}emoji/{split}", credit=False)
-    rows = pc.index_in(image_names(translated.images), image_names(english.images))
+    rows = pc.index_in(image_names(translated.pictures), image_names(english.pictures))
     return english.captions.take(rows), translated.captions, name.partition("-")[2]

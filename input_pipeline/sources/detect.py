@@ -6,10 +6,12 @@ import posixpath
 import re
 from pathlib import Path
 
-from input_pipeline.dataset import ImageFiles, Pairs, image_names
 from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
-from input_pipeline.sources import (
+from input_pipeline.pairs import ImageFiles, Pairs, image_names
+from input_pipeline.sources import captions, dividing, image_folder, locate, shards, splits
+from input_pipeline.sources.dividing import Large
+from input_pipeline.sources.formats import (
     clip_benchmark,
     delimited,
     embeddings,
@@ -20,12 +22,10 @@ from input_pipeline.sources import (
     saved_dataset,
     tfds,
 )
-from input_pipeline.sources.common import captions, dividing, image_folder, locate, shards, splits
-from input_pipeline.sources.common.dividing import Large
-from input_pipeline.sources.common.loose import BucketFiles, visible
-from input_pipeline.sources.common.table import METADATA, Options
-from input_pipeline.sources.examples import ArrayRecord, TFRecord
-from input_pipeline.sources.tar import GzippedTar, Tar
+from input_pipeline.sources.formats.examples import ArrayRecord, TFRecord
+from input_pipeline.sources.formats.tar import GzippedTar, Tar
+from input_pipeline.sources.loose import BucketFiles, visible
+from input_pipeline.sources.table import METADATA, Options
 
 # Rows of text, whose splits and images are found in the same way.
 ROWS = dict.fromkeys(("csv", "tsv", "txt"), delimited.read) | dict.fromkeys(("jsonl", "ndjson"), json_lines.read)
@@ -104,7 +104,7 @@ def _read_folder(source: str, root: Path, options: Options) -> Pairs | Large:
     if kind == "folder":
         return folders.read_sidecars(source, root, list(stamps), options)
     if not (names := [name for name in stamps if kind and locate.kind_of(name) == kind]):
-        raise InputError(f"{source} holds no {f'{kind} files' if kind else 'pictures, shards or metadata.csv'}.")
+        raise InputError(f"{source} holds no {f'{kind} files' if kind else 'images, shards or metadata.csv'}.")
     names, options = splits.choose_files(source, names, options)
     return _read_shards(source, {root / name: stamps[name] for name in names}, options)
 
@@ -131,7 +131,7 @@ def _read_shards(source: str, found: locate.Found, options: Options) -> Pairs | 
     if kind in ("parquet", "arrow"):
         table_class = parquet.Parquet if kind == "parquet" else parquet.Arrow
         pairs = parquet.read(source, [table_class(*shard) for shard in found.items()], options)
-        if isinstance(pairs.images, ImageFiles | BucketFiles):
+        if isinstance(pairs.pictures, ImageFiles | BucketFiles):
             return image_folder.select_and_find(first, pairs, options)
     elif kind == "webdataset":
         tars = [(GzippedTar if path.name.lower().endswith("gz") else Tar)(path, found[path]) for path in found]
@@ -139,7 +139,7 @@ def _read_shards(source: str, found: locate.Found, options: Options) -> Pairs | 
         if (first.parent / clip_benchmark.COUNT).exists():  # one split of CLIP_benchmark's layout
             pairs = captions.lines_apart(source, pairs)
         elif not splits.role_of(first.name):  # a tar of a whole data set's folder
-            by_path = splits.of_paths(image_names(pairs.images), options.split, within=False)
+            by_path = splits.of_paths(image_names(pairs.pictures), options.split, within=False)
     elif kind in ("tfrecord", "array_record"):
         shard_class = TFRecord if kind == "tfrecord" else ArrayRecord
         pairs = shards.read(source, [shard_class(*shard) for shard in found.items()], options)

@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from input_pipeline.dataset import Classes, Pairs
 from input_pipeline.errors import InputError
 from input_pipeline.io import columns
-from input_pipeline.sources import detect
-from input_pipeline.sources.common import captions, header, locate, table
-from input_pipeline.sources.common.table import Options
+from input_pipeline.pairs import Classes, Pairs
+from input_pipeline.sources import captions, detect, header, locate, table
+from input_pipeline.sources.table import Options
 
 # In order of preference, since a table may have both a class's name and its number.
 USUAL_NAMES = (r"(label|class|category)(name|text)s?", r"labels?|class(es)?|categor(y|ies)", r"target|(label|class)id")
@@ -48,13 +47,13 @@ def read(source: str, path: Path, options: Options) -> Classes:
         raise InputError(f"{source} needs two or more classes; it has {len(names)}.")
     number = {name: place for place, name in enumerate(names)}
     sets = pa.array([[number[name] for name in each] for each in listed], pa.list_(pa.int64())).take(cell)
-    answers = np.stack([pairs.image[sets.value_parent_indices().to_numpy()], sets.flatten().to_numpy()])
+    answers = np.stack([pairs.picture[sets.value_parent_indices().to_numpy()], sets.flatten().to_numpy()])
     image, label = np.unique(answers, axis=1)
-    counts, lowest = np.bincount(image, minlength=len(pairs.images)), np.full(len(pairs.images), -1)
+    counts, lowest = np.bincount(image, minlength=len(pairs.pictures)), np.full(len(pairs.pictures), -1)
     lowest[counts > 0] = label[np.unique(image, return_index=True)[1]]
     label_sets = pa.ListArray.from_arrays(np.append(0, counts.cumsum()), label) if counts.max() > 1 else None
     split = options.split or (None if pairs.splits is None else "+".join(pairs.splits.unique().to_pylist()))
-    return Classes(pairs.images, lowest, names, label_sets, split=split)
+    return Classes(pairs.pictures, lowest, names, label_sets, split=split)
 
 
 def _with_columns(path: Path, names: list[str], options: Options) -> Options:

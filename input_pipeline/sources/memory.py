@@ -16,14 +16,14 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from input_pipeline import images
-from input_pipeline.dataset import ImageSet, NamedImages, Pairs
 from input_pipeline.errors import InputError
+from input_pipeline.images import decoding
 from input_pipeline.io import files
-from input_pipeline.sources.common import arrow, captions, image_folder, records, splits, table
-from input_pipeline.sources.common.loose import NamedBytes, image_files
-from input_pipeline.sources.common.records import Place, Record
-from input_pipeline.sources.common.table import Options
+from input_pipeline.pairs import ImageSet, NamedImages, Pairs
+from input_pipeline.sources import arrow, captions, image_folder, records, splits, table
+from input_pipeline.sources.loose import NamedBytes, image_files
+from input_pipeline.sources.records import Place, Record
+from input_pipeline.sources.table import Options
 
 Row = Mapping[str, Any]
 
@@ -71,7 +71,7 @@ class MemoryImages(NamedImages):
         self.items, self.identities = items, np.ascontiguousarray(digests)
         self.checksum = hashlib.sha256(self.identities.data).digest()  # for `Pairs.digest`: the names say nothing
 
-    def open(self, index: int) -> images.ImageLike:
+    def open(self, index: int) -> decoding.ImageLike:
         item = self.items[index]
         return NamedBytes(bytes(item), self.name(index)) if isinstance(item, _BYTES) else item
 
@@ -111,7 +111,7 @@ class _Kept:
         if not isinstance(image, Image.Image) and not hasattr(image, "__array__"):
             raise InputError(f"an image is a path, a Pillow image, an array or bytes, not {type(image).__name__}")
         image = image if isinstance(image, Image.Image) else np.asarray(image)
-        pixels = np.asarray(images.decode(image))
+        pixels = np.asarray(decoding.decode(image))
         return pixels if self.copy else image, Place.of(f"pixels {pixels.shape}".encode() + pixels.tobytes())
 
     def _image_column(self, header: tuple[str, ...]) -> str:

@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 from jaxtyping import Int
 
 from input_pipeline import sources
-from input_pipeline.dataset import ImageSet, Indices, Pairs, image_names, read_many
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import InputError, Unreadable
-from input_pipeline.images import ImageLike
+from input_pipeline.images.decoding import ImageLike
 from input_pipeline.io import columns, files
-from input_pipeline.sources import delimited
+from input_pipeline.pairs import ImageSet, Indices, Pairs, image_names, read_many
+from input_pipeline.sources.formats import delimited
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def split(source: str) -> list[str]:
 
 def read_all(source: str, options: sources.Options, exclude: str | None = None) -> Pairs:
     if options.only != "caption" and len({external.width_of(name) for name in split(source)}) > 1:
-        raise InputError(f"{source} must have pictures throughout, or embeddings of one width.")
+        raise InputError(f"{source} must have images throughout, or embeddings of one width.")
     pairs = join([sources.read_pairs(name, options) for name in split(source)])
     return without([pairs], exclude)[0] if exclude else pairs
 
@@ -45,12 +45,12 @@ def join(parts: Sequence[Pairs]) -> Pairs:
     """An image that several sources have is one image, and makes one group of the groups that it is in."""
     if len(parts) == 1:
         return parts[0]
-    images = Joined([part.images for part in parts])
+    images = Joined([part.pictures for part in parts])
     first = np.where(images.identities.any(axis=1), Index(images.identities).find(images.identities), -1)
     first = np.where(first < 0, np.arange(len(first)), first)  # missing images are not one image
     group_starts = np.cumsum([0, *(part.group.max() + 1 for part in parts)])
     group = np.concatenate([part.group + start for part, start in zip(parts, group_starts, strict=False)])
-    image = np.concatenate([part.image + start for part, start in zip(parts, images.starts, strict=False)])
+    image = np.concatenate([part.picture + start for part, start in zip(parts, images.starts, strict=False)])
 
     def texts(role: str) -> pa.Array | None:
         each = [getattr(part, role) for part in parts]
@@ -67,19 +67,19 @@ def join(parts: Sequence[Pairs]) -> Pairs:
         np.repeat(np.arange(len(parts), dtype=np.int16), [len(part) for part in parts]),
         all(part.in_graph for part in parts),
         texts("group_labels"),
-        kept=texts("kept"),
+        metadata=texts("metadata"),
     )
-    return joined if np.array_equal(joined.image, image) else joined.filter(np.ones(len(joined), bool))
+    return joined if np.array_equal(joined.picture, image) else joined.filter(np.ones(len(joined), bool))
 
 
 def end_to_end(lanes: Sequence[Pairs]) -> Pairs:
     """A host's lanes as one, with their images and groups as they are."""
     if len(lanes) == 1:
         return lanes[0]
-    images = Joined([lane.images for lane in lanes])
+    images = Joined([lane.pictures for lane in lanes])
     return Pairs(
         images,
-        np.concatenate([lane.image + start for lane, start in zip(lanes, images.starts, strict=False)]),
+        np.concatenate([lane.picture + start for lane, start in zip(lanes, images.starts, strict=False)]),
         columns.gather(lane.captions for lane in lanes),
         np.concatenate([lane.group for lane in lanes]),
         kinds=_kinds(lanes),
@@ -170,13 +170,13 @@ def _read_names(table: str) -> pa.Array:
 
 def without(lanes: Sequence[Pairs], table: str, total: Callable[[list[int]], int] = sum) -> list[Pairs]:
     """Leaves out the images that a table names. `total` sums a count for each lane, the other hosts' too."""
-    names, images = _read_names(table), lanes[0].images
-    source, listed = images.unreadable.source, [np.asarray(pc.is_in(image_names(x.images), names)) for x in lanes]
+    names, images = _read_names(table), lanes[0].pictures
+    source, listed = images.unreadable.source, [np.asarray(pc.is_in(image_names(x.pictures), names)) for x in lanes]
     if any(each.all() for each in listed):
-        raise InputError(f"{table} leaves out every picture of {source}.")
+        raise InputError(f"{table} leaves out every image of {source}.")
     count = total([int(each.sum()) for each in listed])
     if len(names) and not count:
-        log.warning("%s lists no picture of %s, whose first is called %s.", table, source, images.name(0))
+        log.warning("%s lists no image of %s, whose first is called %s.", table, source, images.name(0))
         return list(lanes)
-    log.info("%s: leaving out the %d pictures that %s lists.", source, count, table)
-    return [pairs.filter(~each[pairs.image]) for pairs, each in zip(lanes, listed, strict=True)]
+    log.info("%s: leaving out the %d images that %s lists.", source, count, table)
+    return [pairs.filter(~each[pairs.picture]) for pairs, each in zip(lanes, listed, strict=True)]

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import columns
-from input_pipeline.sources import delimited, demo, detect, json_lines, mixture
-from input_pipeline.sources.common import header, splits, table
-from input_pipeline.sources.common.table import Options
+from input_pipeline.sources import demo, detect, header, mixture, splits, table
+from input_pipeline.sources.formats import delimited, json_lines
+from input_pipeline.sources.table import Options
 
 log = logging.getLogger(__name__)
 

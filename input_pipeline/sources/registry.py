@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from input_pipeline.registry import Registry
-from input_pipeline.sources.common.table import Options
+from input_pipeline.sources.table import Options
 
 Reader = Callable[[str, Options], Any]
 

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from input_pipeline.dataset import Pairs
 from input_pipeline.errors import InputError
 from input_pipeline.io import columns
+from input_pipeline.pairs import Pairs
 from input_pipeline.sampler import Purpose, generator
 
 KINDS = TITLE, DESCRIPTION, TAGS = range(3)
@@ -21,7 +21,7 @@ def prepare(pairs: Pairs, seed: int) -> Pairs:
     if pairs.kinds is None:
         raise InputError(
             f"data.yfcc needs a source with the columns title, description and tags, and "
-            f"{pairs.images.unreadable.source} has none such. For plain captions, set --config.data.yfcc=None."
+            f"{pairs.pictures.unreadable.source} has none such. For plain captions, set --config.data.yfcc=None."
         )
     # The published metadata is URL-encoded, and so has not one space.
     sample = pairs.captions.take(np.flatnonzero(pairs.kinds >= 0)[: columns.CHUNK])
@@ -38,7 +38,7 @@ def prepare(pairs: Pairs, seed: int) -> Pairs:
         kept[rows] = (pc.binary_length(texts).to_numpy() > 0) & ~((kinds == TITLE) & _says_nothing(texts))
         captions.add(texts)
     if not kept.any():
-        raise InputError(f"No text of {pairs.images.unreadable.source} passes the filters of data.yfcc.")
+        raise InputError(f"No text of {pairs.pictures.unreadable.source} passes the filters of data.yfcc.")
     return dataclasses.replace(pairs, captions=captions.finish()).filter(kept)
 
 

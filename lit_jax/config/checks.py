@@ -38,7 +38,7 @@ def check_together(config: Config) -> None:
     if loss.max_scale and loss.initial_scale > loss.max_scale:
         raise InputError(f"loss.initial_scale={loss.initial_scale:g} is above loss.max_scale={loss.max_scale:g}.")
     if config.searches and not (config.data.eval or config.data.eval_share or config.auto.minutes):
-        raise InputError("searches look through the pictures of data.eval. Set it, or --config.searches=None.")
+        raise InputError("searches look through the images of data.eval. Set it, or --config.searches=None.")
 
 
 def check_names(config: Config) -> None:

@@ -8,8 +8,8 @@ from jax.sharding import Mesh
 from input_pipeline.embeddings import captions
 from input_pipeline.embeddings.store import Store
 from lit_jax.formats import Bundle
-from lit_jax.inference import Model
 from lit_jax.inference.encoders import Features
+from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 
 

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from input_pipeline import sources
-from input_pipeline.dataset import ImageSet, Indices, Pairs, strings
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import InputError
+from input_pipeline.pairs import ImageSet, Indices, Pairs, strings
 from input_pipeline.sampler import Purpose, generator
 from input_pipeline.sources import mixture
 from lit_jax.config import DataConfig
 from lit_jax.evaluation.images import embed_images
-from lit_jax.inference import Embeddings, Model
+from lit_jax.model import Embeddings, Model
 
 MOST_IMAGES, MOST_CAPTIONS = 8192, 32_768
 
@@ -29,8 +29,8 @@ class HubReference:
 
     @classmethod
     def of(cls, source: str, pairs: Pairs, rows: Indices) -> "HubReference":
-        chosen = _sample(np.unique(pairs.image[rows]), MOST_IMAGES)
-        return cls(source, pairs.images, chosen, pairs.captions.take(_sample(rows, MOST_CAPTIONS)))
+        chosen = _sample(np.unique(pairs.picture[rows]), MOST_IMAGES)
+        return cls(source, pairs.pictures, chosen, pairs.captions.take(_sample(rows, MOST_CAPTIONS)))
 
     def embed(self, model: Model, side: Literal["image", "text"]) -> Embeddings:
         if side == "text":
@@ -50,13 +50,13 @@ def for_evaluation(source: str, data: DataConfig, tested: Sequence[tuple[ImageSe
     options = dataclasses.replace(sources.Options.of(data), group_column=None, id_column=None, language_column=None)
     pairs = mixture.read_all(source, options, data.exclude)
     held_out = Index(np.concatenate([images.identities[chosen] for images, chosen in tested]))
-    if not len(rows := np.flatnonzero((held_out.find(pairs.images.identities) < 0)[pairs.image])):
-        raise InputError(f"eval.hub_reference={source} has only pictures that are scored. Name the training pairs.")
+    if not len(rows := np.flatnonzero((held_out.find(pairs.pictures.identities) < 0)[pairs.picture])):
+        raise InputError(f"eval.hub_reference={source} has only images that are scored. Name the training pairs.")
     return HubReference.of(source, pairs, rows)
 
 
 def for_index(source: str, data: DataConfig, side: Literal["image", "text"]) -> HubReference:
-    """Reads only the queries' `side`, so a table of texts or a folder of pictures will do."""
+    """Reads only the queries' `side`, so a table of texts or a folder of images will do."""
     if side == "text":
         options = sources.Options(only="caption", caption_column=data.caption_column)
     else:

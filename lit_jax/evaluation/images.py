@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Bool, Float
 
-from input_pipeline import loader
-from input_pipeline.dataset import ImageSet, Indices
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Store
-from lit_jax.inference import Embeddings, ImageEncoder, Model
+from input_pipeline.images import loader
+from input_pipeline.pairs import ImageSet, Indices
+from lit_jax.model import Embeddings, ImageEncoder, Model
 
 Readable = Bool[np.ndarray, " n"]
 Batches = Iterator[tuple[Indices, Float[np.ndarray, "n width"], Readable]]

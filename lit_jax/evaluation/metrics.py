@@ -14,8 +14,8 @@ from lit_jax import sharding
 from lit_jax.evaluation import intervals
 from lit_jax.evaluation.intervals import Estimate
 from lit_jax.evaluation.results import Histograms
-from lit_jax.index import hubs
 from lit_jax.runtime import hosts
+from lit_jax.search import hubs
 
 Embeddings = Float[np.ndarray, "n d"]
 Features = Float[np.ndarray, "n width"]  # a tower's output, before any head

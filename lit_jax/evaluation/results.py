@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from input_pipeline.dataset import ImageSet
+from input_pipeline.pairs import ImageSet
 from lit_jax.evaluation import scores
 from lit_jax.evaluation.intervals import Estimate
 

@@ -11,8 +11,8 @@ from input_pipeline.sources import mixture
 from lit_jax import config as configs
 from lit_jax.config import Config, DataConfig, EvalConfig
 from lit_jax.evaluation.results import Evaluation
-from lit_jax.evaluation.tasks import Tasks, open_tasks
-from lit_jax.inference import Model
+from lit_jax.evaluation.tasks.task_set import Tasks, open_tasks
+from lit_jax.model import Model
 
 
 def evaluate(

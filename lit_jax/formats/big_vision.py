@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from input_pipeline.errors import InputError
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.text import vocabulary
 from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax.formats import big_vision_names as names

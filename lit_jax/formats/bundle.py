@@ -6,7 +6,7 @@ import hashlib
 import numpy as np
 
 from input_pipeline.errors import InputError
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.models.text import TextSpec
 from lit_jax.models.two_tower import AnyTextSpec, ImageSpec, TwoTowerSpec, Weights, part_of

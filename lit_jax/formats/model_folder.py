@@ -24,7 +24,7 @@ import pydantic
 import safetensors.numpy
 
 from input_pipeline.errors import InputError, StorageError
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.io import checksums, files
 from input_pipeline.text import vocabulary
 from input_pipeline.text.tokenizer import Framing, Tokenizer

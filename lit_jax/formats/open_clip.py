@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from input_pipeline.errors import InputError
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.formats import hub, huggingface, layout, timm
 from lit_jax.formats.bundle import Bundle

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from lit_jax.formats import hub
 from lit_jax.formats.bundle import ImageTower
 from lit_jax.formats.huggingface import harmless

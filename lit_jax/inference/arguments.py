@@ -51,7 +51,7 @@ def external_features(items: Any, width: int) -> Float[np.ndarray, "n width"]:
                 return features
     raise InputError(
         "This model was trained on image embeddings computed elsewhere, and has no image tower. "
-        f"Embed the pictures in the same way, and give finite floats [n, {width}]."
+        f"Embed the images in the same way, and give finite floats [n, {width}]."
     )
 
 

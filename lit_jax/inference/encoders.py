@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
-from input_pipeline import loader
-from input_pipeline.dataset import Indices
 from input_pipeline.errors import InputError
+from input_pipeline.images import loader
+from input_pipeline.pairs import Indices
 from input_pipeline.text import packing
 from input_pipeline.text.tokenizer import Tokens
 from lit_jax import formats, sharding

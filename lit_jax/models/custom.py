@@ -56,5 +56,5 @@ class External(nnx.Module):
     def __call__(self, pixels: Array, compute: Compute) -> Array:
         raise InputError(
             "This model was trained on image embeddings computed elsewhere, and has no image tower. "
-            'Embed pictures in the same way, and pass the result to model.project("image", features).'
+            'Embed images in the same way, and pass the result to model.project("image", features).'
         )

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from input_pipeline.dataset import ImageSet, Indices
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
+from input_pipeline.pairs import ImageSet, Indices
 from input_pipeline.sources import mixture
 from lit_jax import formats, sharding
 from lit_jax.config import AugmentConfig, Config
@@ -24,8 +24,9 @@ from lit_jax.models.layers import unit_length
 from lit_jax.reports import duplicates
 from lit_jax.reports.duplicates import Nearest
 from lit_jax.runtime import hosts, progress
-from lit_jax.training import initial_model, precompute
+from lit_jax.training import precompute
 from lit_jax.training.data import open_data
+from lit_jax.training.init import initial_model
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def run(config: Config, workdir: Path) -> None:
     config = _for_comparing(config, workdir)
     (train, used), *evaluated = open_data(config, workdir).images()
     if not evaluated:
-        raise InputError("--mode=dedup needs evaluation pictures. Set data.eval, data.zero_shot or eval.tasks.")
+        raise InputError("--mode=dedup needs evaluation images. Set data.eval, data.zero_shot or eval.tasks.")
     files.make_folder(workdir)
     store = external.store_of(mixture.Joined([train, *(images for images, _ in evaluated)]))
     if store is None:
@@ -119,5 +120,5 @@ def _write(workdir: Path, nearest: Nearest, threshold: float) -> None:
     )
     files.write_csv(table, itertools.chain([("filepath", "eval_filepath", "eval_source", "cosine")], rows))
     duplicates.write(page, nearest, count, threshold, table)
-    print(f"{count:,} of {len(nearest.cosine):,} training pictures are near-duplicates of evaluation pictures.")
+    print(f"{count:,} of {len(nearest.cosine):,} training images are near-duplicates of evaluation images.")
     print(f"Look at them in {page}" + (f", and leave them out with --config.data.exclude={table}" if count else ""))

@@ -15,20 +15,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from input_pipeline import sources
-from input_pipeline.dataset import Indices, Pairs, strings
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from input_pipeline.io import columns, files
+from input_pipeline.pairs import Indices, Pairs, strings
 from input_pipeline.sources import detect, mixture
-from lit_jax import index, inference
 from lit_jax.config import Config
 from lit_jax.evaluation import hub_reference
 from lit_jax.evaluation.images import Readable, embed_images
-from lit_jax.index import hubs, layout
-from lit_jax.inference import Embeddings, Model, encoders
+from lit_jax.inference import encoders
+from lit_jax.model import Embeddings, Model, load
 from lit_jax.models.two_tower import ExternalSpec
 from lit_jax.runtime import progress
+from lit_jax.search import hubs, index, layout
 from lit_jax.training import precompute
 from lit_jax.training.workdir import fingerprint
 
@@ -56,11 +56,11 @@ def run(
     _check(path, tower, data.keep_columns, update)
     options = dataclasses.replace(sources.Options.of(data), only="image" if side == "images" else "caption")
     pairs = mixture.read_all(source, dataclasses.replace(options, keep_columns=data.keep_columns), data.exclude)
-    if data.keep_columns and pairs.kept is None:
+    if data.keep_columns and pairs.metadata is None:
         raise InputError(f"{source} has no columns for data.keep_columns.")
     querying: Side = "text" if tower == "image" else "image"
     reference = hub_reference.for_index(name, data, querying) if (name := config.eval.hub_reference) else None
-    loaded = inference.load(model, precision=config.precision, kernels=config.kernels)
+    loaded = load(model, precision=config.precision, kernels=config.kernels)
 
     about: dict[str, Any] = {"model": model, "side": tower, "weights": loaded.digest(tower)}
     about |= {"settings": _settings(loaded, tower), "id_column": data.id_column, **_location(source, options)}
@@ -73,7 +73,7 @@ def run(
     files.make_folder(path.parent)
 
     # An image has one row, under the id and the cells of its first pair.
-    rows = np.unique(pairs.image, return_index=True)[1] if tower == "image" else np.arange(len(pairs))
+    rows = np.unique(pairs.picture, return_index=True)[1] if tower == "image" else np.arange(len(pairs))
     fingerprints = _fingerprints(pairs, rows, tower)
     before = pc.index_in(fingerprints, earlier.fingerprints).fill_null(-1).to_numpy()
     embed = (
@@ -98,8 +98,8 @@ def run(
             yield table.filter(readable), embeddings[readable]
 
     count = index.write(path, chunks(), about)
-    if left_out := len(pairs.images.unreadable.reasons):
-        log.warning("%s: %d pictures were unreadable and have no row.", source, left_out)
+    if left_out := len(pairs.pictures.unreadable.reasons):
+        log.warning("%s: %d images were unreadable and have no row.", source, left_out)
     if updating:
         kept = int(np.sum(before >= 0))
         gone = len(earlier.fingerprints.filter(pc.invert(pc.is_in(earlier.fingerprints, fingerprints))))
@@ -132,7 +132,7 @@ def _settings(model: Model, side: Side) -> str:
 
 
 def _location(source: str, options: sources.Options) -> dict[str, Any]:
-    """Where a search finds the pictures for its page, from any working directory."""
+    """Where a search finds the images for its page, from any working directory."""
 
     def absolute(name: str) -> str:
         return name if re.match(r"\w+:", name) else os.path.abspath(os.path.expanduser(name))
@@ -181,16 +181,16 @@ def _fingerprints(pairs: Pairs, rows: Indices, side: Side) -> pa.Array:
     if side == "text":
         parts = (strings(pairs.captions[some]) for some in columns.chunks(len(rows)))
         return columns.gather(columns.as_text(_digest(text.encode()) for text in part) for part in parts)
-    identities = pairs.images.identities
-    chunks = (identities[pairs.image[rows[some]]] for some in columns.chunks(len(rows)))
+    identities = pairs.pictures.identities
+    chunks = (identities[pairs.picture[rows[some]]] for some in columns.chunks(len(rows)))
     return columns.gather(columns.as_text(chunk.tobytes().hex(" ", 16).split()) for chunk in chunks)
 
 
 def _image_embedder(config: Config, model: Model, pairs: Pairs, wanted: Indices) -> Embed:
-    store = _store(config, model, pairs, pairs.image[wanted])
+    store = _store(config, model, pairs, pairs.picture[wanted])
 
     def embed(rows: Indices) -> tuple[Embeddings, Readable]:
-        embeddings, readable = embed_images(model, store, pairs.images, pairs.image[rows])
+        embeddings, readable = embed_images(model, store, pairs.pictures, pairs.picture[rows])
         # Zeros from a tower are an overflow. Among the user's own embeddings they are the user's choice.
         if not isinstance(model.bundle.spec.image, ExternalSpec):
             encoders.unit(embeddings[readable])
@@ -205,14 +205,14 @@ def _text_embedder(model: Model, pairs: Pairs) -> Embed:
 
 def _store(config: Config, model: Model, pairs: Pairs, wanted: Indices) -> Store | None:
     """The user's own embeddings, or the store that data.store names, now holding the `wanted` images too."""
-    source, spec, own = pairs.images.unreadable.source, model.bundle.spec.image, external.store_of(pairs.images)
+    source, spec, own = pairs.pictures.unreadable.source, model.bundle.spec.image, external.store_of(pairs.pictures)
     read = f"embeddings of width {spec.width}" if isinstance(spec, ExternalSpec) else "pictures"
     if (found := "pictures" if own is None else f"embeddings of width {own.provenance.width}") != read:
         raise InputError(f"{source} has {found}, but this model reads {read}.")
     if own is not None or config.data.store in (None, "off") or not len(wanted):
         return own
     store = precompute.store_at(files.path(str(config.data.store)), model.bundle.image, config.data.store_dtype)
-    precompute.fill(store, model.bundle.image, [(pairs.images, wanted)], config.precision, model.mesh, config.kernels)
+    precompute.fill(store, model.bundle.image, [(pairs.pictures, wanted)], config.precision, model.mesh, config.kernels)
     return store
 
 
@@ -229,10 +229,10 @@ def _chunks(is_new: np.ndarray, side: Side, images_at_once: int) -> Iterator[Ind
 
 def _table(pairs: Pairs, rows: Indices, side: Side, kept: tuple[str, ...]) -> pa.Table:
     """The rows' ids, paths, captions and kept cells. Every column has the type `string`, whatever the source."""
-    names = pa.array([pairs.images.name(image) for image in pairs.image[rows]], pa.string())
+    names = pa.array([pairs.pictures.name(image) for image in pairs.picture[rows]], pa.string())
     table = {"id": names if pairs.ids is None else pairs.ids.take(rows), "filepath": names}
     table |= {"caption": pairs.captions.take(rows)} if side == "text" else {}
-    if pairs.kept is not None:
-        cells = pc.split_pattern(pairs.kept.take(rows), "\0")
+    if pairs.metadata is not None:
+        cells = pc.split_pattern(pairs.metadata.take(rows), "\0")
         table |= {name: pc.list_element(cells, place) for place, name in enumerate(kept)}
     return pa.table({name: column.cast(pa.string()) for name, column in table.items()})

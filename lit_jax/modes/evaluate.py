@@ -13,9 +13,9 @@ from input_pipeline.io import files
 from lit_jax import __version__, formats, sharding
 from lit_jax.config import Config, DataConfig
 from lit_jax.evaluation.run import open_alone
-from lit_jax.evaluation.tasks import Tasks
+from lit_jax.evaluation.tasks.task_set import Tasks
 from lit_jax.formats import Bundle, bundle
-from lit_jax.inference import Model
+from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from lit_jax.reports import report
 from lit_jax.runtime import hosts

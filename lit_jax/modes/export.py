@@ -16,10 +16,12 @@ from lit_jax.config.checks import TOKEN_HEADS
 from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.formats import export as exports
 from lit_jax.formats.export import upload
-from lit_jax.training import best, initial_model, locked_towers, lora, metrics_writer
+from lit_jax.training import best, locked_towers, lora
 from lit_jax.training import workdir as workdirs
-from lit_jax.training.checkpoints import Checkpoints
+from lit_jax.training.checkpoints.manager import Checkpoints
 from lit_jax.training.data import open_data
+from lit_jax.training.init import initial_model
+from lit_jax.training.logging import metrics_writer
 
 log = logging.getLogger(__name__)
 

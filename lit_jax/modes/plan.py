@@ -11,7 +11,7 @@ from input_pipeline.embeddings.store import ID_BYTES
 from input_pipeline.errors import InputError
 from input_pipeline.io import cache, files
 from input_pipeline.lanes import Host
-from input_pipeline.sources.common import dividing
+from input_pipeline.sources import dividing
 from input_pipeline.text.packing import PackedText
 from lit_jax import sharding
 from lit_jax.config import Config
@@ -87,7 +87,7 @@ def describe(
     if precompute.obstacle(config.data, config.augment, config.locking) is None:
         row = step.trainer.spec.image.width * np.dtype(config.data.store_dtype).itemsize
         size = f"{(row + ID_BYTES) * (images or 1e6) / 1e9:,.1f} GB for {images or 'a million':{',' if images else ''}}"
-        rows["Store"] = f"{size} pictures, read at up to {row * config.batch_size / seconds / 1e6:,.0f} MB/s in all"
+        rows["Store"] = f"{size} images, read at up to {row * config.batch_size / seconds / 1e6:,.0f} MB/s in all"
     if precompute.stores_captions(config):
         row = step.trainer.spec.text.width * np.dtype(config.data.store_dtype).itemsize
         rows["Captions"] = f"{(row + ID_BYTES) / 1e3:,.1f} GB in the store for a million"

@@ -8,7 +8,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
 from lit_jax.reports import comparison
-from lit_jax.training import metrics_writer
+from lit_jax.training.logging import metrics_writer
 from lit_jax.training.workdir import trained_in
 
 RESULTS_VERSION = 1

@@ -1,4 +1,4 @@
-"""--mode=search: prints the rows of an encoded file that fit texts or pictures, and can write a page of them."""
+"""--mode=search: prints the rows of an encoded file that fit texts or images, and can write a page of them."""
 
 import logging
 from collections.abc import Sequence
@@ -8,19 +8,19 @@ from typing import Any, Literal
 import pyarrow.compute as pc
 
 from input_pipeline import sources
-from input_pipeline.dataset import ImageFiles, ImageSet, image_names
 from input_pipeline.errors import InputError
-from input_pipeline.images import SUFFIXES
+from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io import columns, files
+from input_pipeline.pairs import ImageFiles, ImageSet, image_names
 from input_pipeline.sources import mixture
-from input_pipeline.sources.common.loose import BucketFiles
-from lit_jax import inference
+from input_pipeline.sources.loose import BucketFiles
 from lit_jax.config import Config
 from lit_jax.evaluation import hub_reference
-from lit_jax.index import Hit, Index, check_k
-from lit_jax.index.filters import Condition
+from lit_jax.model import load
 from lit_jax.modes.encode import LOCATING
 from lit_jax.reports import render
+from lit_jax.search.filters import Condition
+from lit_jax.search.index import Hit, Index, check_k
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def run(
     opened, images = Index(index), [_image(query) for query in queries]
     for text in filter:  # before the model loads
         Condition.parse(text, opened.columns)
-    loaded = inference.load(model, precision=config.precision, kernels=config.kernels)
+    loaded = load(model, precision=config.precision, kernels=config.kernels)
     if config.eval.hub_reference:
         side: Literal["image", "text"] = "image" if opened.about.get("side") == "text" else "text"
         opened.fit_hub_bias(hub_reference.for_index(config.eval.hub_reference, config.data, side).embed(loaded, side))
@@ -64,15 +64,15 @@ def run(
 
 
 def _image(query: str) -> ImageSet | None:
-    """The picture that a query names, or None if it is a text."""
+    """The image that a query names, or None if it is a text."""
     if not query.strip():
-        raise InputError("--query is empty. Give a text, or a picture's file.")
+        raise InputError("--query is empty. Give a text, or an image's file.")
     if query != query.encode(errors="replace").decode():
         raise InputError(f"--query={query!r} is not UTF-8.")
     if not query.lower().endswith(SUFFIXES):
         return None
     if not (path := files.path(query)).is_file():
-        raise InputError(f"{query} does not exist. A --query that ends in {path.suffix} is a picture's file.")
+        raise InputError(f"{query} does not exist. A --query that ends in {path.suffix} is an image's file.")
     return (BucketFiles if files.is_remote(path) else ImageFiles)(query, ".", columns.as_text([str(path)]), 1)
 
 
@@ -104,13 +104,13 @@ def _pictures(
     given: dict[str, Any] = {name: getattr(config.data, name) or recorded.get(name) for name in LOCATING}
     try:
         if not (name := source or index.about.get("source")):
-            raise InputError(f"{index.name} does not say where its pictures are.")
-        images = mixture.read_all(name, sources.Options(only="image", max_unreadable=1, **given)).images
+            raise InputError(f"{index.name} does not say where its images are.")
+        images = mixture.read_all(name, sources.Options(only="image", max_unreadable=1, **given)).pictures
     except InputError as error:
         if source:
             raise
         if index.about.get("side") != "text":  # a table of texts need have none
-            log.warning("The page has no thumbnails: %s Name the pictures with --source.", error)
+            log.warning("The page has no thumbnails: %s Name the images with --source.", error)
         return None, {}
     paths = [hit.filepath for hit in hits]
     places = pc.index_in(columns.as_text(path or "" for path in paths), image_names(images)).to_pylist()

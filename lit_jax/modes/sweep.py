@@ -16,9 +16,10 @@ from lit_jax import sharding
 from lit_jax.config import Config, checks
 from lit_jax.evaluation.scores import is_headline, label
 from lit_jax.runtime import hosts
-from lit_jax.training import precompute, run, summary
+from lit_jax.training import precompute, run
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.gradient_cache import count_microbatches
+from lit_jax.training.logging import summary
 
 log = logging.getLogger(__name__)
 

@@ -47,7 +47,7 @@ def plan(config: Config, topology: str | None = None, pictures: int | None = Non
 
 
 def dedup(config: Config, workdir: Path) -> None:
-    """find evaluation pictures in the training data"""
+    """find evaluation images in the training data"""
     from lit_jax.modes import dedup
 
     dedup.run(config, workdir)
@@ -85,7 +85,7 @@ def search(
     source: str | None = None,
     output: Path | None = None,
 ) -> None:
-    """find the rows of an encoded file that fit texts or pictures"""
+    """find the rows of an encoded file that fit texts or images"""
     from lit_jax.modes import search
 
     search.run(config, model, index, query, k, filter or (), hub_correction, source, output)

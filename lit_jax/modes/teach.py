@@ -1,6 +1,6 @@
 """--mode=teach: a new language for a finished model, from parallel sentences (Reimers and Gurevych, 2020).
 
-The teacher's embedding of a source sentence stands where a picture's would, and the sentence and its translations are
+The teacher's embedding of a source sentence stands where an image's would, and the sentence and its translations are
 its captions. So the student is an ordinary run on external embeddings. The workdir holds:
 
 targets/   the teacher's embeddings
@@ -19,21 +19,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jax.sharding import Mesh
 
-from input_pipeline.dataset import Pairs
 from input_pipeline.embeddings.external import ExternalEmbeddings, open_matrix
 from input_pipeline.errors import InputError
 from input_pipeline.io import columns, files
+from input_pipeline.pairs import Pairs
 from input_pipeline.sources import Options, parallel
 from lit_jax import formats, sharding
 from lit_jax.config import Config, ImageConfig, checks, flatten
 from lit_jax.evaluation.tasks.embedder import Cache, Embedder
 from lit_jax.formats import Bundle, model_folder
-from lit_jax.inference import Model
+from lit_jax.model import Model
 from lit_jax.runtime import hosts
-from lit_jax.training import build, summary, workdir_lock
+from lit_jax.training import build, workdir_lock
 from lit_jax.training import run as training
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.data import open_data
+from lit_jax.training.logging import summary
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def run(
         paths, pairs = {}, {}
         for name, table in tables.items():
             paths[name], pairs[name] = _as_pairs(table, getattr(data, name), teacher, workdir / "targets")
-        log.info("Below, a picture is the teacher's embedding of a source sentence.")
+        log.info("Below, an image is the teacher's embedding of a source sentence.")
         student, folder = _student_config(config, paths), workdir / "student"
         opened = open_data(student, folder, pairs)
         results = training.train(student, folder, mesh, accept_changes=accept_changes, data=opened, show=False)
@@ -99,7 +100,7 @@ def _check(config: Config, workdir: Path) -> None:
     if given := [name for name in _REFUSED if values[name]]:
         raise InputError(
             f"--mode=teach takes no {given[0]}. The teacher is --model, and the student starts from text.init. "
-            "Score the result on pictures with --mode=eval."
+            "Score the result on images with --mode=eval."
         )
     checks.check_towers(_student_config(config, {"train": Path("targets.npy")}))
     if workdir.is_file():

@@ -42,7 +42,7 @@ class HostShare:
             "Hosts": f"{self.hosts}, with data.lanes={self.lanes}: each holds {self.held:,} of {self.images:,} images",
             "Host disk": f"about {disk / 1e9:,.1f} GB{reads}",
             "Host memory": f"about {self.memory / 2**30:,.1f} GiB, besides the weights",
-            "Host feed": f"up to {each:,.0f} pictures a second, {fed}",
+            "Host feed": f"up to {each:,.0f} images a second, {fed}",
         }
 
     def limits(self, memory: int) -> list[str]:

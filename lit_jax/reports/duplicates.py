@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from input_pipeline.dataset import ImageSet
+from input_pipeline.pairs import ImageSet
 from lit_jax.reports import charts, render
 
 LISTED, SPARED = 200, 12  # the most pairs shown from the threshold up, and below it
@@ -54,7 +54,7 @@ def write(path: Path, nearest: Nearest, count: int, threshold: float, table: Pat
         threshold=threshold,
         table=table,
         sources=zip(nearest.sources, map(len, twins), strict=True),
-        histogram=charts.Chart.of("Each training picture's nearest", series, "cosine", "pictures"),
+        histogram=charts.Chart.of("Each training image's nearest", series, "cosine", "pictures"),
         listed=list(nearest.matches(np.linspace(0, count - 1, min(count, LISTED)).round().astype(int).tolist())),
         spared=list(nearest.matches(range(count, min(count + SPARED, len(nearest.cosine))))),
     )

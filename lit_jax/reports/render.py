@@ -8,10 +8,10 @@ from typing import Any
 import jinja2
 
 import lit_jax
-from input_pipeline import images
-from input_pipeline.dataset import ImageSet
 from input_pipeline.errors import InputError
+from input_pipeline.images import decoding
 from input_pipeline.io.files import atomic_write
+from input_pipeline.pairs import ImageSet
 
 
 def write(path: Path, template: str, **values: Any) -> None:
@@ -23,7 +23,7 @@ def write(path: Path, template: str, **values: Any) -> None:
 def thumbnail(source: ImageSet, index: int, size: int) -> str | None:
     """An image as a data URL, or None if it is unreadable or an external embedding."""
     try:
-        image = images.decode(source.open(index))
+        image = decoding.decode(source.open(index))
     except InputError:
         return None
     image.thumbnail((size, size))

@@ -54,7 +54,7 @@ def _facts(results: tables.Results, settings: Mapping[str, Any]) -> dict[str, An
             facts[f"{side} tower"] = None if settings["init"] else start
         facts |= {"locking": settings["locking"], "loss": settings["loss.name"], "batch": settings["batch_size"]}
     facts |= {"steps": results.get("step"), "skipped steps": results.get("skipped_steps")}
-    facts["unreadable pictures"] = sum(results.get("unreadable_pictures", {}).values())
+    facts["unreadable images"] = sum(results.get("unreadable_pictures", {}).values())
     return {name: f"{value:,}" if isinstance(value, int) else value for name, value in facts.items() if value}
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from input_pipeline.io import files
 from lit_jax import formats
-from lit_jax.evaluation.tasks import Tasks
-from lit_jax.inference import Model
+from lit_jax.evaluation.tasks.task_set import Tasks
+from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts
 from lit_jax.training import best

@@ -25,9 +25,10 @@ from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.models.two_tower import TwoTowerSpec, Weights
 from lit_jax.planning.abstract_step import AbstractStep, largest_microbatch
-from lit_jax.training import head_fit, initial_model, locked_towers, lora, precompute, prefetch, token_space
+from lit_jax.training import locked_towers, lora, precompute, prefetch
 from lit_jax.training.data import Data, augmentation, make_plan, open_data
 from lit_jax.training.gradient_cache import count_microbatches
+from lit_jax.training.init import head_fit, initial_model, token_space
 from lit_jax.training.optimizer import Optimizer
 from lit_jax.training.step import Frozen, Trainer
 
@@ -59,7 +60,7 @@ class Run:
         microbatches = mesh.size * count_microbatches(config.batch_size, config.microbatch_size, mesh.size)
         self.plan = make_plan(config.data, self.data, config.batch_size, config.seed, microbatches, config.steps != 0)
         if config.loss.mask_groups and np.ptp(pairs.group) == 0:
-            raise InputError(f"All pairs of {config.data.train} are of one picture or group, so none has a negative.")
+            raise InputError(f"All pairs of {config.data.train} are of one image or group, so none has a negative.")
         steps = _count_steps(config, self.plan.sampler.examples)
         self.start = start = initial_model.assemble(config, self.data.sample, mesh)
         self.fits_heads = head_fit.is_needed(config, start.spec)
@@ -127,7 +128,7 @@ class Run:
         """The student's images and captions, then the teacher's."""
 
         def images(model: formats.Bundle, store: Store | None) -> LiveImages | StoredImages:
-            store = external.store_of(self.data.train.images) or store
+            store = external.store_of(self.data.train.pictures) or store
             return LiveImages(model.preprocessing, augmentation(self.config)) if store is None else StoredImages(store)
 
         if self.caption_store is None:

@@ -11,23 +11,22 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from input_pipeline import sources
-from input_pipeline.augment import Augmentation
 from input_pipeline.batches import Plan
-from input_pipeline.dataset import ImageSet, Pairs
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.captions import Captions
 from input_pipeline.embeddings.store import Share
 from input_pipeline.errors import InputError
+from input_pipeline.images.augment import Augmentation
 from input_pipeline.lanes import Host, Lane, Lanes
+from input_pipeline.pairs import ImageSet, Pairs
 from input_pipeline.sampler import LaneSampler, MixtureSampler, Sampler
-from input_pipeline.sources import memory, mixture
-from input_pipeline.sources.common import dividing
+from input_pipeline.sources import dividing, memory, mixture
 from input_pipeline.text import corpus, yfcc
 from input_pipeline.text.learn_vocabulary import LEARNERS
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 from lit_jax.config import Config, DataConfig
-from lit_jax.evaluation.tasks import Tasks, open_tasks
 from lit_jax.evaluation.tasks.retrieval import Retrieval
+from lit_jax.evaluation.tasks.task_set import Tasks, open_tasks
 from lit_jax.runtime import hosts
 from lit_jax.training import held_out
 from lit_jax.training import lanes as run_lanes
@@ -63,13 +62,13 @@ class Data:
 
     def images(self) -> list[tuple[ImageSet, Int[np.ndarray, " used"]]]:
         """The images of each lane and then of each task, and which of them the run uses."""
-        return [*((pairs.images, np.arange(len(pairs.images))) for pairs in self.by_lane), *self.tasks.wanted]
+        return [*((pairs.pictures, np.arange(len(pairs.pictures))) for pairs in self.by_lane), *self.tasks.wanted]
 
     @functools.cached_property
     def captions(self) -> list[tuple[Captions, Int[np.ndarray, " used"]]]:
         """Like `images`, the distinct captions of each lane and then of each retrieval task."""
         tested = [task.pairs for task in self.tasks.tasks.values() if isinstance(task, Retrieval)]
-        each = (Captions(pairs.images.unreadable.source, pairs.captions) for pairs in self.by_lane + tested)
+        each = (Captions(pairs.pictures.unreadable.source, pairs.captions) for pairs in self.by_lane + tested)
         return [(captions, captions.distinct) for captions in each]
 
     def share(self, wanted: Sequence[tuple[ImageSet, np.ndarray]] | None = None) -> Share | None:
@@ -85,13 +84,13 @@ class Data:
 
     def check_unreadable(self) -> None:
         """Refuses too large a share in all lanes together. A single lane may well have more."""
-        each = [pairs.images.unreadable for pairs in self.by_lane]
+        each = [pairs.pictures.unreadable for pairs in self.by_lane]
         if self.lanes.count > 1:
             counts, totals, reasons = zip(
                 *self.lanes.gather([(len(x.reasons), x.total, x.first) for x in each]), strict=True
             )
             if sum(counts) > each[0].limit * sum(totals):
-                raise each[0].error(f"the {sum(totals):,} pictures", max(reasons))
+                raise each[0].error(f"the {sum(totals):,} images", max(reasons))
 
     def digests(self) -> dict[str, str | None]:
         count = self.lanes.count
@@ -150,7 +149,7 @@ def open_data(
     def read(lane: Lane) -> Pairs:
         parts = [dividing.pairs_of(source, lane) for source in found]
         for part in parts:
-            part.images.unreadable.share_allowance(lanes.count)
+            part.pictures.unreadable.share_allowance(lanes.count)
             run_lanes.keep_identities(part, lanes)
         return yfcc.prepare(mixture.join(parts), config.seed) if data.yfcc else mixture.join(parts)
 
@@ -169,7 +168,7 @@ def open_data(
     if borrowed:
         first_lane = train.pop()
     for pairs in train:
-        pairs.images.identities  # noqa: B018  (finds missing files now)
+        pairs.pictures.identities  # noqa: B018  (finds missing files now)
     return Data(train, open_tasks(config.data, config.eval, tested), shuffled, split, lanes, first_lane)
 
 
@@ -191,7 +190,7 @@ def _check_external(config: Config) -> None:
         "eval.tasks": config.eval.tasks,
     }
     if external.is_external(data.train) and (names := [name for name, used in needing_images.items() if used]):
-        raise InputError(f"{names[0]} needs pictures, but {data.train} holds embeddings. Do without it.")
+        raise InputError(f"{names[0]} needs images, but {data.train} holds embeddings. Do without it.")
 
 
 def make_plan(
@@ -201,11 +200,11 @@ def make_plan(
     by_image, lanes = config.epoch == "pictures" or bool(config.yfcc), data.lanes
 
     def sampler_of(pairs: Pairs, lane: Lane) -> Sampler | MixtureSampler:
-        settings = (batch_size // lanes.count, seed, by_image, getattr(pairs.images, "streamed", False))
+        settings = (batch_size // lanes.count, seed, by_image, getattr(pairs.pictures, "streamed", False))
         place = (0, lane.number + 1) if lanes.count > 1 else ()
         if pairs.source is None or not config.weights:
-            return Sampler(pairs.image, *settings, place, lanes=lanes.count)
-        by_source = np.split(pairs.image, np.searchsorted(pairs.source, range(1, len(config.weights))))
+            return Sampler(pairs.picture, *settings, place, lanes=lanes.count)
+        by_source = np.split(pairs.picture, np.searchsorted(pairs.source, range(1, len(config.weights))))
         for name, image in zip(mixture.split(str(config.train)), by_source, strict=True):
             if not len(image):
                 raise InputError(f"No pair of {name} is left to train on. Take it out of data.train and data.weights.")

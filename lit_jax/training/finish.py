@@ -12,11 +12,12 @@ from input_pipeline.io import files
 from lit_jax.evaluation import alignment, metrics
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.formats import model_folder
-from lit_jax.inference import Model
+from lit_jax.model import Model
 from lit_jax.reports import report
 from lit_jax.runtime import hosts
-from lit_jax.training import baseline, metrics_writer
+from lit_jax.training import baseline
 from lit_jax.training.data import Data
+from lit_jax.training.logging import metrics_writer
 from lit_jax.training.loop import Outcome
 
 log = logging.getLogger(__name__)

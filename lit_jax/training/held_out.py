@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt64
 
-from input_pipeline.dataset import ImageFiles, ImageSet, Pairs, Selected, strings
 from input_pipeline.embeddings.external import ExternalEmbeddings
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
+from input_pipeline.pairs import ImageFiles, ImageSet, Pairs, Selected, strings
 from input_pipeline.sampler import Purpose, generator
-from input_pipeline.sources.common.loose import BucketFiles
+from input_pipeline.sources.loose import BucketFiles
 from input_pipeline.sources.mixture import Joined
 from lit_jax.config import DataConfig
 from lit_jax.training.workdir import last_saved
@@ -50,8 +50,8 @@ def split(pairs: Pairs, share: float, seed: int, workdir: Path | None = None) ->
     Raises:
         InputError: If either side would have fewer than two groups.
     """
-    groups, group = np.unique(pairs.group[pairs.image], return_inverse=True)
-    count, hashes = round(share * len(groups)), group_hashes(pairs, group, _image_hashes(pairs.images))
+    groups, group = np.unique(pairs.group[pairs.picture], return_inverse=True)
+    count, hashes = round(share * len(groups)), group_hashes(pairs, group, _image_hashes(pairs.pictures))
     record = _recorded(workdir, share) if workdir else None
     if record is None:
         record = {"share": share, "up_to": _highest_held(hashes, share)}
@@ -65,8 +65,8 @@ def split(pairs: Pairs, share: float, seed: int, workdir: Path | None = None) ->
     for size in count, int(held.sum()):
         if not 2 <= size <= len(groups) - 2:
             raise InputError(
-                f"data.eval_share={share:g} holds out {size:,} of the {len(groups):,} pictures or groups of "
-                f"{pairs.images.unreadable.source}. Training and evaluation each need two or more."
+                f"data.eval_share={share:g} holds out {size:,} of the {len(groups):,} images or groups of "
+                f"{pairs.pictures.unreadable.source}. Training and evaluation each need two or more."
             )
     return Split(pairs.filter(~held[group]), pairs.filter(held[group]), record)
 
@@ -79,7 +79,7 @@ def write(split: Split, workdir: Path, data: DataConfig) -> None:
     pairs = split.held_out
     columns: dict[str | None, Any] = {data.group_column: pairs.group_labels, data.language_column: pairs.languages}
     columns = {name: strings(texts) for name, texts in columns.items() if name and texts is not None}
-    columns[data.image_column or "filepath"] = (_location(pairs.images, image) for image in pairs.image)
+    columns[data.image_column or "filepath"] = (_location(pairs.pictures, image) for image in pairs.picture)
     columns[data.caption_column or "caption"] = strings(pairs.captions)
     with files.atomic_write(workdir / TABLE, "the held-out pairs") as file:
         for row in zip(*columns.values(), strict=True):
@@ -111,7 +111,7 @@ def _highest_held(hashes: Hashes, share: float) -> int:
 
 def group_hashes(pairs: Pairs, group: np.ndarray, of_images: Hashes, salt: np.ndarray | int = 0) -> Hashes:
     """Each group's, from its label plus `salt` or, where it has none, from its image."""
-    hashes = of_images[pairs.image]
+    hashes = of_images[pairs.picture]
     lowest = np.full(group.max() + 1, np.iinfo(np.uint64).max)
     rows = np.ones(len(pairs), bool)
     if pairs.group_labels is not None:

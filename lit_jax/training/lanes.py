@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from input_pipeline.dataset import ImageFiles, Pairs, sources_in
 from input_pipeline.errors import InputError
-from input_pipeline.io.kept import Kept
+from input_pipeline.io.disk_cache import DiskCache
 from input_pipeline.lanes import Host, Lanes
-from input_pipeline.sources.common.loose import BucketFiles
+from input_pipeline.pairs import ImageFiles, Pairs, sources_in
+from input_pipeline.sources.loose import BucketFiles
 from input_pipeline.text import corpus
 from input_pipeline.text.tf_corpus import tokenize_in_graph
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
@@ -46,7 +46,7 @@ def choose(config: Config, workdir: Path | None, host: Host, large: bool) -> Lan
 
 def keep_identities(pairs: Pairs, lanes: Lanes) -> None:
     """Looks at each image's file or, if the user says that none has changed, recalls what an earlier start saw."""
-    images, kept = pairs.images, _kept(pairs, lanes)
+    images, kept = pairs.pictures, _kept(pairs, lanes)
     if not kept.folders or not isinstance(sources_in(images)[0], ImageFiles | BucketFiles):
         return
     key = ("identities", images.unreadable.source, pairs.digest())
@@ -65,11 +65,11 @@ def tokens(pairs: Pairs, digest: str, tokenizer: Tokenizer, lanes: Lanes) -> Rag
 
 def with_shared_groups(pairs: Pairs) -> Pairs:
     """Numbers the groups by a 32-bit hash of their label or image, which is the same in every lane."""
-    of_images = np.bitwise_xor.reduce(pairs.images.identities, axis=1)
+    of_images = np.bitwise_xor.reduce(pairs.pictures.identities, axis=1)
     source = 0 if pairs.source is None else pairs.source  # a label does not reach across sources
-    hashes = held_out.group_hashes(pairs, pairs.group[pairs.image], of_images, source)
+    hashes = held_out.group_hashes(pairs, pairs.group[pairs.picture], of_images, source)
     return dataclasses.replace(pairs, group=(hashes >> np.uint64(32)).astype(np.int32)[pairs.group])
 
 
-def _kept(pairs: Pairs, lanes: Lanes) -> Kept:
-    return Kept(lanes.kept if lanes.count > 1 or len(pairs) >= WORTH_KEEPING else None)
+def _kept(pairs: Pairs, lanes: Lanes) -> DiskCache:
+    return DiskCache(lanes.kept if lanes.count > 1 or len(pairs) >= WORTH_KEEPING else None)

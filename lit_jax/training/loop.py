@@ -13,13 +13,13 @@ import numpy as np
 from input_pipeline.batches import Batch
 from lit_jax import sharding
 from lit_jax.evaluation.results import Evaluation
-from lit_jax.inference import NotFinite
+from lit_jax.model import NotFinite
 from lit_jax.models.two_tower import Weights
 from lit_jax.runtime import hosts
 from lit_jax.training import best
-from lit_jax.training.checkpoints import Checkpoints, Damaged
+from lit_jax.training.checkpoints.manager import Checkpoints, Damaged
 from lit_jax.training.divergence import Diverged
-from lit_jax.training.monitor import Monitor
+from lit_jax.training.logging.monitor import Monitor
 from lit_jax.training.preemption import Preemption, Stopped
 from lit_jax.training.prefetch import Prefetcher
 from lit_jax.training.step import Frozen, State, Trainer

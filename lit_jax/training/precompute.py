@@ -13,20 +13,21 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from input_pipeline.augment import Augmentation
-from input_pipeline.dataset import ImageSet, Indices, strings
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.captions import Captions
 from input_pipeline.embeddings.store import CAPTIONS, Provenance, Share, Store
 from input_pipeline.errors import InputError
+from input_pipeline.images.augment import Augmentation
 from input_pipeline.io import files
-from input_pipeline.io.kept import Kept
+from input_pipeline.io.disk_cache import DiskCache
 from input_pipeline.lanes import Lanes
+from input_pipeline.pairs import ImageSet, Indices, strings
 from lit_jax import sharding
 from lit_jax.config import AugmentConfig, Config, DataConfig
 from lit_jax.evaluation.images import run_tower
 from lit_jax.formats import ImageTower, TextTower, bundle
-from lit_jax.inference import ImageEncoder, encoders
+from lit_jax.inference import encoders
+from lit_jax.model import ImageEncoder
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts, progress
 from lit_jax.training.workdir import check_shared, fingerprint
@@ -49,7 +50,7 @@ def obstacle(data: DataConfig, augment: AugmentConfig, locking: str) -> str | No
     if data.store == "off":
         return "data.store is off"
     if Augmentation(**dataclasses.asdict(augment)):
-        return "augmentation changes the pictures"
+        return "augmentation changes the images"
     return None if locking[0] == "L" else f"locking={locking} trains the image tower"
 
 
@@ -143,7 +144,7 @@ def _unit(inputs: ImageSet) -> str:
 
 
 def _fill_lanes(store: Store, encoder: Embed, sources: Sequence[tuple[ImageSet, Indices]], lanes: Lanes) -> None:
-    source, kept = sources[0][0].unreadable.source, Kept(lanes.kept)
+    source, kept = sources[0][0].unreadable.source, DiskCache(lanes.kept)
     missing = _missing_on_any_host(store, sources, lanes)
     for lane, (images, _), chosen in zip(lanes.mine, sources, missing, strict=True):
         mine = np.array_split(chosen, len(lane.hosts))[lane.hosts.index(lanes.host.index)]
@@ -174,7 +175,7 @@ def _missing_on_any_host(store: Store, sources: Sequence[tuple[ImageSet, Indices
         keys, texts = zip(*(answers[host][lane.tag] for host in lane.hosts), strict=True)
         if len(set(keys)) > 1:
             raise InputError(
-                f"The hosts disagree on which pictures of {images.unreadable.source} to embed. "
+                f"The hosts disagree on which images of {images.unreadable.source} to embed. "
                 "They must all see the same files, at the same path."
             )
         bits = np.bitwise_or.reduce([np.frombuffer(zlib.decompress(bytes.fromhex(x)), np.uint8) for x in texts])

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from lit_jax import sharding
 from lit_jax.runtime import hosts
-from lit_jax.training.monitor import LAG
+from lit_jax.training.logging.monitor import LAG
 
 log = logging.getLogger(__name__)
 

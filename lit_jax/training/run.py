@@ -14,23 +14,12 @@ from input_pipeline.io import files
 from lit_jax import formats, sharding
 from lit_jax.config import Config, flatten
 from lit_jax.runtime import hosts
-from lit_jax.training import (
-    baseline,
-    blend,
-    build,
-    divergence,
-    finish,
-    held_out,
-    initial_model,
-    loop,
-    precompute,
-    summary,
-    token_space,
-    workdir_lock,
-)
+from lit_jax.training import baseline, blend, build, divergence, finish, held_out, loop, precompute, workdir_lock
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.data import Data, open_data
-from lit_jax.training.trackers import check_installed, tracking
+from lit_jax.training.init import initial_model, token_space
+from lit_jax.training.logging import summary
+from lit_jax.training.logging.trackers import check_installed, tracking
 
 log = logging.getLogger(__name__)
 

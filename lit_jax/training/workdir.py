@@ -19,8 +19,8 @@ from lit_jax import config as configs
 from lit_jax.config import Config
 from lit_jax.formats import Bundle, bundle
 from lit_jax.runtime import hosts
-from lit_jax.training import metrics_writer
-from lit_jax.training.checkpoints import saved_steps
+from lit_jax.training.checkpoints.manager import saved_steps
+from lit_jax.training.logging import metrics_writer
 
 FORMAT_VERSION = 1
 OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "results.json", "least_aligned.csv", "report.html")

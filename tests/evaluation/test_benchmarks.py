@@ -12,7 +12,7 @@ from input_pipeline.errors import InputError
 from lit_jax.evaluation.benchmarks import layouts, published
 from lit_jax.evaluation.benchmarks.catalogue import BENCHMARKS, SUITES
 from lit_jax.evaluation.run import evaluate, open_alone
-from lit_jax.inference import Model
+from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from tests import toys
 
@@ -77,7 +77,7 @@ def write(root, contents):
 
 
 def miniature(root, task):
-    """One test picture a class. Where the archive holds others too, they are there."""
+    """One test image a class. Where the archive holds others too, they are there."""
     folders = FOLDERS[task][1]
     write(root, {f"{folder}/test.jpg": png(seed) for seed, folder in enumerate(folders)})
     if listed := BENCHMARKS[task].listed:

@@ -62,7 +62,7 @@ def test_the_sample_is_bounded_and_the_same_under_any_seed(toy, monkeypatch):
 
 
 def test_a_reference_that_cannot_serve_is_refused(toy):
-    for fields, words in [({"data.eval": toy.table}, "only pictures that are scored"), ({}, "corrects retrieval")]:
+    for fields, words in [({"data.eval": toy.table}, "only images that are scored"), ({}, "corrects retrieval")]:
         config = toy.config(eval__hub_reference=toy.table, **fields)
         with pytest.raises(lit_jax.InputError, match=words):
             open_alone(config.data, config.eval)

@@ -17,7 +17,7 @@ def test_copies_of_a_caption_do_not_narrow_the_interval():
     assert intervals.share(hits.repeat(5), pictures.repeat(5)) == pytest.approx(intervals.share(hits))
 
 
-def test_intervals_cover_the_truth_when_captions_share_a_picture():
+def test_intervals_cover_the_truth_when_captions_share_an_image():
     rng, pictures = np.random.default_rng(0), np.arange(200).repeat(5)
     covered = {"share": 0, "mean": 0, "median": 0, "per class": 0, "as if independent": 0}
     labels = np.repeat([0, 1, 2], [20, 60, 300])

@@ -51,7 +51,7 @@ def test_the_search_finds_any_peak_in_fifteen_fits(monkeypatch):
         assert len(tried) <= 15 and set(tried) == {80}
 
 
-def test_each_seed_draws_other_pictures_and_as_many_of_each_class():
+def test_each_seed_draws_other_images_and_as_many_of_each_class():
     labels = np.random.default_rng(0).integers(5, size=200)
     first, second = (probes.places_in_class(labels, seed) < 3 for seed in (0, 1))
     assert np.bincount(labels[first]).tolist() == [3] * 5 and (first != second).any()

@@ -9,7 +9,7 @@ from PIL import Image
 from lit_jax import formats
 from lit_jax.evaluation.benchmarks.published import installed
 from lit_jax.evaluation.run import evaluate
-from lit_jax.inference import Model
+from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from tests import toys
 
@@ -54,7 +54,7 @@ def agree(found, wanted):
     assert {name: found.scores[name] for name in wanted} == pytest.approx(wanted, abs=0.003)
 
 
-def test_recall_on_a_hundred_flickr8k_pictures(real_data, ours, peer, tmp_path):
+def test_recall_on_a_hundred_flickr8k_images(real_data, ours, peer, tmp_path):
     from clip_benchmark.metrics import zeroshot_retrieval
     from torch import stack
 

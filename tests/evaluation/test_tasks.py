@@ -9,7 +9,7 @@ from input_pipeline.errors import InputError
 from lit_jax.evaluation import images, probes
 from lit_jax.evaluation.run import evaluate, open_alone
 from lit_jax.evaluation.tasks import embedder
-from lit_jax.inference import Model
+from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from tests import toys
 
@@ -126,8 +126,8 @@ def test_each_language_is_a_test_set_of_its_own(toy, model, tmp_path):
     assert [counts["pictures"] for counts in found.tasks["retrieval"]["languages"].values()] == [10, 32, 1]
 
 
-def test_an_unreadable_picture_is_neither_query_nor_candidate(toy, model, tmp_path):
-    (tmp_path / "broken.png").write_text("no picture")
+def test_an_unreadable_image_is_neither_query_nor_candidate(toy, model, tmp_path):
+    (tmp_path / "broken.png").write_text("no image")
     rows = [(toy.folder / name, caption) for name, caption in toy.rows]
     found = evaluate(model, pairs=table(tmp_path / "pairs.tsv", [("broken.png", "red cat"), *rows]))
     assert found.scores == pytest.approx(evaluate(model, pairs=toy.table).scores)
@@ -177,7 +177,7 @@ def test_own_names_templates_and_probes(toy, model, tmp_path):
     assert found.scores["few_shot_5"] == probes.ridge(*train, 4).hits(*test, model.mesh).mean()
     fitted = probes.logistic(*train, 4, found.tasks["probes"]["l2"], model.mesh)
     assert found.scores["linear_probe"] == fitted.hits(*test, model.mesh).mean()
-    with pytest.raises(InputError, match=r"need 6 training pictures a class, and .* has 5 of 'blue'"):
+    with pytest.raises(InputError, match=r"need 6 training images a class, and .* has 5 of 'blue'"):
         evaluate(model, **fields, few_shot=[6])
 
 
@@ -185,8 +185,8 @@ def test_own_names_templates_and_probes(toy, model, tmp_path):
     ("fields", "message"),
     [
         ({}, "Say what to evaluate on"),
-        ({"few_shot": [1]}, "probes need labelled pictures"),
-        ({"class_names": "names.txt"}, "goes with test pictures"),
+        ({"few_shot": [1]}, "probes need labelled images"),
+        ({"class_names": "names.txt"}, "goes with test images"),
         ({"tasks": "cifar-1"}, r"Did you mean cifar10\?"),
         ({"tasks": "pets=nowhere"}, "is not a folder"),
         ({"classes": [0, 1]}, "data.zero_shot"),

@@ -16,7 +16,8 @@ from lit_jax.formats import layout, model_folder
 from lit_jax.formats.huggingface import names
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
-from lit_jax.training import initial_model, run
+from lit_jax.training import run
+from lit_jax.training.init import initial_model
 from tests import towers, toys
 
 TINY = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "layer_norm_eps": 1e-3}
@@ -212,7 +213,7 @@ def test_a_real_dinov2_equals_transformers_at_another_size(toy):
         "microsoft/resnet-50",
     ],
 )
-def test_real_image_towers_equal_transformers_from_a_picture(toy, name):
+def test_real_image_towers_equal_transformers_from_an_image(toy, name):
     tower = initial_model.image_tower(toy.config(image__init=name), None)
     pixels = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")(towers.STRIPES, return_tensors="pt")
     theirs = their_image_features(transformers.AutoModel.from_pretrained(name), pixels["pixel_values"])

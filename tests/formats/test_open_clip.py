@@ -9,7 +9,7 @@ from PIL import Image
 import lit_jax
 from lit_jax import config, formats
 from lit_jax.formats.export import export, fast_tokenizer
-from lit_jax.training import initial_model
+from lit_jax.training.init import initial_model
 from tests import exported, towers
 
 TEXTS = ["the dog", "", "A Dog, the dog."]

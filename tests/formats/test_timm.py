@@ -13,7 +13,7 @@ from lit_jax.formats import timm as our_timm
 from lit_jax.models import sizes, two_tower
 from lit_jax.models.transformer import TransformerSpec
 from lit_jax.models.vit import ViTSpec
-from lit_jax.training import initial_model
+from lit_jax.training.init import initial_model
 from tests import towers
 
 pytestmark = pytest.mark.heavy
@@ -66,7 +66,7 @@ def test_random_mixers_and_resnets_equal_timm(timm, tmp_path, name, size):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
-def test_real_resnets_equal_timm_from_a_picture(timm, name):
+def test_real_resnets_equal_timm_from_an_image(timm, name):
     tower, model = formats.load_image_tower(name), timm.create_model(f"hf-hub:{name}", True, num_classes=0).eval()
     picture = towers.STRIPES.crop((0, 0, 452, 301))
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))

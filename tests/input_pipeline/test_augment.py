@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from input_pipeline.augment import OPERATIONS, Augmentation, random_box
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.augment import OPERATIONS, Augmentation, random_box
+from input_pipeline.images.decoding import Preprocessing
 
 IMAGE = np.random.default_rng(0).integers(40, 200, (32, 48, 3), np.uint8)
 

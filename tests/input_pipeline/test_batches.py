@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from input_pipeline import loader
-from input_pipeline.augment import Augmentation
 from input_pipeline.batches import Feed, LiveImages, Plan, StoredImages, Texts, batches
 from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
-from input_pipeline.images import Preprocessing
+from input_pipeline.images import loader
+from input_pipeline.images.augment import Augmentation
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.lanes import Host, Lanes
 from input_pipeline.sampler import MixtureSampler, Sampler
 from input_pipeline.sources import Options, mixture, read_pairs
@@ -28,7 +28,7 @@ class Numbers:
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """100 pairs. A picture's first value and its caption's first piece are its number."""
+    """100 pairs. An image's first value and its caption's first piece are its number."""
     monkeypatch.setattr(loader, "tensorflow", lambda: None)  # slow to import; test_loader.py compares the two routes
     rng, lines = np.random.default_rng(0), ["image,text"]
     for index in range(100):
@@ -42,7 +42,7 @@ def folder(tmp_path, monkeypatch):
 
 def run(folder, steps, images=PLAIN, teacher=None, windows=False, limit=0.05, host=ALONE):
     pairs = read_pairs(str(folder / "pairs.csv"), Options(max_unreadable=limit))
-    plan = Plan(pairs, Sampler(pairs.image, 20, 0, False), 4, Lanes(host=host))
+    plan = Plan(pairs, Sampler(pairs.picture, 20, 0, False), 4, Lanes(host=host))
     texts = Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,))), windows)
     assert texts.truncated == 0.3
     return list(batches(plan, steps, *(Feed(each, texts) for each in (images, teacher) if each)))
@@ -67,7 +67,7 @@ def test_batches_depend_on_neither_hosts_nor_the_first_step(folder):
                 np.testing.assert_array_equal(array, np.concatenate(parts))
 
 
-def test_unreadable_pictures_are_masked_and_named_once(folder, caplog):
+def test_unreadable_images_are_masked_and_named_once(folder, caplog):
     (folder / "13.png").unlink()
     (folder / "42.png").write_text("<html>")
     (folder / "77.png").write_bytes((folder / "77.png").read_bytes()[:60])
@@ -77,11 +77,11 @@ def test_unreadable_pictures_are_masked_and_named_once(folder, caplog):
         kept += batch.example[batch.valid].tolist()
     assert sorted(kept) == sorted(2 * [index for index in range(100) if index not in (13, 42, 77)])
     assert [caplog.text.count(f"{index}.png") for index in (13, 42, 77)] == [1, 1, 1]
-    with pytest.raises(InputError, match="More than 2% of the 100 pictures"):
+    with pytest.raises(InputError, match="More than 2% of the 100 images"):
         run(folder, range(5), limit=0.02)
 
 
-def test_no_readable_picture_is_an_error_under_any_limit(folder, caplog):
+def test_no_readable_image_is_an_error_under_any_limit(folder, caplog):
     for file in folder.glob("*.png"):
         file.unlink()
     with pytest.raises(InputError, match="cannot be read"):
@@ -91,7 +91,7 @@ def test_no_readable_picture_is_an_error_under_any_limit(folder, caplog):
 
 def test_a_stored_student_and_a_live_teacher_see_the_same_pairs(folder):
     store = Store(folder / "store", Provenance("", {}, {}, 1, "float16"))
-    identities = read_pairs(str(folder / "pairs.csv"), Options()).images.identities
+    identities = read_pairs(str(folder / "pairs.csv"), Options()).pictures.identities
     store.append(identities[:0:-1], np.arange(99, 0, -1.0)[:, None])
     store.refresh()
     for batch in run(folder, range(5), StoredImages(store), PLAIN):
@@ -101,15 +101,15 @@ def test_a_stored_student_and_a_live_teacher_see_the_same_pairs(folder):
 
 
 @pytest.mark.parametrize("alternate", [False, True])
-def test_joint_batches_bring_each_text_of_a_picture_on_any_hosts(folder, alternate):
-    """Text k of picture n starts with 100 * (k + 1) + n. Pictures from 50 on have a plain caption."""
+def test_joint_batches_bring_each_text_of_an_image_on_any_hosts(folder, alternate):
+    """Text k of image n starts with 100 * (k + 1) + n. Images from 50 on have a plain caption."""
     rows = [[f"{n}.png", *(f"{100 * (k + 1) + n}" * ((n + k) % 3 > 0) for k in range(3))] for n in range(50)]
     (folder / "yfcc.csv").write_text("\n".join(map(",".join, [["image", "title", "description", "tags"], *rows])))
     (folder / "plain.csv").write_text("\n".join(["image,title", *(f"{n}.png,{100 + n} 1 2" for n in range(50, 100))]))
     pairs = mixture.read_all(f"{folder}/yfcc.csv::{folder}/plain.csv", Options(yfcc=True))
 
     def fed(steps, host=ALONE):
-        order = MixtureSampler(np.split(pairs.image, [100]), [1, 1], 20, 0, True, alternate=alternate)
+        order = MixtureSampler(np.split(pairs.picture, [100]), [1, 1], 20, 0, True, alternate=alternate)
         plan = Plan(pairs, order, 4, Lanes(host=host), joint=True)
         return list(batches(plan, steps, Feed(PLAIN, Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,)))))))
 
@@ -131,7 +131,7 @@ def test_when_one_host_overflows_all_take_the_larger_shape(folder):
     pairs = read_pairs(str(folder / "pairs.csv"), Options())
 
     def shapes(host):
-        plan = Plan(pairs, Sampler(pairs.image, 20, 0, False), 4, Lanes(host=host))
+        plan = Plan(pairs, Sampler(pairs.picture, 20, 0, False), 4, Lanes(host=host))
         texts = Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,))))
         texts._shapes = {"0 of 1": Shape(2, 16)}
         own = [texts.place(step)[1][0] >= 32 for step in range(100)]

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from input_pipeline import images
 from input_pipeline.errors import InputError
-from input_pipeline.images import Preprocessing, decode
+from input_pipeline.images import decoding
+from input_pipeline.images.decoding import Preprocessing, decode
 
 NOISE = np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8)
 
@@ -33,7 +33,7 @@ def distance(one, other):
 
 
 def test_every_real_variant_decodes(variants):
-    files = [file for file in variants.glob("*/*") if file.suffix in images.SUFFIXES]
+    files = [file for file in variants.glob("*/*") if file.suffix in decoding.SUFFIXES]
     assert len(files) > 30
     for file in files:
         pixels = Preprocessing(16)(file)
@@ -64,7 +64,7 @@ def test_real_pngs_match_libpng_on_white(variants):
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [11_000, 100_000])
-def test_a_huge_picture_is_refused_by_its_header(side):
+def test_a_huge_image_is_refused_by_its_header(side):
     content = saved(NOISE).getvalue()
     header = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
     with pytest.raises(InputError, match="over the limit of 120,000,000 pixels"):
@@ -107,10 +107,10 @@ def test_faults_name_the_file(tmp_path, monkeypatch):
     whole = saved(NOISE).getvalue()
     for name, content in {"empty": b"", "cut": whole[:200], "whole": whole}.items():
         (tmp_path / name).write_bytes(content)
-    for name, message in {"absent": "No such file", "empty": "not a picture", "cut": "truncated"}.items():
+    for name, message in {"absent": "No such file", "empty": "not an image", "cut": "truncated"}.items():
         with pytest.raises(InputError, match=f"{name}: .*{message}"):
             decode(tmp_path / name)
-    monkeypatch.setattr(images, "MAX_PIXELS", 239)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 239)
     with pytest.raises(InputError, match="20 x 12 is over the limit"):
         decode(tmp_path / "whole")
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from input_pipeline import augment, images, loader, workers
-from input_pipeline.augment import Augmentation
 from input_pipeline.errors import InputError, StorageError
-from input_pipeline.images import Preprocessing
+from input_pipeline.images import augment, decoding, loader, workers
+from input_pipeline.images.augment import Augmentation
+from input_pipeline.images.decoding import Preprocessing
 
 heavy = pytest.mark.heavy
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, of damaged files
@@ -196,7 +196,7 @@ def test_a_few_images_of_any_kind_start_no_process(tmp_path, monkeypatch):
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_large_images_are_decoded_here_within_one_budget(decoder, monkeypatch):
     use(decoder, monkeypatch)
-    monkeypatch.setattr(images, "MAX_PIXELS", 4_000_000)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 4_000_000)
     inside, most, resize = set(), [], Image.Image.resize
 
     def watched(image, *arguments):
@@ -216,13 +216,14 @@ def test_a_program_may_leave_tf_data_in_the_middle_of_a_pass(tmp_path):
     photo(0).save(tmp_path / "a.png")
     script = f"""
         import itertools, numpy as np
-        from input_pipeline import dataset, images, loader
+        from input_pipeline import pairs as dataset
+        from input_pipeline.images import decoding as images, loader
         from input_pipeline.io import columns
 
         source = dataset.ImageFiles("a", {str(tmp_path)!r}, columns.as_text(["a.png"] * 600), 0)
         for closed in True, False:
             endless = itertools.repeat(loader.Request(np.arange(50)))
-            batches = loader.load_batches(source, endless, images.Preprocessing(8))
+            batches = loader.load_batches(source, endless, decoding.Preprocessing(8))
             print(next(batches).faults.count(""))
             if closed:
                 batches.close()
@@ -238,11 +239,11 @@ def test_workers_need_no_main_guard_may_be_killed_and_die_with_their_parent(tmp_
     script = f"""
         import os, sys
         sys.path.insert(0, {str(Path(__file__).parents[2])!r})
-        from input_pipeline import images, loader, workers
+        from input_pipeline.images import decoding as images, loader, workers
 
         started, start = [], workers.subprocess.Popen
         workers.subprocess.Popen = lambda *a, **k: started.append(start(*a, **k)) or started[-1]
-        preprocessing, loader.cores = images.Preprocessing(8), lambda: 2
+        preprocessing, loader.cores = decoding.Preprocessing(8), lambda: 2
         for number, batch in enumerate(loader.load_images(["a.png"] * 5000, preprocessing, 100)):
             assert (batch.pixels == preprocessing("a.png")).all()
             if number == 10:

@@ -31,7 +31,7 @@ def test_the_order_never_changes():
     assert Sampler(np.arange(3000) // 5, 4, 1, True)(3).pair.tolist() == [2707, 1011, 2289, 2898]
 
 
-def test_by_picture_visits_each_picture_once_and_every_caption_in_time():
+def test_by_image_visits_each_image_once_and_every_caption_in_time():
     picture = np.array([9, 0, 4, 9, 9, 2, 0])
     draw = drawn(Sampler(picture, 4, 0, True), range(40))
     assert (np.sort(picture[draw.pair].reshape(40, 4)) == [0, 2, 4, 9]).all()

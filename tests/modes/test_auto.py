@@ -15,7 +15,7 @@ from lit_jax import formats
 from lit_jax.main import main
 from lit_jax.modes import auto, evaluate, export
 from lit_jax.modes.auto import choice, ladder, sizing
-from lit_jax.training import token_space
+from lit_jax.training.init import token_space
 from tests import toys
 
 
@@ -67,7 +67,7 @@ def test_the_text_tower_suits_the_captions_language(real_data):
 
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
-    """Pictures of two colours, which the captions name, so that heads learn what the toy model does not know."""
+    """Images of two colours, which the captions name, so that heads learn what the toy model does not know."""
     rng, shades, rows = np.random.default_rng(0), np.random.default_rng(1).integers(0, 256, (8, 3)), []
     for top, bottom in rng.integers(8, size=(160, 2)):
         pixels = np.repeat(shades[[top, bottom]], 128, axis=0).reshape(16, 16, 3) + rng.integers(8, size=(16, 16, 3))
@@ -126,7 +126,7 @@ def test_without_time_the_published_model_stays_and_more_time_goes_on(toy, tmp_p
 
 
 def test_too_few_pairs_and_a_missing_published_model_are_explained(toy, pairs, tmp_path):
-    with pytest.raises(InputError, match="needs 10 pictures"):
+    with pytest.raises(InputError, match="needs 10 images"):
         search(toy, pairs[:9], tmp_path)
     with pytest.raises(InputError, match=r"auto\.published=None"):
         search(toy, pairs[:20], tmp_path, **{"auto.published": "/nowhere"})

@@ -51,13 +51,13 @@ def test_copies_are_listed_and_shown_and_an_earlier_list_is_kept(toy, tmp_path):
     assert page.is_inert() and "<b>copy.png" in page.texts and len(page.all("img")) == 12
     assert [str(toy.table), "32", "2"] in page.rows
     kept = open_data(toy.config(**fields, data__exclude=table)).train
-    assert {kept.images.name(picture) for picture in kept.image} == names.keys() - twins.keys()
+    assert {kept.pictures.name(picture) for picture in kept.picture} == names.keys() - twins.keys()
 
     dedup.run(toy.config(**fields | {"dedup__threshold": 0.01}, data__exclude=table), tmp_path / "run")
     assert len(table.read_bytes().splitlines()) == 7 and (tmp_path / "run/duplicates.1.csv").read_bytes() == first
 
 
-def test_a_probe_s_training_pictures_are_not_evaluation_pictures(toy, tmp_path):
+def test_a_probe_s_training_images_are_not_evaluation_images(toy, tmp_path):
     for seed, colour in enumerate(toys.COLOURS, 200):
         (tmp_path / "test" / colour).mkdir(parents=True)
         toys.picture(seed).save(tmp_path / "test" / colour / "new.png")
@@ -67,8 +67,8 @@ def test_a_probe_s_training_pictures_are_not_evaluation_pictures(toy, tmp_path):
     assert "None reaches the threshold." in markup.Page(tmp_path / "run/duplicates.html").texts
 
 
-def test_without_evaluation_pictures_nothing_is_made(toy, tmp_path):
-    with pytest.raises(InputError, match="needs evaluation pictures"):
+def test_without_evaluation_images_nothing_is_made(toy, tmp_path):
+    with pytest.raises(InputError, match="needs evaluation images"):
         dedup.run(toy.config(), tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

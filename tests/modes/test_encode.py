@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import lit_jax
-from lit_jax import index
 from lit_jax.formats import model_folder
-from lit_jax.inference import ImageEncoder
+from lit_jax.model import ImageEncoder
 from lit_jax.models.two_tower import ExternalSpec
 from lit_jax.modes import encode
+from lit_jax.search import index
 from tests import toys
 from tests.bucket import bucket  # noqa: F401
 from tests.input_pipeline.sources import writers
@@ -31,7 +31,7 @@ def run(toy, output, side="images", source=None, update=False, model=None, **cha
     return output
 
 
-def test_pictures_are_found_by_text_and_by_themselves(toy, model, tmp_path):
+def test_images_are_found_by_text_and_by_themselves(toy, model, tmp_path):
     names = [name for name, _ in toy.rows[::2]]
     expected = model.encode_images([toy.folder / name for name in names])
     table = pq.read_table(run(toy, tmp_path / "new/pictures.parquet")).to_pydict()
@@ -56,7 +56,7 @@ def test_captions_go_to_npy_in_chunks_and_to_a_bucket(toy, model, tmp_path, monk
     assert (hit.filepath, hit.caption, hit.row) == (*toy.rows[41], 41)
 
 
-def test_an_unreadable_picture_has_no_row_and_shifts_no_other(toy, model, tmp_path):
+def test_an_unreadable_image_has_no_row_and_shifts_no_other(toy, model, tmp_path):
     copy = shutil.copytree(toy.folder / "classes", tmp_path / "classes")
     (copy / "red/dog.png").write_bytes(b"damaged")
     table = pq.read_table(run(toy, tmp_path / "a.parquet", source=shutil.copy(toy.table, tmp_path))).to_pydict()
@@ -89,7 +89,7 @@ def test_nothing_is_overwritten(toy, tmp_path, taken):
 
 def test_an_index_of_other_weights_and_a_path_given_as_text_are_warned_of(toy, model, tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr(lit_jax.inference.log, "warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr(lit_jax.model.log, "warning", lambda text, *values: warnings.append(text % values))
     pictures = run(toy, tmp_path / "a.parquet")
     model.search("a cat", pictures)
     assert not warnings
@@ -107,12 +107,12 @@ def test_a_table_needs_only_its_own_side_and_gives_the_ids(toy, model, tmp_path)
     assert [hits[0].id for hits in model.search(["a dog", "red cat"], texts)] == ["NA", "007"]
 
 
-def test_a_plain_folder_of_pictures(toy, tmp_path):
+def test_a_plain_folder_of_images(toy, tmp_path):
     table = pq.read_table(run(toy, tmp_path / "a.parquet", source=toy.folder / "classes"))
     assert table["id"].to_pylist() == sorted(name.removeprefix("classes/") for name, _ in toy.rows[::2])
 
 
-def test_embeddings_computed_elsewhere_stand_in_for_pictures(toy, tmp_path):
+def test_embeddings_computed_elsewhere_stand_in_for_images(toy, tmp_path):
     whole = toys.model()
     spec = dataclasses.replace(whole.spec, image=ExternalSpec(16))
     weights = {name: weight for name, weight in whole.weights.items() if not name.startswith("image.")}
@@ -129,13 +129,13 @@ def test_embeddings_computed_elsewhere_stand_in_for_pictures(toy, tmp_path):
     for wrong in (toys.picture(0), "photo.jpg", features[:, :5], features * np.nan):
         with pytest.raises(lit_jax.InputError, match=r"floats \[n, 16\]"):
             model.encode_images(wrong)
-    with pytest.raises(lit_jax.InputError, match="has embeddings of width 16, but this model reads pictures"):
+    with pytest.raises(lit_jax.InputError, match="has embeddings of width 16, but this model reads images"):
         run(toy, tmp_path / "other.npy", source=tmp_path / "own.npy")
 
 
 @pytest.fixture
 def embedded(monkeypatch):
-    """The names of the pictures, and the texts, that reach a tower."""
+    """The names of the images, and the texts, that reach a tower."""
     seen, of_images, of_texts = [], encode.embed_images, lit_jax.Model.encode_texts
 
     def images(model, store, images, chosen):
@@ -159,7 +159,7 @@ def assert_same(path, other):
 
 
 @pytest.mark.parametrize("store", [False, True])
-def test_an_update_embeds_only_new_and_changed_pictures(toy, tmp_path, monkeypatch, embedded, caplog, store):
+def test_an_update_embeds_only_new_and_changed_images(toy, tmp_path, monkeypatch, embedded, caplog, store):
     monkeypatch.setattr(index, "CHUNK", 3)
     for n in range(9):
         toys.picture(n).save(tmp_path / f"{n}.png")

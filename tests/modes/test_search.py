@@ -49,7 +49,7 @@ def cosines(shop, model, texts):
     return model.encode_texts(texts).astype(float) @ model.encode_images([shop.folder / x for x in shop.names]).T
 
 
-def test_texts_and_pictures_are_searched_for_under_a_filter(shop, model, capsys):
+def test_texts_and_images_are_searched_for_under_a_filter(shop, model, capsys):
     queries = ["--query=red cat", f"--query={shop.folder / shop.names[9]}"]
     assert search(shop, *queries, "--k=3", "--filter=price<12", "--filter=brand=green|blue") == 0
     by_text, by_picture = printed_ids(capsys)
@@ -81,7 +81,7 @@ def test_users_text_stays_text_in_the_terminal_and_on_the_page(shop, tmp_path, c
     assert sorted(image["alt"] for image in page.all("img"))[1:] == sorted(2 * shop.names[:3])
 
 
-def test_a_page_finds_pictures_that_have_moved(toy, tmp_path, capsys):
+def test_a_page_finds_images_that_have_moved(toy, tmp_path, capsys):
     shutil.copytree(toy.folder / "classes/red", tmp_path / "here")
     model, index = f"--model={toy.model}", tmp_path / "a.npy"
     assert main(["--mode=encode", model, f"--source={tmp_path}/here", f"--output={index}"]) == 0
@@ -124,7 +124,7 @@ def test_the_manual_s_examples_run_and_faiss_agrees(shop, model, monkeypatch):
     assert len(found["by_text"]) == 5 and all(int(hit.columns["price"]) < 20 for hit in found["by_text"])
 
 
-def test_captions_are_corrected_by_a_folder_of_pictures(shop, model, tmp_path):
+def test_captions_are_corrected_by_a_folder_of_images(shop, model, tmp_path):
     flags = ["--mode=encode", "--side=captions", f"--model={shop.model}", f"--source={shop.table}"]
     assert main([*flags, f"--output={tmp_path}/a.npy", f"--config.eval.hub_reference={shop.folder}/classes"]) == 0
     nearest = np.sort(cosines(shop, model, [text for _, text in shop.rows]), axis=1)[:, -8:]

@@ -8,10 +8,10 @@ import pytest
 
 import lit_jax
 from input_pipeline import sources
-from input_pipeline.dataset import ImageFiles
+from input_pipeline.pairs import ImageFiles
 from lit_jax.config import flatten
 from lit_jax.evaluation.results import Confusion, Confusions, Evaluation, Gallery, Hit, LeastAligned, Pair, Query
-from lit_jax.evaluation.tasks import open_tasks
+from lit_jax.evaluation.tasks.task_set import open_tasks
 from lit_jax.reports import charts, report
 from tests import markup, toys
 from tests.markup import HOSTILE
@@ -55,7 +55,7 @@ def test_a_runs_warnings_come_first_and_a_lack_of_scores_is_explained(tmp_path):
 
 @pytest.fixture
 def hostile_page(toy, tmp_path):
-    """HTML in every place that holds users' text. The second picture is missing, so its name is shown."""
+    """HTML in every place that holds users' text. The second image is missing, so its name is shown."""
     toys.picture(0).save(tmp_path / '"><script>.png')
     pictures = ImageFiles(HOSTILE, tmp_path, pa.array(['"><script>.png', HOSTILE]), 1)
     evaluation = Evaluation(

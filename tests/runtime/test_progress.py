@@ -7,7 +7,7 @@ import pytest
 import tqdm
 
 from lit_jax.runtime import progress
-from lit_jax.training import metrics_writer, monitor
+from lit_jax.training.logging import metrics_writer, monitor
 
 
 @pytest.fixture

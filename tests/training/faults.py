@@ -23,8 +23,8 @@ from lit_jax.formats import model_folder
 from lit_jax.main import LOST, main
 from lit_jax.runtime import hosts
 from lit_jax.training import precompute, run
-from lit_jax.training.checkpoints import Checkpoints
-from lit_jax.training.monitor import Monitor
+from lit_jax.training.checkpoints.manager import Checkpoints
+from lit_jax.training.logging.monitor import Monitor
 
 # In the order of a run: the function, the most calls to let pass, and the longest wait after that, in seconds.
 PHASES = {

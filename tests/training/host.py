@@ -14,7 +14,7 @@ import pytest
 from lit_jax.modes import evaluate
 from lit_jax.runtime import hosts
 from lit_jax.training import run
-from lit_jax.training.monitor import Monitor
+from lit_jax.training.logging.monitor import Monitor
 from lit_jax.training.preemption import Stopped
 from tests import toys
 from tests.training.steps import Setup
@@ -24,7 +24,7 @@ RESUMED = PSD | {"steps": 10, "microbatch_size": 2, "fsdp": 4}
 
 
 def prepare(toy):
-    """The awkward data: shards of 3 and 29 pictures, and a batch in which only the first host has long captions."""
+    """The awkward data: shards of 3 and 29 images, and a batch in which only the first host has long captions."""
     for name, rows in (("a.tar", toy.rows[:6:2]), ("b.tar", toy.rows[6::2])):
         with tarfile.open(toy.folder / name, "w") as shard:
             for number, (picture, caption) in enumerate(rows):

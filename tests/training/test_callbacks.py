@@ -13,7 +13,8 @@ import pytest
 
 import lit_jax
 from lit_jax.modes import export
-from lit_jax.training import metrics_writer, run
+from lit_jax.training import run
+from lit_jax.training.logging import metrics_writer
 from tests import toys
 
 

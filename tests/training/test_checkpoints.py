@@ -13,10 +13,12 @@ from etils import epath
 
 from input_pipeline.errors import InputError
 from lit_jax import sharding
-from lit_jax.training import checkpoints, checksums, metrics_writer
-from lit_jax.training.checkpoints import Checkpoints, Damaged
+from lit_jax.training.checkpoints import checksums
+from lit_jax.training.checkpoints import manager as checkpoints
+from lit_jax.training.checkpoints.manager import Checkpoints, Damaged
+from lit_jax.training.checkpoints.orbax_settings import OrbaxSettings
 from lit_jax.training.divergence import Diverged
-from lit_jax.training.orbax_settings import OrbaxSettings
+from lit_jax.training.logging import metrics_writer
 from lit_jax.training.step import State
 from tests import toys
 from tests.damage import file_size_limit

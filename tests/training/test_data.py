@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import lit_jax
-from input_pipeline import images, loader
 from input_pipeline.errors import InputError
-from lit_jax.training import build, data, metrics_writer, run, summary
+from input_pipeline.images import decoding, loader
+from lit_jax.training import build, data, run
+from lit_jax.training.logging import metrics_writer, summary
 from tests import toys
 
 
@@ -21,8 +22,8 @@ def without_tensorflow(monkeypatch):
     monkeypatch.setattr(loader, "tensorflow", lambda: None)  # slow to import; test_loader.py compares the two routes
 
 
-def test_unusual_pictures_are_alike_in_training_store_and_inference(toy, real_data, tmp_path):
-    paths = [path for path in sorted(real_data.glob("image_variants/*/*")) if path.suffix in images.SUFFIXES]
+def test_unusual_images_are_alike_in_training_store_and_inference(toy, real_data, tmp_path):
+    paths = [path for path in sorted(real_data.glob("image_variants/*/*")) if path.suffix in decoding.SUFFIXES]
     (tmp_path / "all.tsv").write_text("image\ttext\n" + "".join(f"{path}\ta cat\n" for path in paths))
     config, model = toy.config(data__train=tmp_path / "all.tsv", batch_size=len(paths)), lit_jax.load(toy.model)
     (_, live), (_, stored) = (first_batch(config, workdir) for workdir in (None, tmp_path))
@@ -38,7 +39,7 @@ def test_a_group_column_reaches_the_batch_the_held_out_share_and_recall(toy, tmp
     config = toy.config(data__train=tmp_path / "items.tsv", data__group_column="colour", data__eval_share=0.5)
     model = lit_jax.load(toy.model)
     plan, batch = first_batch(config)
-    colours = np.array([plan.pairs.images.name(picture).split("/")[-2] for picture in plan(0).image])
+    colours = np.array([plan.pairs.pictures.name(picture).split("/")[-2] for picture in plan(0).image])
     np.testing.assert_array_equal(batch.group[:, None] == batch.group, colours[:, None] == colours)
 
     held = [(name, caption) for name, caption in toy.rows if name.split("/")[1] not in colours]
@@ -52,7 +53,7 @@ def test_a_group_column_reaches_the_batch_the_held_out_share_and_recall(toy, tmp
     assert len(held) == 32 and scores["text_to_image_r1"] == np.mean(hits)
 
 
-def test_excluding_a_picture_changes_no_draw(toy, tmp_path):
+def test_excluding_an_image_changes_no_draw(toy, tmp_path):
     def names(**changes):
         opened = data.open_data(toy.config(data__eval_share=0.25, data__share=0.5, **changes))
         return [[pictures.name(index) for index in used] for pictures, used in opened.images()]
@@ -71,16 +72,16 @@ def test_the_summary_counts_what_the_tokenizer_does(toy, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "lit_jax"):
         opened = build.Run(config, toys.mesh(1))
         summary.describe(opened.data, opened.feeds[0].texts)
-    assert "4 pairs of 2 pictures." in caplog.text and "median 2 tokens, 95% within 14, longest 14" in caplog.text
+    assert "4 pairs of 2 images." in caplog.text and "median 2 tokens, 95% within 14, longest 14" in caplog.text
     assert "25.0% are truncated (text.max_tokens=12 has room for 10), and 10.0% of tokens are unknown" in caplog.text
     assert "does not know" in caplog.text
 
 
-def test_evaluation_pictures_that_are_trained_on_are_counted(toy, caplog):
+def test_evaluation_images_that_are_trained_on_are_counted(toy, caplog):
     summary.warn_of_leaks(data.open_data(toy.config(data__eval_share=0.25)))
     assert not caplog.text
     summary.warn_of_leaks(data.open_data(toy.config(data__eval=toy.table, data__share=0.25)))
-    assert "8 of the 32 pictures" in caplog.text
+    assert "8 of the 32 images" in caplog.text
 
 
 def test_augmentation_reaches_the_batch_and_rules_out_the_store(toy, tmp_path):
@@ -93,7 +94,7 @@ def test_augmentation_reaches_the_batch_and_rules_out_the_store(toy, tmp_path):
 
 @pytest.fixture
 def given(toy, tmp_path):
-    """The toy's pairs, with what its image tower makes of them in place of the pictures."""
+    """The toy's pairs, with what its image tower makes of them in place of the images."""
     model = lit_jax.load(toy.model)
     pixels = np.stack([model.bundle.preprocessing(toy.folder / name) for name, _ in toy.rows])
     ((features, _),) = model.image_encoder([loader.Loaded(pixels, [""] * 64)], pad_to=64)
@@ -103,7 +104,7 @@ def given(toy, tmp_path):
 
 
 @pytest.mark.heavy
-def test_given_embeddings_train_as_their_pictures_do(toy, given, tmp_path):
+def test_given_embeddings_train_as_their_images_do(toy, given, tmp_path):
     same = {"data__eval_share": 0.25, "data__store_dtype": "float32", "least_aligned": 2}
     wanted = run.train(toy.config(**same), tmp_path / "pictures", toys.mesh(1))
     got = run.train(toy.config(data__train=given, image__init=None, **same), tmp_path / "given", toys.mesh(1))
@@ -115,8 +116,8 @@ def test_settings_that_do_not_fit_the_sources_are_refused(toy, given):
     for changes, message in [
         ({"data__weights": (1, 2)}, "one weight for each source of data.train: 1, not 2"),
         ({"data__train": f"{toy.table}::"}, "empty source"),
-        ({"data__train": given, "data__eval": toy.table}, "width 16; .* has pictures"),
-        ({"data__train": given, "augment__flip": True}, "augmentation needs pictures"),
+        ({"data__train": given, "data__eval": toy.table}, "width 16; .* has images"),
+        ({"data__train": given, "augment__flip": True}, "augmentation needs images"),
     ]:
         with pytest.raises(InputError, match=message):
             data.open_data(toy.config(**changes))

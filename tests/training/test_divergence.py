@@ -8,8 +8,9 @@ import pytest
 
 import lit_jax
 from lit_jax.modes import export
-from lit_jax.training import build, metrics_writer, run, workdir
+from lit_jax.training import build, run, workdir
 from lit_jax.training.divergence import Diverged
+from lit_jax.training.logging import metrics_writer
 from lit_jax.training.step import Trainer
 from tests import toys
 

@@ -16,13 +16,14 @@ from input_pipeline.errors import InputError
 from input_pipeline.text import packing
 from lit_jax import config as configs
 from lit_jax.formats import export
-from lit_jax.inference import Model
+from lit_jax.model import Model
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.models.taps import Taps
 from lit_jax.modes import dedup
 from lit_jax.modes import export as export_mode
-from lit_jax.training import build, closed_form, run, token_space
+from lit_jax.training import build, run
+from lit_jax.training.init import closed_form, token_space
 from tests import exported, toys
 from tests.training.steps import Setup, assert_close
 

@@ -7,7 +7,8 @@ from input_pipeline.errors import InputError
 from input_pipeline.sampler import Purpose, generator
 from input_pipeline.sources import Options, memory, mixture, read_pairs
 from lit_jax.config import DataConfig
-from lit_jax.training import checkpoints, held_out
+from lit_jax.training import held_out
+from lit_jax.training.checkpoints import manager as checkpoints
 
 
 @pytest.fixture
@@ -71,8 +72,8 @@ def test_the_workdirs_list_is_a_source(table, tmp_path):
     split = held_out.split(table(range(40), group_column="item"), 0.3, 0)
     held_out.write(split, start(tmp_path / "run"), data)
     again = mixture.read_evaluation(str(tmp_path / "run/held_out.jsonl"), Options.of(data))
-    assert again.captions == split.held_out.captions and again.group.max() == len(again.images) // 2 - 1
-    assert [again.images.open(image) for image in again.image] == [
+    assert again.captions == split.held_out.captions and again.group.max() == len(again.pictures) // 2 - 1
+    assert [again.pictures.open(image) for image in again.picture] == [
         str(tmp_path / f"{caption.split()[0]}.jpg") for caption in again.captions.to_pylist()
     ]
 

@@ -16,7 +16,8 @@ from lit_jax.models.resnet import STATISTICS, ResNetSpec
 from lit_jax.models.text import TextSpec
 from lit_jax.models.transformer import TransformerSpec
 from lit_jax.models.vit import ViTSpec
-from lit_jax.training import data, initial_model, locked_towers, run
+from lit_jax.training import data, locked_towers, run
+from lit_jax.training.init import initial_model
 from tests import towers, toys
 
 ENCODER = TransformerSpec(16, 2, 2, 32)

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from input_pipeline.batches import Feed, StoredImages, Texts, batches
-from input_pipeline.dataset import image_names
 from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
 from input_pipeline.lanes import Lanes
-from input_pipeline.sources import tar
-from input_pipeline.sources.common import dividing
+from input_pipeline.pairs import image_names
+from input_pipeline.sources import dividing
+from input_pipeline.sources.formats import tar
 from input_pipeline.text import corpus
 from lit_jax.formats import model_folder
 from lit_jax.training import precompute, run
@@ -55,7 +55,7 @@ def small_limits(monkeypatch, tmp_path):
 
 
 def numbers(pairs):
-    return np.array([int(os.path.basename(name).split(".")[0]) for name in image_names(pairs.images).to_pylist()])
+    return np.array([int(os.path.basename(name).split(".")[0]) for name in image_names(pairs.pictures).to_pylist()])
 
 
 def fed(config, host, steps, store):
@@ -63,7 +63,7 @@ def fed(config, host, steps, store):
     data, tokenizer = open_data(config, host=host), toys.model().tokenizer
     made = Provenance("", {}, {}, 1, "float32")
     for lane, pairs in zip(data.lanes.mine, data.by_lane, strict=True):
-        Store(store, made).append(pairs.images.identities, numbers(pairs)[:, None], lane.tag)
+        Store(store, made).append(pairs.pictures.identities, numbers(pairs)[:, None], lane.tag)
     host.gather("stored")
     plan = make_plan(config.data, data, config.batch_size, config.seed, 12)
     texts = Texts(plan, tokenizer, True, data.tokens(tokenizer))
@@ -112,10 +112,10 @@ def test_the_lanes_divide_the_training_split_and_a_host_reads_only_its_own(toy, 
     config = toy.config(data__train=folder / source)
     hosts = on_hosts(4, lambda host: open_data(config, host=host))
     assert [data.lanes.count for data in hosts] == [16] * 4 and len(read) == len(set(read))
-    found = collections.Counter(n for data in hosts for n in numbers(data.train)[data.train.image])
+    found = collections.Counter(n for data in hosts for n in numbers(data.train)[data.train.picture])
     assert found == {n: each for n in range(IMAGES) if n % 8 or each == 1}
-    assert all(len(data.train.images) < 0.3 * IMAGES for data in hosts)
-    assert sum(len(data.train.images) for data in hosts) == len(found)  # an image's captions stay together
+    assert all(len(data.train.pictures) < 0.3 * IMAGES for data in hosts)
+    assert sum(len(data.train.pictures) for data in hosts) == len(found)  # an image's captions stay together
 
 
 def test_a_group_has_one_number_in_all_lanes(toy, folder):
@@ -169,7 +169,7 @@ def test_a_restart_repeats_no_work_and_ends_as_an_unbroken_run(toy, folder, tmp_
         again = run.train(
             toy.config(**fields | {"data.lanes": None, "data.unchanged": True}), tmp_path / "run", toys.mesh(2)
         )
-    assert "450 pairs of 226 pictures, in 2 lanes" in caplog.text and "Resuming from step 2" in caplog.text
+    assert "450 pairs of 226 images, in 2 lanes" in caplog.text and "Resuming from step 2" in caplog.text
     assert not [path for path in looked_at if path.startswith(str(folder)) and path.endswith(".png")]
     assert again["unreadable_pictures"] == whole["unreadable_pictures"]
     np.testing.assert_equal(*(model_folder.read(tmp_path / name / "model").weights for name in ("run", "whole")))
@@ -187,14 +187,14 @@ def test_a_run_from_before_lanes_keeps_its_order_and_its_store_serves_lanes(toy,
     assert run.train(toy.config(**fields), workdir, toys.mesh(1))["loss"] == whole["loss"]
     with caplog.at_level(logging.INFO, "lit_jax"):
         run.embed(toy.config(**fields), tmp_path / "other", toys.mesh(1))
-    assert "0 pictures embedded, 256 already" in caplog.text
+    assert "0 images embedded, 256 already" in caplog.text
 
 
 def test_a_store_made_in_other_lanes_is_searched_before_anything_is_embedded(toy, folder, tmp_path, caplog):
     for lanes in 4, 2:
         with caplog.at_level(logging.INFO, "lit_jax"):
             run.embed(toy.config(data__train=folder / "*.tar", data__lanes=lanes), tmp_path, toys.mesh(1))
-    assert "256 pictures embedded, 0 already" in caplog.text and "0 pictures embedded, 256 already" in caplog.text
+    assert "256 images embedded, 0 already" in caplog.text and "0 images embedded, 256 already" in caplog.text
 
 
 def test_hosts_fill_a_store_although_only_one_has_an_evaluation_image_in_its_lane(toy, folder, tmp_path, monkeypatch):
@@ -240,7 +240,7 @@ def test_the_limit_of_unreadable_images_holds_for_all_lanes_together(toy, folder
     names = [f"{folder}/{'gone' * (n < missing)}{n}.png" for n in range(IMAGES)]  # 5% are 12.8
     (tmp_path / "t.tsv").write_text("file\ttext\n" + "".join(f"{name}\ta cat\n" for name in names))
     data = open_data(toy.config(data__train=tmp_path / "t.tsv"))
-    refused = pytest.raises(InputError, match="More than 5% of the 256 pictures")
+    refused = pytest.raises(InputError, match="More than 5% of the 256 images")
     with refused if missing > 12 else contextlib.nullcontext():
         data.check_unreadable()
-    assert len(data.by_lane[0].images.unreadable.reasons) == 5
+    assert len(data.by_lane[0].pictures.unreadable.reasons) == 5

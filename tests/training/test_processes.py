@@ -8,7 +8,8 @@ import pytest
 
 from input_pipeline.embeddings.store import Provenance, Store
 from lit_jax.formats import model_folder
-from lit_jax.training import metrics_writer, run
+from lit_jax.training import run
+from lit_jax.training.logging import metrics_writer
 from tests import toys
 from tests.training.faults import address
 from tests.training.steps import assert_close
@@ -110,7 +111,7 @@ class TestTwoHostsOfTwoDevices:
         listed = [(folder / name / "least_aligned.csv").read_text().splitlines() for folder in (one, two)]
         assert [line.rsplit(",", 1)[0] for line in listed[0]] == [line.rsplit(",", 1)[0] for line in listed[1]]
 
-    def test_pictures_that_only_one_host_met_count_as_unreadable(self, done):
+    def test_images_that_only_one_host_met_count_as_unreadable(self, done):
         results = json.loads((done[2] / "broken/results.json").read_text())
         assert list(results["unreadable_pictures"].values()) == [8]
 

@@ -13,7 +13,8 @@ import pytest
 import lit_jax
 from input_pipeline.io import files
 from lit_jax.modes import export
-from lit_jax.training import best, build, metrics_writer, monitor, run, workdir_lock
+from lit_jax.training import best, build, run, workdir_lock
+from lit_jax.training.logging import metrics_writer, monitor
 from lit_jax.training.preemption import Preemption, Stopped
 from tests import toys
 

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import lit_jax
-from input_pipeline import images
+from input_pipeline.images import decoding
 from lit_jax.formats import model_folder
 from lit_jax.modes import sweep
 from lit_jax.reports import report
-from lit_jax.training import build, metrics_writer, run
+from lit_jax.training import build, run
+from lit_jax.training.logging import metrics_writer
 from tests import toys
 
 
@@ -20,8 +21,8 @@ def train(config, workdir, devices=1):
 
 @pytest.fixture
 def decodes(monkeypatch):
-    seen, real = [], images._open
-    monkeypatch.setattr(images, "_open", lambda image, stack: seen.append(image) or real(image, stack))
+    seen, real = [], decoding._open
+    monkeypatch.setattr(decoding, "_open", lambda image, stack: seen.append(image) or real(image, stack))
     monkeypatch.setattr(report, "write", lambda *_: None)  # its thumbnails would count
     return seen
 
@@ -61,7 +62,7 @@ def test_a_tiny_model_from_scratch_memorises_32_pairs(tmp_path, loss):
     assert results["scores"]["text_to_image_r1"] == results["scores"]["image_to_text_r1"] == 1
 
 
-def test_only_new_and_changed_pictures_are_embedded(tmp_path, decodes):
+def test_only_new_and_changed_images_are_embedded(tmp_path, decodes):
     toy = toys.Toy(tmp_path)
 
     def embedded():
@@ -81,9 +82,9 @@ def test_only_new_and_changed_pictures_are_embedded(tmp_path, decodes):
 
 
 @pytest.mark.parametrize("store", [None, "off"])
-def test_unreadable_pictures_are_named_counted_and_left_out(tmp_path, caplog, store):
+def test_unreadable_images_are_named_counted_and_left_out(tmp_path, caplog, store):
     toy = toys.Toy(tmp_path)
-    (tmp_path / "classes/red/cat.png").write_text("not a picture")
+    (tmp_path / "classes/red/cat.png").write_text("not an image")
     (tmp_path / "classes/red/dog.png").unlink()
     with pytest.raises(lit_jax.InputError, match="More than 5%"):
         train(toy.config(data__store=store), tmp_path / "run")

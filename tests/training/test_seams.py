@@ -28,11 +28,11 @@ def test_each_parquet_tables_paths_start_from_its_own_folder(tmp_path):
         toys.picture(seed).save(tmp_path / name / "1.png")
         pq.write_table(pa.table({"file_name": ["1.png"], "caption": [name]}), tmp_path / name / "metadata.parquet")
     pairs = sources.read_pairs(f"{tmp_path}/*/metadata.parquet", sources.Options())
-    opened = [(tmp_path / pairs.images.open(picture)).resolve().parent.name for picture in pairs.image]
+    opened = [(tmp_path / pairs.pictures.open(picture)).resolve().parent.name for picture in pairs.picture]
     assert opened == pairs.captions.to_pylist() == ["a", "b"]
 
 
-def test_a_picture_held_out_of_one_array_is_held_out_of_its_copy(toy, tmp_path):
+def test_an_image_held_out_of_one_array_is_held_out_of_its_copy(toy, tmp_path):
     opened = data.open_data(
         toy.config(data__train=f"{given(tmp_path)}::{given(tmp_path, 'de')}", data__eval_share=0.25)
     )
@@ -43,7 +43,7 @@ def test_a_picture_held_out_of_one_array_is_held_out_of_its_copy(toy, tmp_path):
 def test_given_embeddings_can_be_planned_and_mix_with_nothing_else(toy, tmp_path):
     abstract = build.abstract_step(toy.config(data__train=given(tmp_path)), toys.mesh(1))
     assert abstract.arguments[2].student.image.shape == (16, 16) and abstract.traced.out_info[1]["loss"].shape == ()
-    with pytest.raises(InputError, match="pictures throughout"):
+    with pytest.raises(InputError, match="images throughout"):
         mixture.read_all(f"{given(tmp_path)}::{toy.table}", sources.Options())
     with pytest.raises(InputError, match="several image columns"):
         mixture.read_all(str(given(tmp_path, header="filename,filepath,caption")), sources.Options())
@@ -54,7 +54,7 @@ def test_a_long_json_lines_table_keeps_in_step_with_its_array(tmp_path):
     lines = (json.dumps({"captions": [f"{row} {k}" for k in range(5)]}) for row in range(4000))
     (tmp_path / "x.jsonl").write_text("\n".join(lines))
     np.testing.assert_array_equal(
-        mixture.read_all(f"{tmp_path}/x.npy", sources.Options()).image, np.arange(20_000) // 5
+        mixture.read_all(f"{tmp_path}/x.npy", sources.Options()).picture, np.arange(20_000) // 5
     )
 
 

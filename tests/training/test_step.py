@@ -52,7 +52,7 @@ def test_scanned_layers_give_the_gradients_of_unrolled_ones(toy):
     assert_close(scanned.gradients(), Setup(toy.config(**deep)).gradients())
 
 
-def test_a_pictures_several_texts_each_add_their_loss(toy):
+def test_an_images_several_texts_each_add_their_loss(toy):
     setup = Setup(toy.config())
     batch, has_text = setup.batch, np.stack([np.ones(16, bool), np.arange(16) < 9, np.zeros(16, bool)], axis=1)
     whole = setup.gradients()
@@ -64,7 +64,7 @@ def test_a_pictures_several_texts_each_add_their_loss(toy):
     assert_close(setup.gradients(), {name: whole[name] + part[name] for name in whole})
 
 
-def test_a_store_gives_the_gradients_of_live_pictures(toy, tmp_path):
+def test_a_store_gives_the_gradients_of_live_images(toy, tmp_path):
     live = Setup(toy.config(batch_size=32)).gradients()
     for dtype, tolerance in (("float32", 1e-5), ("float16", 1e-2)):
         stored = Setup(toy.config(batch_size=32, data__store_dtype=dtype), 8, tmp_path / dtype)

@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from input_pipeline.errors import InputError
-from lit_jax.training import metrics_writer, run, trackers
+from lit_jax.training import run
+from lit_jax.training.logging import metrics_writer, trackers
 from tests import toys
 
 

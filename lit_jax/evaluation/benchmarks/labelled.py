@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
-from input_pipeline.dataset import Classes, ImageSet, Indices
 from input_pipeline.errors import InputError
+from input_pipeline.pairs import Classes, ImageSet, Indices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Labelled:
         if (sets := classes.label_sets) is not None:
             image, label = sets.value_parent_indices().to_numpy(), sets.flatten().to_numpy()
         names, words = list(classes.keys or classes.names), list(classes.names)
-        labelled = cls(classes.images, image, label, names, classes.split or split, words if words != names else None)
+        labelled = cls(classes.pictures, image, label, names, classes.split or split, words if words != names else None)
         return labelled.where(label >= 0)
 
     @property
@@ -41,7 +41,7 @@ class Labelled:
 
     def where(self, kept: Bool[np.ndarray, " answers"], split: str | None = None) -> "Labelled":
         if not kept.any():
-            raise InputError(f"{self.source} has no picture of a class that is to be scored.")
+            raise InputError(f"{self.source} has no image of a class that is to be scored.")
         return dataclasses.replace(self, image=self.image[kept], label=self.label[kept], split=split or self.split)
 
     def renamed(self, names: list[str], place: Int[np.ndarray, " classes"] | None = None) -> "Labelled":

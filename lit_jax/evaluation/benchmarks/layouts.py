@@ -12,7 +12,7 @@ from input_pipeline import sources
 from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
 from input_pipeline.io.tf import tensorflow
-from input_pipeline.sources import clip_benchmark, tfds
+from input_pipeline.sources.formats import clip_benchmark, tfds
 from lit_jax.evaluation.benchmarks import prompts
 from lit_jax.evaluation.benchmarks.catalogue import Benchmark
 from lit_jax.evaluation.benchmarks.labelled import Labelled
@@ -85,7 +85,7 @@ def read(name: str, benchmark: Benchmark, root: Path, with_train: bool, max_unre
         return test, labelled(root, "train", split="train") if with_train and "train" in prepared else None
     if clip_benchmark.fits(root):
         if name == "imagenet_real":
-            raise InputError(f"{root} has one label a picture, not ReaL's. Use TFDS's copy, or folders and real.json.")
+            raise InputError(f"{root} has one label an image, not ReaL's. Use TFDS's copy, or folders and real.json.")
         with_train = with_train and (root / "train/nshards.txt").exists()
         return labelled(root, "test"), labelled(root, "train", split="train") if with_train else None
     if name == "objectnet":
@@ -122,7 +122,7 @@ def _is_listed(every: Labelled, listing: Path) -> np.ndarray:
     listed = {posixpath.splitext(line)[0] for line in prompts.read_lines(listing) if "/" in line}
     found = np.array([posixpath.splitext(every.images.name(image))[0] in listed for image in every.image])
     if found.sum() < len(listed):
-        log.warning("%d of the %d pictures in %s are missing.", len(listed) - found.sum(), len(listed), listing)
+        log.warning("%d of the %d images in %s are missing.", len(listed) - found.sum(), len(listed), listing)
     return found
 
 
@@ -143,7 +143,7 @@ def _reassessed(test: Labelled, path: Path) -> Labelled:
         if not (number and 0 < int(number[1]) <= len(lists)):
             raise InputError(
                 f"{path} has no labels for {test.images.name(index)}. "
-                "The pictures must keep their names, such as ILSVRC2012_val_00000001.JPEG."
+                "The images must keep their names, such as ILSVRC2012_val_00000001.JPEG."
             )
         label += (answers := lists[int(number[1]) - 1])
         image += [index] * len(answers)

@@ -87,7 +87,7 @@ class Published:
         place = {number: place for place, number in enumerate(number for number in members if number in names)}
         renamed = test.renamed([names[number] for number in place], np.array([place.get(n, -1) for n in numbers]))
         if left_out := len(test.wanted[1]) - len(renamed.wanted[1]):
-            log.info("%s: %d pictures are of none of the %d classes that compete.", task, left_out, len(place))
+            log.info("%s: %d images are of none of the %d classes that compete.", task, left_out, len(place))
         return renamed
 
     def _names(self, task: str) -> dict[int, str]:

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from input_pipeline.dataset import ImageSet, Indices, strings
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
+from input_pipeline.pairs import ImageSet, Indices, strings
 from lit_jax.evaluation.images import Readable, features_of
 from lit_jax.evaluation.metrics import Embeddings, Features, Logits
-from lit_jax.inference import Model
+from lit_jax.model import Model
 from lit_jax.runtime import hosts, progress
 
 Result = TypeVar("Result")
@@ -118,7 +118,7 @@ class Embedder:
         else:
             kept, readable = map(np.concatenate, zip(*batches(np.arange(len(chosen))), strict=True))
         if not readable.any():
-            raise InputError(f"None of the pictures to evaluate in {images.unreadable.source} can be read.")
+            raise InputError(f"None of the images to evaluate in {images.unreadable.source} can be read.")
         return kept[readable], readable
 
     def _share(self, count: int, unit: str, at_once: int, batches: Callable[..., Any], empty: Arrays) -> Arrays:

@@ -11,7 +11,7 @@ import numpy as np
 from input_pipeline import sources
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from input_pipeline.sources import clip_benchmark
+from input_pipeline.sources.formats import clip_benchmark
 from lit_jax.config import DataConfig, EvalConfig
 from lit_jax.evaluation.benchmarks import catalogue, layouts, prompts
 from lit_jax.evaluation.benchmarks.catalogue import BENCHMARKS, Benchmark
@@ -20,7 +20,7 @@ from lit_jax.evaluation.benchmarks.published import Published
 from lit_jax.evaluation.tasks.probing import Probing
 from lit_jax.evaluation.tasks.retrieval import Retrieval
 from lit_jax.evaluation.tasks.zero_shot import ZeroShot
-from lit_jax.inference import TEMPLATES
+from lit_jax.model import TEMPLATES
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def own_classes(data: DataConfig, settings: EvalConfig) -> dict[str, Task]:
     if not data.zero_shot:
         for field in ("class_names", "probe_train"):
             if getattr(settings, field):
-                raise InputError(f"eval.{field} goes with test pictures. Name them with --config.data.zero_shot.")
+                raise InputError(f"eval.{field} goes with test images. Name them with --config.data.zero_shot.")
         return {}
     if settings.probe_train and not (settings.few_shot or settings.linear_probe):
         raise InputError("eval.probe_train needs --config.eval.few_shot=1,5,10 or --config.eval.linear_probe=true.")
@@ -97,7 +97,7 @@ def _open_named(name: str, root: Path, published: Published, settings: EvalConfi
         task = ZeroShot(renamed, *templates, published.origin if benchmark.names else "the data set", name)
     present = len(np.unique(task.test.label))
     if benchmark.classes and published.is_english and present != benchmark.classes:
-        counts = f"{test.source} has pictures of {present} classes, and {name} has {benchmark.classes}"
+        counts = f"{test.source} has images of {present} classes, and {name} has {benchmark.classes}"
         log.warning("%s. Its scores do not compare with published ones.", counts)
     tasks: dict[str, Task] = {field: task}
     if train is not None:
@@ -128,5 +128,5 @@ def _warn_of_codes(test: Labelled) -> None:
             test.source,
         )
     elif all(name.isdecimal() for name in test.names):
-        advice = "Unless its pictures show those numbers, name the classes with --config.eval.class_names"
+        advice = "Unless its images show those numbers, name the classes with --config.eval.class_names"
         log.warning("The classes of %s are called by numbers. %s.", test.source, advice)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.dataset import ImageSet, Indices
 from input_pipeline.errors import InputError
+from input_pipeline.pairs import ImageSet, Indices
 from lit_jax.evaluation import intervals, probes
 from lit_jax.evaluation.benchmarks.labelled import Labelled
 from lit_jax.evaluation.metrics import Labels
@@ -34,7 +34,7 @@ class Probing:
         """Gives `test` the class numbers of `train`, and refuses what cannot be probed."""
         for part in (train, test):
             if len(np.unique(part.image)) < len(part.image):
-                raise InputError(f"A probe needs one class for each picture, and {part.source} has several.")
+                raise InputError(f"A probe needs one class for each image, and {part.source} has several.")
         if train.names != test.names:
             known = {name: place for place, name in enumerate(train.names)}
             if missing := [test.names[label] for label in np.unique(test.label) if test.names[label] not in known]:
@@ -43,8 +43,8 @@ class Probing:
         sizes, needed = np.bincount(train.label, minlength=len(train.names)), max(shots, default=1)
         if short := [label for label in np.union1d(train.label, test.label) if sizes[label] < needed]:
             raise InputError(
-                f"The probes need {needed} training pictures a class, and {train.source} has {sizes[short[0]]} of "
-                f"{train.names[short[0]]!r}. Add pictures, or lower --config.eval.few_shot."
+                f"The probes need {needed} training images a class, and {train.source} has {sizes[short[0]]} of "
+                f"{train.names[short[0]]!r}. Add images, or lower --config.eval.few_shot."
             )
         return cls(train, test, sorted(set(shots)), linear, name)
 
@@ -86,7 +86,7 @@ class Probing:
             estimates[f"few_shot_{shots}"] = intervals.share(hits.mean(axis=0))
             record.setdefault("few_shot_by_seed", {})[str(shots)] = hits.mean(axis=1).tolist()
         if linear:
-            log.info("Fitting the linear probe on %s pictures of %s.", f"{len(x):,}", self.train.source)
+            log.info("Fitting the linear probe on %s images of %s.", f"{len(x):,}", self.train.source)
             record["l2"] = probes.choose_l2(x, y, classes, mesh)
             hits = probes.logistic(x, y, classes, record["l2"], mesh).hits(test, answers, mesh)
             estimates["linear_probe"] = intervals.share(hits)

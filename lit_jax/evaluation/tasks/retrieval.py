@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 from jax.sharding import Mesh
 
-from input_pipeline.dataset import ImageSet, Indices, Pairs
+from input_pipeline.pairs import ImageSet, Indices, Pairs
 from lit_jax.evaluation import alignment, intervals, metrics
 from lit_jax.evaluation.hub_reference import HubReference
 from lit_jax.evaluation.intervals import Estimate
@@ -28,7 +28,7 @@ class Retrieval:
 
     @functools.cached_property
     def wanted(self) -> list[tuple[ImageSet, Indices]]:
-        return [(self.pairs.images, np.unique(self.pairs.image))]
+        return [(self.pairs.pictures, np.unique(self.pairs.picture))]
 
     def digest(self) -> str:
         return self.pairs.digest()
@@ -36,13 +36,16 @@ class Retrieval:
     def evaluate(self, embedder: Embedder, full: bool) -> Evaluation:
         pairs, mesh, logits = self.pairs, embedder.model.mesh, embedder.logits
         images, shown = embedder.images(*self.wanted[0])
-        texts, rows = embedder.captions(pairs.captions), np.flatnonzero(np.isin(pairs.image, shown))
+        texts, rows = embedder.captions(pairs.captions), np.flatnonzero(np.isin(pairs.picture, shown))
         texts = texts if len(rows) == len(texts) else texts[rows]
-        group, image = np.unique(pairs.group[shown], return_inverse=True)[1], np.searchsorted(shown, pairs.image[rows])
+        group, image = (
+            np.unique(pairs.group[shown], return_inverse=True)[1],
+            np.searchsorted(shown, pairs.picture[rows]),
+        )
         embedded = EmbeddedPairs(images, group, texts, image)
 
         estimates, ranking = metrics.retrieval(embedded, logits, mesh)
-        record: dict[str, Any] = {"kind": "retrieval", "source": pairs.images.unreadable.source, "split": self.split}
+        record: dict[str, Any] = {"kind": "retrieval", "source": pairs.pictures.unreadable.source, "split": self.split}
         record |= _counts(embedded) | {"unreadable": len(self.wanted[0][1]) - len(shown)}
         record["loss"] = "softmax" if logits.bias is None else "sigmoid"
         if reference := self.reference:
@@ -61,7 +64,7 @@ class Retrieval:
         if full:
             cosine = np.full(len(pairs), np.nan)
             cosine[rows] = metrics.cosines(texts, np.arange(len(texts)), images, image)
-            found.galleries[task] = Gallery(pairs.images, self._queries(embedded, ranking.rank, rows, shown))
+            found.galleries[task] = Gallery(pairs.pictures, self._queries(embedded, ranking.rank, rows, shown))
             found.similarities[task] = metrics.histograms(cosine[rows], texts, group[image], images, group)
             found.least_aligned[task] = alignment.least_aligned(pairs, cosine)
             found.ranks[task] = list(zip(rows.tolist(), group[image].tolist(), ranking.rank.tolist(), strict=True))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.dataset import ImageSet, Indices
+from input_pipeline.pairs import ImageSet, Indices
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.evaluation import metrics
 from lit_jax.evaluation.benchmarks import prompts

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from input_pipeline import images
 from input_pipeline.errors import InputError
+from input_pipeline.images import decoding
 from input_pipeline.text.packing import PackedText
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export.settings import require_known
@@ -97,7 +97,9 @@ def write_companions(model: Bundle, folder: Path, example: str) -> None:
     for source, name in (("prepare.py", "prepare.py"), (example, "example.py")):
         (folder / name).write_bytes((examples / source).read_bytes())
     # The one definition of preprocessing, freed of the two imports that an export lacks.
-    code = inspect.getsource(images).replace("from input_pipeline.errors import InputError", "InputError = ValueError")
+    code = inspect.getsource(decoding).replace(
+        "from input_pipeline.errors import InputError", "InputError = ValueError"
+    )
     code = re.sub(r"from jaxtyping import .*\n", "", re.sub(r'\w+\[np\.ndarray, ".*?"\]', "np.ndarray", code))
     (folder / "preprocessing.py").write_bytes(code.encode())
 

@@ -104,7 +104,7 @@ def _samples(model: Bundle) -> dict[str, np.ndarray]:
     """Inputs for both graphs: emoji and their names, the only real pairs that every installation has."""
     pairs = demo.read("demo:emoji/val")
     return text_inputs(model, pairs.captions[:SAMPLES].to_pylist()) | {
-        "pixels": np.stack([model.preprocessing(pairs.images.open(index)) for index in range(SAMPLES)]),
+        "pixels": np.stack([model.preprocessing(pairs.pictures.open(index)) for index in range(SAMPLES)]),
         "features": np.random.default_rng(0).standard_normal((SAMPLES, model.spec.image.width), np.float32),
     }
 

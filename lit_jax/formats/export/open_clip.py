@@ -83,7 +83,7 @@ def write(model: Bundle, folder: Path, home: str) -> Notes:
     model_folder.save_weights(weights, folder / WEIGHTS, {"format": "pt"})
     fast_tokenizer.write(model.tokenizer, folder)
     if model.preprocessing.resize == "crop" and model.preprocessing.crop_rounding != "even":
-        log.warning("open_clip rounds a crop's centre in another way: for some pictures it lies one pixel further on.")
+        log.warning("open_clip rounds a crop's centre in another way: for some images it lies one pixel further on.")
     return Notes(_notice(hub_id, bool(text.transformers_config)))
 
 
@@ -122,7 +122,7 @@ def _preprocessing(model: Bundle) -> Config:
     require(images.interpolation in ("bilinear", "bicubic"), f"it resizes with {images.interpolation}")
     require(
         images.resize != "crop" or round(images.size / images.crop_share) == images.size,
-        "it crops a margin off pictures, and open_clip cannot (with --config.image.resize=squash it would not)",
+        "it crops a margin off images, and open_clip cannot (with --config.image.resize=squash it would not)",
     )
     return {
         "mean": tower.mean,

@@ -18,9 +18,9 @@ python example.py photo.jpg "a dog on a beach" "a cat"
 | --- | --- | --- |
 | `image` | `pixels`: uint8 [batch, size, size, 3], RGB | `embeddings`: float32 [batch, width], of unit length |
 | `text` | `texts`: string [batch] | the same |
-| `serving_default` | both | `image_embeddings`, `text_embeddings`, and `logits` [pictures, texts] |
+| `serving_default` | both | `image_embeddings`, `text_embeddings`, and `logits` [images, texts] |
 
-`export.json` says how to resize pictures, and `prepare.py` does it."""
+`export.json` says how to resize images, and `prepare.py` does it."""
 
 
 def check(model: Bundle) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import MISSING
 from typing import Any
 
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.text.tokenizer import Framing
 from lit_jax.formats.export.target import require
 from lit_jax.models.mixer import MixerSpec

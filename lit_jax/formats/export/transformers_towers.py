@@ -28,7 +28,7 @@ def image_tower(model: Bundle) -> tuple[Config, Layout]:
     spec = model.spec.image
     require_known(spec, "image")
     require_known(model.preprocessing, "preprocessing")
-    require(model.preprocessing.resize != "pad", "it pads pictures, which Transformers' image processor does not")
+    require(model.preprocessing.resize != "pad", "it pads images, which Transformers' image processor does not")
     if not isinstance(spec, ViTSpec):
         raise Unrepresentable(f"its image tower is a {spec.kind}, not a ViT")
     encoder, shape = spec.encoder, {"image_size": spec.size, "patch_size": spec.patch}
@@ -125,7 +125,7 @@ def pooler(prefix: str, width: int, gain: float = 1) -> Weights:
 def image_processor(model: Bundle) -> Config:
     """The content of preprocessor_config.json."""
     if model.preprocessing.resize != "squash" and model.preprocessing.crop_rounding != "floor":
-        log.warning("Transformers has no crop_rounding=even: for some pictures its crop lies one pixel further back.")
+        log.warning("Transformers has no crop_rounding=even: for some images its crop lies one pixel further back.")
     images = model.preprocessing
     tower: Any = model.spec.image
     square, side = {"height": images.size, "width": images.size}, round(images.size / images.crop_share)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from lit_jax.formats.huggingface import harmless
 from lit_jax.formats.settings import Deviation, Flag, Mean, Positive, Settings, Share, Side, Sides
 from lit_jax.models.pixels import Colour

@@ -30,9 +30,10 @@ from lit_jax.modes.auto.ladder import Candidate, Changes, Skip
 from lit_jax.planning import hardware
 from lit_jax.reports import tables
 from lit_jax.runtime import hosts
-from lit_jax.training import baseline, build, finish, loop, precompute, run, summary, workdir_lock
+from lit_jax.training import baseline, build, finish, loop, precompute, run, workdir_lock
 from lit_jax.training import workdir as workdirs
 from lit_jax.training.data import Data, open_data
+from lit_jax.training.logging import summary
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +99,7 @@ class Search:
         defaults = configs.flatten(Config())
         self.asked = {name: x for name, x in configs.flatten(config).items() if x != defaults[name]}
         if (groups := self.sample.groups) < FEWEST_GROUPS:
-            raise InputError(f"auto needs {FEWEST_GROUPS} pictures or groups, and {config.data.train} has {groups}.")
+            raise InputError(f"auto needs {FEWEST_GROUPS} images or groups, and {config.data.train} has {groups}.")
 
     def open(self, anew: bool) -> None:
         """Reads auto.json, or else measures the devices and decides how much to hold out."""

@@ -9,14 +9,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from input_pipeline.dataset import Pairs
+from input_pipeline.pairs import Pairs
 from input_pipeline.text.packing import PackedText
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.config import Config
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.planning import cost
-from lit_jax.training import head_fit, initial_model, precompute
+from lit_jax.training import precompute
+from lit_jax.training.init import head_fit, initial_model
 
 EFFICIENCY = 0.7  # of a large matrix product's rate, which towers reach on a CPU
 START_SECONDS = 20.0  # to load, compile and write a model
@@ -38,7 +39,7 @@ class Sample:
     def of(cls, pairs: Pairs) -> "Sample":
         some = np.linspace(0, len(pairs) - 1, min(len(pairs), 2000)).astype(int)
         return cls(
-            len(pairs), len(pairs.images), len(np.unique(pairs.group)), tuple(pairs.captions.take(some).to_pylist())
+            len(pairs), len(pairs.pictures), len(np.unique(pairs.group)), tuple(pairs.captions.take(some).to_pylist())
         )
 
     def lengths(self, tokenizer: Tokenizer) -> np.ndarray:

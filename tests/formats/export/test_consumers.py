@@ -20,7 +20,7 @@ from lit_jax.formats import model_folder
 from lit_jax.formats.export import export
 from lit_jax.models import registry
 from lit_jax.models.custom import CustomImageSpec
-from lit_jax.training import initial_model
+from lit_jax.training.init import initial_model
 from tests import exported
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from input_pipeline.errors import InputError
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.io import files
 from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax import formats
@@ -54,7 +54,7 @@ def model():
             "reads its padding",
             "open_clip, transformers, npz, savedmodel, stablehlo, onnx",
         ),
-        ("mean", "transformers", "pads pictures", "open_clip, savedmodel, stablehlo, onnx"),
+        ("mean", "transformers", "pads images", "open_clip, savedmodel, stablehlo, onnx"),
     ],
 )
 def test_a_refusal_gives_the_reason_and_the_formats_that_can(name, format, reason, able, tmp_path):

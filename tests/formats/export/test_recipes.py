@@ -5,13 +5,13 @@ import dataclasses
 import pytest
 
 from input_pipeline.errors import InputError
-from input_pipeline.images import Preprocessing
+from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax import config as configs
 from lit_jax import formats
 from lit_jax.formats import Bundle, ImageTower, TextTower
 from lit_jax.formats.export import PYTORCH, _can, export
-from lit_jax.training import initial_model
+from lit_jax.training.init import initial_model
 from tests import exported
 
 # Their heads and features are ones that only a graph holds.

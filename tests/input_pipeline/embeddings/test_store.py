@@ -30,7 +30,7 @@ def test_round_trip_over_shards(path):
     assert (store.find(IDS ^ np.array([0, 1], np.uint64)) == -1).all()
 
 
-def test_refresh_takes_in_another_writer_even_of_the_same_pictures(path):
+def test_refresh_takes_in_another_writer_even_of_the_same_images(path):
     store = Store(path, MADE)
     Store(path, MADE).append(IDS[20:], EMBEDDINGS[20:])
     assert (store.find(IDS[25:]) == -1).all()

@@ -21,7 +21,7 @@ def test_classes_are_sorted_and_clutter_is_ignored(tmp_path, caplog):
     classes = read_classes(folders(tmp_path, *pictures[::-1], *clutter))
     assert classes.names == ["cat", "sea lion"] and "are not classes: horse/, notes/." in caplog.text
     assert classes.label.tolist() == [0, 0, 1]
-    assert [classes.images.name(index) for index in range(3)] == pictures
+    assert [classes.pictures.name(index) for index in range(3)] == pictures
 
 
 def test_errors(tmp_path):
@@ -68,7 +68,7 @@ def test_repeated_names_get_a_warning(tmp_path, caplog):
 def test_a_root_of_splits_gives_the_classes_of_one(tmp_path, train, tested):
     root = folders(tmp_path, f"{train}/cat/0.jpg", f"{train}/train/1.jpg", f"{tested}/cat/2.jpg", f"{tested}/dog/3.jpg")
     classes = read_classes(root)
-    assert classes.names == ["cat", "dog"] and classes.images.open(1) == f"{root}/{tested}/dog/3.jpg"
+    assert classes.names == ["cat", "dog"] and classes.pictures.open(1) == f"{root}/{tested}/dog/3.jpg"
     assert read_classes(f"{root}@train").names == read_classes(root, split="train").names == ["cat", "train"]
 
 

@@ -9,7 +9,8 @@ import struct
 import pytest
 
 from input_pipeline.errors import InputError
-from input_pipeline.sources import Options, examples, memory, read_pairs
+from input_pipeline.sources import Options, memory, read_pairs
+from input_pipeline.sources.formats import examples
 from input_pipeline.text.tokenizer import MAX_CHARACTERS
 from tests.input_pipeline.sources.writers import TABLES, fill, pack, pairs_of, table
 
@@ -82,7 +83,7 @@ def test_damage_stays_where_it_is(tmp_path, name):
         (path := tmp_path / f"{number}.{name}").write_bytes(damaged(content, rng) if number else content)
         with contextlib.suppress(InputError):
             pairs = read_pairs(str(path), Options(max_unreadable=1))
-            readable = pairs.filter(pairs.images.identities.any(axis=1)[pairs.image])
+            readable = pairs.filter(pairs.pictures.identities.any(axis=1)[pairs.picture])
             found = [(image[:3].decode("latin-1"), text) for image, text in pairs_of(readable)]
             # Without a checksum, a changed letter is just another text. But only the rows that it touches may suffer.
             assert sum(text != f"{image} " * 5 + image for image, text in found) <= (2 if number else 0), found
@@ -141,7 +142,7 @@ def test_any_value_in_any_place(tmp_path, kind):
         except InputError as error:
             assert len(str(error)) < 1000
         else:
-            assert len(pairs.digest()) == 32 and pairs.image.max() < len(pairs.images)
+            assert len(pairs.digest()) == 32 and pairs.picture.max() < len(pairs.pictures)
             assert all(text and "{" not in text for text in pairs.captions.to_pylist())
 
 

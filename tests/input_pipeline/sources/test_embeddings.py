@@ -5,7 +5,8 @@ import pytest
 
 from input_pipeline.embeddings import external
 from input_pipeline.errors import InputError
-from input_pipeline.sources import Options, embeddings, mixture
+from input_pipeline.sources import Options, mixture
+from input_pipeline.sources.formats import embeddings
 
 
 def numbered(rows, dtype=np.float32):
@@ -26,8 +27,8 @@ def read(tmp_path):
 
 
 def rows_of(pairs):
-    store = external.store_of(pairs.images)
-    values = store.read(store.find(pairs.images.identities[pairs.image]))[:, 0]
+    store = external.store_of(pairs.pictures)
+    values = store.read(store.find(pairs.pictures.identities[pairs.picture]))[:, 0]
     return dict(zip(pairs.captions.to_pylist(), values.tolist(), strict=True))
 
 
@@ -41,7 +42,7 @@ def rows_of(pairs):
         (3, "x.jsonl", '{"text": ["a", "b"]}\n{"text": null}\n{"text": "c"}', {"a": 0, "b": 0, "c": 2}),
         (3, "x.parquet", {"caption": ["a", None, "c"], "size": [[1], [2], [3]]}, {"a": 0, "c": 2}),
     ],
-    ids=["by row", "two captions", "named, by row", "named, by picture", "json", "parquet"],
+    ids=["by row", "two captions", "named, by row", "named, by image", "json", "parquet"],
 )
 def test_each_caption_meets_its_row(read, rows, name, table, wanted):
     assert rows_of(read(numbered(rows), table, name)) == wanted

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from input_pipeline import images
 from input_pipeline.batches import Feed, LiveImages, Plan, Texts, batches
-from input_pipeline.dataset import read_many
 from input_pipeline.errors import InputError, StorageError
+from input_pipeline.images import decoding
+from input_pipeline.pairs import read_many
 from input_pipeline.sampler import Sampler
 from input_pipeline.sources import Options, mixture, read_pairs
 from tests import toys
@@ -35,7 +35,7 @@ def written(tmp_path_factory):
 
 
 def shards_in(folder):
-    """Those with pictures, in order."""
+    """Those with images, in order."""
     found = sorted(path for path in folder.rglob("*") if path.suffix.startswith((".tar", ".gz", ".tfrec", ".array")))
     return found or sorted(folder.rglob("*.parquet"))
 
@@ -46,18 +46,18 @@ def test_the_same_pairs_from_disk_and_from_a_failing_bucket(writer, written, buc
     bucket.fail_every = 7
     local, remote = (read_pairs(f"{root}/{name}", Options()) for root in (folder, bucket.put_folder(folder, "a/b")))
     assert writers.pairs_of(local) == writers.pairs_of(remote) == EXPECTED
-    assert local.digest() == remote.digest() and remote.images.identities.any(axis=1).all()
+    assert local.digest() == remote.digest() and remote.pictures.identities.any(axis=1).all()
     if writer is not writers.img2dataset_files:  # there, each caption has a file of its own
-        assert local.image.tolist() == np.repeat(range(len(SAMPLES)), 2).tolist()
+        assert local.picture.tolist() == np.repeat(range(len(SAMPLES)), 2).tolist()
 
 
 @pytest.mark.parametrize("writer", [writers.coco, *SHARDED])
 def test_images_in_bulk_are_those_opened_alone(writer, written):
     source = "{}/{}".format(*written(writer))
     pairs = mixture.read_all(f"{source}::{source}", Options()).filter(np.arange(2 * len(EXPECTED)) % 24 > 3)
-    found = read_many(pairs.images, pairs.image[::-1], 1 << 20)[::-1]
+    found = read_many(pairs.pictures, pairs.picture[::-1], 1 << 20)[::-1]
     assert [Path(x).read_bytes() if isinstance(x, str) else x for x in found] == [x for x, _ in EXPECTED[4:]] * 2
-    assert writer is writers.coco or read_many(pairs.images, pairs.image[:1], 10) == [None]
+    assert writer is writers.coco or read_many(pairs.pictures, pairs.picture[:1], 10) == [None]
 
 
 @pytest.mark.parametrize("writer", SHARDED)
@@ -78,7 +78,7 @@ def test_a_remote_shard_is_fetched_once(writer, written, bucket, monkeypatch, tm
     assert not fetched()  # the index is enough
     bucket.fail_every = 1
     with pytest.raises(StorageError):
-        pairs.images.open(0)
+        pairs.pictures.open(0)
     bucket.fail_every = 0
     assert writers.pairs_of(pairs) == EXPECTED
 
@@ -98,12 +98,12 @@ def test_a_cut_off_shard_is_named_and_no_caption_slides(writer, written, tmp_pat
 
 
 @pytest.mark.parametrize("writer", EVERY)
-def test_a_picture_without_a_caption_is_named(writer, tmp_path, caplog):
+def test_an_image_without_a_caption_is_named(writer, tmp_path, caplog):
     samples = [(key, picture, [""] if key == "0004" else captions) for key, picture, captions in SAMPLES]
     source = f"{tmp_path}/{writer(tmp_path, samples)}"
     assert writers.pairs_of(read_pairs(source, Options())) == EXPECTED[:8] + EXPECTED[10:]
     assert any("0004" in message and "no caption" in message for message in caplog.messages)
-    assert len(read_pairs(source, Options(only="image")).images) >= len(SAMPLES)
+    assert len(read_pairs(source, Options(only="image")).pictures) >= len(SAMPLES)
 
 
 @pytest.mark.parametrize("writer", EVERY)
@@ -121,11 +121,11 @@ def test_resuming_is_exact_and_decodes_nothing_earlier(writer, written, monkeypa
 
     def run(steps):
         pairs = read_pairs(f"{folder}/{name}", Options())
-        plan = Plan(pairs, Sampler(pairs.image, 8, 0, False))
+        plan = Plan(pairs, Sampler(pairs.picture, 8, 0, False))
         return list(batches(plan, steps, Feed(LiveImages(model.preprocessing), Texts(plan, model.tokenizer))))
 
-    whole, original = run(range(5)), images.Image.open
-    monkeypatch.setattr(images.Image, "open", lambda file, **options: opened.append(file) or original(file, **options))
+    whole, original = run(range(5)), decoding.Image.open
+    monkeypatch.setattr(decoding.Image, "open", lambda file, **rest: opened.append(file) or original(file, **rest))
     np.testing.assert_equal(run(range(3, 5)), whole[3:])
     assert len(opened) == 2 * 8 and all(batch.valid.all() for batch in whole)
 

@@ -25,7 +25,7 @@ def write(tmp_path):
 
 
 def labels(classes):
-    return {classes.images.name(image): classes.names[label] for image, label in enumerate(classes.label)}
+    return {classes.pictures.name(image): classes.names[label] for image, label in enumerate(classes.label)}
 
 
 @pytest.mark.parametrize(

@@ -22,11 +22,11 @@ def test_tfds_by_name_with_splits_slices_and_ids(tmp_path, monkeypatch, bucket):
     monkeypatch.setenv("TFDS_DATA_DIR", bucket.put_folder(tmp_path, "tfds"))
     pairs = read_pairs("tfds:coco_captions@karpathy_train", Options(id_column="captions/id"))
     assert pairs.ids.to_pylist() == [str(10 * picture + n) for picture in range(6) for n in range(2)]
-    assert pairs.in_graph and pairs.images.name(1).endswith("/0001.jpg")
+    assert pairs.in_graph and pairs.pictures.name(1).endswith("/0001.jpg")
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     sliced = read_pairs("coco_captions/2014:1.*.*@restval[1:]+train[:1]", Options(format="tfds"))
-    assert contents(sliced.images) == [SAMPLES[n][1] for n in (4, 5, 0)]
-    assert contents(read_pairs("tfds:coco_captions", Options()).images) == [image for _, image, _ in SAMPLES]
+    assert contents(sliced.pictures) == [SAMPLES[n][1] for n in (4, 5, 0)]
+    assert contents(read_pairs("tfds:coco_captions", Options()).pictures) == [image for _, image, _ in SAMPLES]
     for source, message in [
         ("tfds:coco_captions@val", "has the splits restval, train, and no val"),
         ("tfds:coco_captions@tset", "cannot give tset"),
@@ -52,7 +52,7 @@ def test_tfds_labels_and_lists_of_labels(tmp_path, file_format):
     folder = writers.prepare_tfds(tmp_path, "pets", features, splits, file_format)
     classes = read_classes("tfds:pets", data_dir=str(tmp_path))
     assert classes.names == names and classes.label.tolist() == [0, 2, 1, 1, 0, 2] and classes.label_sets is None
-    assert contents(classes.images) == [picture for _, picture, _ in SAMPLES]
+    assert contents(classes.pictures) == [picture for _, picture, _ in SAMPLES]
     real = read_classes(str(folder), label_key="real_label", split="validation")
     assert real.label_sets.to_pylist() == sets and real.label.tolist() == [2, -1, 1, 0, -1, 2]
     named = read_pairs(f"{folder}@val", Options(caption_column="label"))

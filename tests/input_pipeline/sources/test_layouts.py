@@ -9,7 +9,7 @@ import pytest
 
 from input_pipeline.errors import InputError
 from input_pipeline.sources import Options, read_pairs
-from input_pipeline.sources.common.captions import parse_list
+from input_pipeline.sources.captions import parse_list
 from tests.input_pipeline.sources.writers import TABLES, fill, pairs_of, table
 
 CAPTIONS = {"a.jpg": ["It's a dog", 'A 5" nail, bent'], "b.jpg": ["niño"]}
@@ -65,7 +65,7 @@ def test_no_folder_is_guessed(tmp_path, monkeypatch):
         read(tmp_path, {}, "set/t.csv", image_folder="absent")
     fill(tmp_path, {"other/t.csv": table("csv", ROWS)})  # the set next door is not searched
     with pytest.raises(InputError, match=r"No such file.*image_folder"):
-        read_pairs("other/t.csv", Options()).images.identities  # noqa: B018
+        read_pairs("other/t.csv", Options()).pictures.identities  # noqa: B018
 
 
 def test_texts_in_a_folder_of_their_own(tmp_path):

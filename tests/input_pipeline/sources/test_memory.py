@@ -23,7 +23,7 @@ def png(pixels):
 
 
 def content(pairs):
-    pixels = [decode(pairs.images.open(image)).tobytes() for image in pairs.image]
+    pixels = [decode(pairs.pictures.open(image)).tobytes() for image in pairs.picture]
     return list(zip(pixels, pairs.captions.to_pylist(), strict=True))
 
 
@@ -44,14 +44,14 @@ def test_images_in_every_form_alone_and_mixed(forms):
     for chosen in [*([form] * 3 for form in forms), forms[::2], forms[1::2]]:
         data = [(form(pixels), texts) for form, pixels, texts in zip(chosen, PIXELS, CAPTIONS, strict=True)]
         for pairs in read(data), read(iter(data)), read([{"image": x, "text": tuple(text)} for x, text in data]):
-            assert content(pairs) == EXPECTED and pairs.image.tolist() == [0, 0, 1, 2]
-            assert len(np.unique(pairs.images.identities, axis=0)) == 3
+            assert content(pairs) == EXPECTED and pairs.picture.tolist() == [0, 0, 1, 2]
+            assert len(np.unique(pairs.pictures.identities, axis=0)) == 3
 
 
 def test_images_are_identified_by_content():
     pairs = read([(PIXELS[0], "a"), (PIXELS[1], "b"), (Image.fromarray(PIXELS[0]), "c")])
-    assert pairs.image.tolist() == [0, 1, 0]
-    assert read([(PIXELS[1].copy(), "d")]).images.identities[0].tolist() == pairs.images.identities[1].tolist()
+    assert pairs.picture.tolist() == [0, 1, 0]
+    assert read([(PIXELS[1].copy(), "d")]).pictures.identities[0].tolist() == pairs.pictures.identities[1].tolist()
     digests = [read([(x, "a")]).digest() for x in (PIXELS[0], PIXELS[0].copy(), PIXELS[1], PIXELS[0].reshape(5, 6, 3))]
     assert digests[0] == digests[1] and len(set(digests)) == 3
 

@@ -9,7 +9,7 @@ from input_pipeline.sources import Options, mixture
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    """Each table is a list of `picture,caption,item`. Pictures whose name starts with `gone` have no file."""
+    """Each table is a list of `image,caption,item`. Images whose name starts with `gone` have no file."""
     monkeypatch.chdir(tmp_path)
 
     def read(*tables, exclude=None, **options):
@@ -23,34 +23,34 @@ def read(tmp_path, monkeypatch):
 
 
 def listed(pairs):
-    return [f"{pairs.images.name(p)},{c}" for p, c in zip(pairs.image, pairs.captions.to_pylist(), strict=True)]
+    return [f"{pairs.pictures.name(p)},{c}" for p, c in zip(pairs.picture, pairs.captions.to_pylist(), strict=True)]
 
 
-def test_a_picture_of_two_sources_is_one_and_ties_their_groups(read, tmp_path):
+def test_an_image_of_two_sources_is_one_and_ties_their_groups(read, tmp_path):
     tables = ["a,1,hat", "b,2,hat", "c,3,cap", "d,4,cap", "e,5,"], ["f,6,x", f"{tmp_path}/b,7,x", "c,8,x", "g,9,"]
     pairs = read(*tables, group_column="item", id_column="text")
     assert listed(pairs) == ["a,1", "b,2", "c,3", "d,4", "e,5", "f,6", "b,7", "c,8", "g,9"]
-    assert len(pairs.images) == 7 and pairs.ids == pairs.captions and pairs.source.tolist() == [0] * 5 + [1] * 4
+    assert len(pairs.pictures) == 7 and pairs.ids == pairs.captions and pairs.source.tolist() == [0] * 5 + [1] * 4
     assert np.unique(pairs.group, return_inverse=True)[1].tolist() == [0, 0, 0, 0, 1, 0, 2]
-    assert [pairs.images.open(p)[-1] for p in pairs.image] == list("abcdefbcg")
+    assert [pairs.pictures.open(p)[-1] for p in pairs.picture] == list("abcdefbcg")
 
 
-def test_each_source_keeps_its_limit_of_unreadable_pictures(read):
+def test_each_source_keeps_its_limit_of_unreadable_images(read):
     large = [f"{n},x," for n in range(100)]
-    with pytest.raises(InputError, match=r"2 pictures of 1\.csv"):
+    with pytest.raises(InputError, match=r"2 images of 1\.csv"):
         read(large, ["gone,x,", "a,x,"])
-    pictures = read(["gone1,x,", "gone2,x,", *large], ["a,x,", "b,x,"]).images
+    pictures = read(["gone1,x,", "gone2,x,", *large], ["a,x,", "b,x,"]).pictures
     assert len(pictures) == 104 and list(pictures.unreadable.reasons) == [0, 1]
-    with pytest.raises(InputError, match=r"2 pictures of 1\.csv"):
+    with pytest.raises(InputError, match=r"2 images of 1\.csv"):
         pictures.unreadable.add(103, "damaged")
 
 
-def test_excluded_pictures_leave_with_all_their_captions_and_faults(read, tmp_path, caplog):
+def test_excluded_images_leave_with_all_their_captions_and_faults(read, tmp_path, caplog):
     files.write_csv(tmp_path / "out.csv", [("filepath", "eval_filepath"), ("=b", "a"), ("gone", "a"), ("c", "a")])
     pairs = read(["a,1,", "=b,2,", "gone,3,", "=b,4,", "c,5,", "d,6,"], exclude="out.csv")
-    assert listed(pairs) == ["a,1", "d,6"] and pairs.images.identities.all() and not pairs.images.unreadable.reasons
-    assert listed(read(["d,1,"], exclude="out.csv")) == ["d,1"] and "lists no picture of 0.csv" in caplog.text
-    for table, message in {"out.csv": "leaves out every picture", "absent.csv": "does not exist"}.items():
+    assert listed(pairs) == ["a,1", "d,6"] and pairs.pictures.identities.all() and not pairs.pictures.unreadable.reasons
+    assert listed(read(["d,1,"], exclude="out.csv")) == ["d,1"] and "lists no image of 0.csv" in caplog.text
+    for table, message in {"out.csv": "leaves out every image", "absent.csv": "does not exist"}.items():
         with pytest.raises(InputError, match=message):
             read(["c,1,"], exclude=table)
     files.write_csv(tmp_path / "out.csv", [("filepath", "cosine")])

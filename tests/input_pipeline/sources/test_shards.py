@@ -14,8 +14,8 @@ import pytest
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.lanes import Lane, Lanes
-from input_pipeline.sources import Options, read_pairs, tar
-from input_pipeline.sources.common import shards
+from input_pipeline.sources import Options, read_pairs, shards
+from input_pipeline.sources.formats import tar
 from tests.input_pipeline.sources.writers import pack, pairs_of
 
 
@@ -76,7 +76,7 @@ def test_columns_come_from_members_and_from_json(read):
         *sample("c", b"2", title="V", description="", tags="", item={"sku": 8}, lang="fr"),
     ]
     pairs = read(members, caption_column="de.txt", group_column="item/sku", id_column="key", language_column="lang")
-    assert pairs.captions.to_pylist() == ["Hund"] * 3 and pairs.group[pairs.image].tolist() == [0, 0, 1]
+    assert pairs.captions.to_pylist() == ["Hund"] * 3 and pairs.group[pairs.picture].tolist() == [0, 0, 1]
     assert pairs.ids.to_pylist() == ["a", "b", "c"] and pairs.languages.to_pylist() == ["en", "de", "fr"]
     pairs = read(members, yfcc=True, id_column="key", language_column="lang", group_column="item/sku")
     assert pairs.captions.to_pylist() == ["T", "x,y", "U", "D", "V"] and pairs.kinds.tolist() == [0, 2, 0, 1, 0]
@@ -88,7 +88,7 @@ def test_a_changed_shard_is_indexed_anew_and_never_misread(read):
     old = read(numbered([1, 2]))
     assert pairs_of(read(numbered([3, 4]))) == [(b"0003", "caption 3"), (b"0004", "caption 4")]
     with pytest.raises(InputError, match=r"a\.tar/1\.jpg: its shard changed"):
-        old.images.open(0)
+        old.pictures.open(0)
 
 
 def test_hosts_can_share_an_index_in_the_bucket(bucket, monkeypatch, tmp_path):
@@ -107,7 +107,7 @@ def test_a_source_larger_than_the_cache_takes_a_few_requests_a_shard(bucket, mon
     monkeypatch.setenv("LIT_JAX_CACHE_GB", "0.0045")
     for shard in range(4):  # 3 MB each
         bucket.put(f"{shard}.tar", pack(numbered(range(500 * shard, 500 * shard + 500), 1100), tarfile.USTAR_FORMAT))
-    pictures = read_pairs("gs://bucket/{0..3}.tar", Options()).images
+    pictures = read_pairs("gs://bucket/{0..3}.tar", Options()).pictures
     bucket.requests.clear()
     bucket.fail_every = 5
     with ThreadPoolExecutor(4) as pool:
@@ -122,7 +122,7 @@ def test_a_cache_that_thrashes_says_so(bucket, monkeypatch, caplog):
     monkeypatch.setenv("LIT_JAX_CACHE_GB", "1e-6")
     for shard in range(2):
         bucket.put(f"{shard}.tar", pack(numbered([shard])))
-    pictures = read_pairs("gs://bucket/*.tar", Options()).images
+    pictures = read_pairs("gs://bucket/*.tar", Options()).pictures
     assert [pictures.open(n % 2).read() for n in range(6)] == [b"0000", b"0001"] * 3
     assert len(caplog.messages) == 1 and "LIT_JAX_CACHE_GB" in caplog.text
 
@@ -166,4 +166,4 @@ def test_a_lane_of_400_000_shards_opens_only_its_own(tmp_path):
     other = tar.Tar(tmp_path / "missing.tar", stamp)
     found = [tar.Tar(tmp_path / f"{n}.tar", stamp) if n % 8000 == 7 else other for n in range(400_000)]
     pairs = shards.read("many", found, Options(lane=Lane(7, Lanes(8000))))
-    assert len(pairs) == 50 and pairs.images.name(49).startswith("392007.tar/")
+    assert len(pairs) == 50 and pairs.pictures.name(49).startswith("392007.tar/")

@@ -35,7 +35,7 @@ def embedded(rows):
 
 def found(pairs):
     content = pairs_of(pairs)
-    assert all(image.decode() == caption for image, caption in content) and len(pairs.images) == len(pairs)
+    assert all(image.decode() == caption for image, caption in content) and len(pairs.pictures) == len(pairs)
     return sorted({caption.split()[0] for _, caption in content})
 
 
@@ -149,7 +149,7 @@ def test_lists_that_someone_chose_are_read_whole(tmp_path, caplog):
 def test_embeddings_keep_their_rows(tmp_path):
     np.save(tmp_path / "a.npy", np.eye(4, dtype=np.float32))
     fill(tmp_path, {"a.csv": table("csv", rows("test", "train"))})
-    assert read_pairs(f"{tmp_path}/a.npy", Options()).images.identities[:, 1].tolist() == [2, 3]
+    assert read_pairs(f"{tmp_path}/a.npy", Options()).pictures.identities[:, 1].tolist() == [2, 3]
 
 
 @pytest.mark.heavy

@@ -8,7 +8,8 @@ import pytest
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from input_pipeline.sources import Options, delimited, read_pairs
+from input_pipeline.sources import Options, read_pairs
+from input_pipeline.sources.formats import delimited
 from tests.bucket import bucket  # noqa: F401
 
 CLEAN = [("a.jpg", "A dog"), ("b.jpg", "Un niño")]
@@ -24,7 +25,7 @@ def table(tmp_path):
 
 
 def listed(pairs):
-    return list(zip(map(pairs.images.name, pairs.image), pairs.captions.to_pylist(), strict=True))
+    return list(zip(map(pairs.pictures.name, pairs.picture), pairs.captions.to_pylist(), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def listed(pairs):
         "filepath,caption\na.jpg,A dog\nb.jpg,Un niño",
         "\ufeffFile Path;CAPTION\r\na.jpg;A dog\r\n;\r\n\r\nb.jpg;Un niño\r\n",
         "title\tfilepath\rA dog\ta.jpg\rUn niño\tb.jpg\r",
-        "Pictures, May 2024\n\nsep=|\nimage | text\n./a.jpg | A dog\nb.jpg | Un niño\n",
+        "Images, May 2024\n\nsep=|\nimage | text\n./a.jpg | A dog\nb.jpg | Un niño\n",
         ",filepath,caption,,\n0,a.jpg,A dog,,\n1,b.jpg,Un niño\n",
         '"filepath", "caption"\n"a.jpg", "A dog" \n"b.jpg", "Un niño"  ',
         "\ufefffilepath,caption\na.jpg,A dog\n\ufefffilepath,caption\nb.jpg,Un niño\n",
@@ -61,7 +62,7 @@ def test_reads_back_what_the_csv_module_writes(table, separator, header):
 
 
 @pytest.mark.parametrize(("separator", "suffix"), [(",", ".jpg"), ("\t", ".jpg"), ("\t", "")])
-@pytest.mark.parametrize("step", [1, -1], ids=["picture first", "caption first"])
+@pytest.mark.parametrize("step", [1, -1], ids=["image first", "caption first"])
 def test_lone_quotes_swallow_no_row(table, separator, suffix, step):
     captions = ['"An open quote', "NA", 'A nail of 5"', '"Stop" says the sign', '"', "plain", '"', '"never closed']
     pairs = [(f"{index}{suffix}", caption) for index, caption in enumerate(captions)]
@@ -80,10 +81,10 @@ def test_json_lines(table):
     assert listed(pairs) == [("a.jpg", "NA"), ("a.jpg", "two\nlines"), ("b.jpg", "1984"), ("e.jpg", "cut")]
 
 
-def test_several_captions_share_a_picture(table):
+def test_several_captions_share_an_image(table):
     pairs = table("image,caption_1,caption_2\nx/a.jpg,one,two\nb.jpg,,three\nx\\a.jpg,four,\n")
     assert listed(pairs) == [("x/a.jpg", "one"), ("x/a.jpg", "two"), ("b.jpg", "three"), ("x/a.jpg", "four")]
-    assert pairs.image.tolist() == [0, 0, 1, 0]
+    assert pairs.picture.tolist() == [0, 0, 1, 0]
 
 
 def test_incomplete_rows_are_named_and_left_out(table, caplog):
@@ -103,7 +104,7 @@ def test_paths_start_at_the_table_or_the_working_directory(table, tmp_path, monk
     (tmp_path / home / "a.jpg").touch()
     pairs = table("image,text\na.jpg,A dog\n", "tables/pairs.csv")
     monkeypatch.chdir(tmp_path.parent)
-    assert os.path.samefile(pairs.images.open(0), tmp_path / home / "a.jpg")
+    assert os.path.samefile(pairs.pictures.open(0), tmp_path / home / "a.jpg")
 
 
 def test_groups(table):
@@ -202,5 +203,5 @@ def test_a_table_in_a_bucket(bucket):  # noqa: F811
     bucket.put("set/pairs.csv", b"image,text\n./a.jpg,A dog\ngs://bucket/b.jpg,A cat\n")
     bucket.put("set/a.jpg", b"one")
     bucket.put("b.jpg", b"two")
-    pictures = delimited.read(files.path(f"{bucket.url}/set/pairs.csv"), Options()).images
+    pictures = delimited.read(files.path(f"{bucket.url}/set/pairs.csv"), Options()).pictures
     assert [pictures.open(index).read() for index in range(2)] == [b"one", b"two"]

@@ -22,11 +22,11 @@ def samples(count=12):
         return file.getvalue()
 
     odd = ["NA", 'a 5" nail', "two\nlines", "niño 犬"]
-    return [(f"{n:04d}", jpeg(n), [f"picture {n}", f"{odd[n % 4]}" + f" {n}" * (n > 3)]) for n in range(count)]
+    return [(f"{n:04d}", jpeg(n), [f"image {n}", f"{odd[n % 4]}" + f" {n}" * (n > 3)]) for n in range(count)]
 
 
 def rows(samples):
-    """A row a caption, each with the picture's bytes."""
+    """A row a caption, each with the image's bytes."""
     return [(f"{key}{n}", picture, text) for key, picture, captions in samples for n, text in enumerate(captions)]
 
 
@@ -36,10 +36,10 @@ def thirds(items):
 
 def pairs_of(pairs):
     def content(picture):
-        picture = pairs.images.open(picture)
+        picture = pairs.pictures.open(picture)
         return Path(picture).read_bytes() if isinstance(picture, str) else picture.read()
 
-    return list(zip(map(content, pairs.image), pairs.captions.to_pylist(), strict=True))
+    return list(zip(map(content, pairs.picture), pairs.captions.to_pylist(), strict=True))
 
 
 def tar(path, records):

@@ -8,12 +8,12 @@ from input_pipeline.errors import InputError
 from input_pipeline.sources import Options, mixture
 from input_pipeline.text import yfcc
 
-TITLES = {"DSC_0012": 0, "IMG 5": 0, "Picture 3": 0, "image": 0, "2008-01-05": 0, "ab12": 1, "An image": 1, "Año": 1}
+TITLES = {"DSC_0012": 0, "IMG 5": 0, "Image 3": 0, "image": 0, "2008-01-05": 0, "ab12": 1, "An image": 1, "Año": 1}
 
 
 def read(path, seed=0):
     pairs = yfcc.prepare(mixture.read_all(str(path), Options(yfcc=True)), seed)
-    names = map(pairs.images.name, pairs.image)
+    names = map(pairs.pictures.name, pairs.picture)
     return dict(zip(zip(names, pairs.kinds.tolist(), strict=True), pairs.captions.to_pylist(), strict=True))
 
 

@@ -1,0 +1,264 @@
+"""The one definition of decoding and resizing, for training, the store, evaluation and inference."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import IO, Any, Literal, Protocol
+
+import numpy as np
+from jaxtyping import UInt8
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+
+from input_pipeline.errors import InputError
+
+MAX_PIXELS = 120_000_000  # of one image, and of all the large images that a process is decoding at one time
+MAX_SIDE = 100_000  # a filter's weights take memory by the side, not by the area
+MAX_ASPECT = 16  # beyond it, an image is a thin strip
+LARGE = 1 << 21  # pixels. A smaller image takes a few megabytes, and a core holds one at a time.
+SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+# Pillow's other readers include ones that start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_WHITE = (255, 255, 255)
+_WHITE_LEVELS = (1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)  # that floats and 32-bit integers are found with
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class ArrayLike(Protocol):
+    """An array of NumPy, JAX or any other library that NumPy can read."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
+ImageLike = str | os.PathLike[str] | IO[bytes] | bytes | bytearray | memoryview | Image.Image | ArrayLike
+Pixels = UInt8[np.ndarray, "size size 3"]
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # of malformed EXIF
+
+
+def decode(picture: ImageLike) -> Image.Image:
+    """Reads an image as upright 8-bit RGB. Its content tells the format, and transparency goes on white.
+
+    Args:
+        image: A path, an open file, a file's bytes, a Pillow image, or a uint8 array [height, width, 3].
+
+    Returns:
+        A new Pillow image.
+
+    Raises:
+        InputError: It is missing, damaged, empty or too large, or its values have no clear range.
+    """
+    with decoded(picture) as image:
+        return image
+
+
+@contextlib.contextmanager
+def decoded(picture: ImageLike) -> Iterator[Image.Image]:
+    """Like `decode`, but the image counts against the memory budget until the block ends."""
+    with contextlib.ExitStack() as stack:
+        try:
+            image = _open(picture, stack)
+            if not image.width or not image.height:
+                raise ValueError(f"{image.width} x {image.height} has no pixels")
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
+            if max(image.size) > MAX_SIDE:
+                raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_SIDE:,} pixels a side")
+            stack.enter_context(_budget.reserve(image.width * image.height))
+            image.load()
+            turn = _turn_upright(image)
+            if image.mode != "RGB" or image.has_transparency_data or image is picture:
+                image = _as_rgb(image)
+            if turn is not None:
+                image = image.transpose(turn)
+                image.info = {}  # or it would be turned again
+        except Image.DecompressionBombError:  # Pillow's own limit, which is higher
+            raise InputError(f"{name_of(picture)}: over the limit of {MAX_PIXELS:,} pixels") from None
+        except Exception as error:  # damaged files raise nearly anything from inside Pillow
+            reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            raise InputError(f"{name_of(picture)}: {reason}") from None
+        yield image
+
+
+def name_of(picture: object) -> str:
+    """What a message calls an image: its path or its kind, and never its contents."""
+    if isinstance(picture, bytes | bytearray | memoryview):
+        return f"An image of {len(picture):,} bytes"
+    name = picture if isinstance(picture, str | os.PathLike) else getattr(picture, "filename", None)
+    if hasattr(picture, "read"):
+        name = getattr(picture, "name", None) or getattr(picture, "label", None)
+    if not name or not isinstance(name, str | os.PathLike):
+        return f"An image given as {type(picture).__name__}"
+    name = os.fsdecode(name)
+    return f"A string of {len(name):,} characters" if len(name) > 1024 or name.startswith("data:") else name
+
+
+def _open(picture: Any, stack: contextlib.ExitStack) -> Image.Image:
+    """The image with its size known, and a file's pixels not yet read."""
+    if isinstance(picture, Image.Image):
+        return picture
+    if isinstance(picture, bytes | bytearray | memoryview):
+        picture = io.BytesIO(picture)
+    elif isinstance(picture, str | os.PathLike):
+        picture = stack.enter_context(open(picture, "rb"))  # noqa: SIM115
+    elif hasattr(picture, "__array__"):
+        array = np.asarray(picture)
+        if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+            raise ValueError(f"an array must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}")
+        return Image.fromarray(array)
+    elif not hasattr(picture, "read"):
+        raise TypeError("not a path, a file, bytes, a Pillow image or an array")
+    try:
+        return Image.open(picture, formats=_FORMATS)
+    except UnidentifiedImageError:
+        if hasattr(picture, "seekable") and picture.seekable():
+            picture.seek(0)
+            if picture.read(4) in TiffImagePlugin.PREFIXES:
+                raise ValueError("a damaged TIFF, or one of 32-bit colours or 16- or 64-bit floats") from None
+        raise ValueError("not an image in a known format") from None
+
+
+def _turn_upright(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # malformed EXIF says nothing about the pixels
+        return None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    white = _white_level(image) if image.mode[0] in "IF" else None  # Pillow would clip these to 0 and 255
+    rgb = Image.new("RGB", image.size)
+    for top, strip in _strips(image):
+        if white is not None:
+            values = _values(strip, image)
+            values = values * (255 / white) + 0.5 if image.mode == "F" or white == 1 else values * (256 / (white + 1))
+            strip = Image.fromarray(values.clip(0, 255).astype(np.uint8))
+        if strip.has_transparency_data:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, _WHITE), strip.convert("RGBA"))
+        rgb.paste(strip.convert("RGB"), (0, top))
+    return rgb
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Bands of rows and their tops. Converting a large image whole would take several copies of it."""
+    rows = max(1, LARGE // image.width)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _values(strip: Image.Image, whole: Image.Image) -> np.ndarray:
+    """A strip's numbers. Pillow reads a TIFF's unsigned 32 bits as signed."""
+    tags = getattr(whole, "tag_v2", None)
+    unsigned = whole.mode == "I" and tags is not None and tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1
+    return np.asarray(strip).view(np.uint32) if unsigned else np.asarray(strip)
+
+
+def _white_level(image: Image.Image) -> int:
+    """The value that means white in an image of floats, or of integers wider than a byte."""
+    ends = np.array([(values.min(), values.max()) for values in (_values(s, image) for _, s in _strips(image))], float)
+    low, high = ends.min(), ends.max()
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        return 255 if high <= 255 else 2**16 - 1  # the format fixes the range, unless bytes were merely widened
+    slack = 0.25 if image.mode == "F" else 0  # resizing and sharpening overshoot
+    for white in _WHITE_LEVELS:
+        if -slack * white <= low and high <= (1 + slack) * white and (white == 1 or high >= white / 16):
+            return white
+    kind = "floats" if image.mode == "F" else "32-bit integers"
+    raise ValueError(f"its {kind} run from {low:g} to {high:g}, so black and white are unclear; save it with 8 bits")
+
+
+class _Budget:
+    """Makes threads wait, so that the large images in memory have at most MAX_PIXELS between them."""
+
+    def __init__(self) -> None:
+        self._held, self._changed = 0, threading.Condition()
+
+    @contextlib.contextmanager
+    def reserve(self, pixels: int) -> Iterator[None]:
+        pixels = pixels if pixels > LARGE else 0
+        with self._changed:
+            self._changed.wait_for(lambda: self._held + pixels <= MAX_PIXELS)
+            self._held += pixels
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._held -= pixels
+                self._changed.notify_all()
+
+
+_budget = _Budget()
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """How an image becomes a square of bytes. The tower normalises them, so that only uint8 crosses to the device.
+
+    Attributes:
+        size: The side of the square.
+        resize: `squash` stretches the image to the square. `crop` scales its shorter side to `size / crop_share` and
+            keeps the centre. `squash_crop` stretches it to that height, and `aspect` times that width, and keeps the
+            centre. `pad` scales its longer side to `size`, on white.
+        interpolation: Pillow's filter.
+        crop_share: See `resize`. Above 1, the image is smaller than the square, and lies on black.
+        aspect: See `resize`.
+        crop_rounding: Where a crop starts if the margin is odd: `floor` as in Transformers, or `even` (to the nearest
+            even pixel) as in torchvision and timm.
+    """
+
+    size: int
+    resize: Literal["squash", "crop", "pad", "squash_crop"] = "squash"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] = "bilinear"
+    crop_share: float = 1.0
+    aspect: float = 1.0
+    crop_rounding: Literal["floor", "even"] = "floor"
+
+    @property
+    def filter(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
+
+    def __call__(self, picture: ImageLike) -> Pixels:
+        with decoded(picture) as image:
+            if self.resize == "squash":
+                return np.asarray(image.resize((self.size, self.size), self.filter))
+            return np.asarray(self._pad(image) if self.resize == "pad" else self._crop(image))
+
+    def _crop(self, image: Image.Image) -> Image.Image:
+        # Rounds as Transformers does: the shorter side to a whole length, then the centre in whole pixels.
+        shorter = round(self.size / self.crop_share)
+        width, height = (int(shorter * side / min(image.size)) for side in image.size)
+        if self.resize == "squash_crop":
+            width, height = round(shorter * self.aspect), shorter
+        left, top = self._margin(width), self._margin(height)
+        if width * height > MAX_ASPECT * shorter**2:  # a thin strip, enlarged whole, could take gigabytes
+            x, y = image.width / width, image.height / height
+            x0, y0, x1, y1 = max(left, 0), max(top, 0), min(left + self.size, width), min(top + self.size, height)
+            box = (x0 * x, y0 * y, min(x1 * x, image.width), min(y1 * y, image.height))
+            image, left, top = image.resize((x1 - x0, y1 - y0), self.filter, box), left - x0, top - y0
+        else:
+            image = image.resize((width, height), self.filter)
+        return image.crop((left, top, left + self.size, top + self.size))
+
+    def _margin(self, side: int) -> int:
+        spare = side - self.size
+        if self.crop_rounding == "floor":
+            return spare // 2
+        return round(spare / 2) if spare > 0 else -(-spare // 2)
+
+    def _pad(self, image: Image.Image) -> Image.Image:
+        width, height = (max(1, round(self.size * side / max(image.size))) for side in image.size)
+        square = Image.new("RGB", (self.size, self.size), _WHITE)
+        square.paste(image.resize((width, height), self.filter), ((self.size - width) // 2, (self.size - height) // 2))
+        return square

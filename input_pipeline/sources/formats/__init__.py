@@ -1,0 +1,1 @@
+"""One module for each format. A format recognises a path and yields its rows."""

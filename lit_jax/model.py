@@ -1,0 +1,270 @@
+"""Using a model: images and texts of any number -> embeddings. Needs no TensorFlow."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, UInt8
+
+from input_pipeline.errors import InputError
+from input_pipeline.images import loader
+from input_pipeline.images.decoding import SUFFIXES, ImageLike
+from input_pipeline.io import files
+from input_pipeline.text import packing
+from input_pipeline.text.tokenizer import Tokens
+from lit_jax import formats, sharding
+from lit_jax.formats import model_folder
+from lit_jax.formats.bundle import check_weights, digest
+from lit_jax.inference import arguments, encoders
+from lit_jax.inference.encoders import Embeddings, ImageEncoder, NotFinite
+from lit_jax.models import two_tower
+from lit_jax.models.layers import Compute
+from lit_jax.search.index import Hit, Index, check_k
+
+__all__ = ["TEMPLATES", "Embeddings", "ImageEncoder", "Model", "NotFinite", "load"]
+
+log = logging.getLogger(__name__)
+
+TEMPLATES = ("a photo of a {}.", "a picture of a {}.", "the {}")
+_TEXTS_AT_ONCE = 4096
+
+Images = ImageLike | Iterable[ImageLike]
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    precision: Literal["auto", "float32", "bfloat16"] = "float32",
+    kernels: str = "auto",
+) -> "Model":
+    """Opens a trained model.
+
+    Args:
+        name: a model folder, a run's workdir, a hub id or a released LiT model.
+        precision: of the towers' arithmetic. `auto` is bfloat16 on accelerators.
+        kernels: for attention: auto, plain, or a kernel's name.
+
+    Raises:
+        InputError: if `name` is no model, its files are damaged, or it needs a class that has not been registered.
+    """
+    compute = Compute.choose(precision, kernels=kernels)
+    model = Model(formats.load_model(os.fspath(name)), compute)
+    model.results = _results_of(files.path(os.fspath(name)))
+    return model
+
+
+def _results_of(path: Path) -> dict[str, Any] | None:
+    """The results.json of the finished run whose workdir or model folder `path` is."""
+    path = path if files.is_remote(path) else path.resolve()
+    workdir = path.parent if path.name == "model" and model_folder.is_one(path) else path
+    if model_folder.is_one(workdir) or not (workdir / "results.json").is_file():
+        return None
+    try:
+        results = files.read_json(workdir / "results.json")
+    except InputError as error:
+        log.warning("%s The model has no results.", error)
+        return None
+    return results if isinstance(results, dict) and "model_step" in results else None  # --mode=eval writes one too
+
+
+class Model:
+    """A trained image-text model. Embeddings are float32 and of unit length, so their products are cosines.
+
+    Every method takes one image or text, or any number. Bad input is an `InputError`, and so is a result that is not
+    finite.
+
+    Attributes:
+        results: what its run's results.json holds, or None if it did not come from a finished run.
+    """
+
+    def __init__(self, bundle: formats.Bundle, compute: Compute, mesh: Mesh | None = None) -> None:
+        self.bundle, self.compute, self.mesh = bundle, compute, sharding.local_mesh(mesh)
+        self.image_encoder = ImageEncoder(bundle.image, compute, mesh)
+        rest = {name: weight for name, weight in bundle.weights.items() if not name.startswith("image.")}
+        self._weights = sharding.replicate(rest, self.mesh)
+        self._digests: dict[str, str] = {}
+        self.results: dict[str, Any] | None = None
+
+    @property
+    def scale(self) -> float:
+        """The inverse temperature, which turns cosines into logits."""
+        log_scale = np.float32(self._weights["log_scale"])
+        if not abs(log_scale) < 87:  # where float32 ends. NaN fails too.
+            raise NotFinite("The model's temperature is not finite")
+        return float(np.exp(log_scale))
+
+    def encode_images(self, images: Images) -> Embeddings:
+        """Embeds images of any size.
+
+        Args:
+            images: paths, open files, a file's bytes, Pillow images, or uint8 NumPy or JAX arrays [height, width, 3].
+                An array [n, height, width, 3] is a batch. A model that was trained on embeddings computed elsewhere
+                takes such embeddings instead, as floats [n, width].
+        """
+        if isinstance(spec := self.bundle.spec.image, two_tower.ExternalSpec):
+            return self.project("image", arguments.external_features(images, spec.width))
+        return self._through_head("image", (batch for batch, _ in self.image_encoder(self._load(images))))
+
+    def encode_texts(self, texts: str | Iterable[str]) -> Embeddings:
+        """Embeds texts. One past the model's limit of tokens keeps its start; one past the caption limit is refused."""
+        listed = arguments.texts(texts)
+        chunks = (listed[first : first + _TEXTS_AT_ONCE] for first in range(0, len(listed), _TEXTS_AT_ONCE))
+        return self._through_head("text", map(self.run_text_tower, chunks))
+
+    def encode_classes(self, classes: Sequence[str], templates: Sequence[str] = TEMPLATES) -> Embeddings:
+        """Embeds each class as the mean direction of its prompts. In a template, `{}` stands for the class's name."""
+        if isinstance(classes, str) or not (names := arguments.texts(classes, "Class names")):
+            raise InputError('Classes must be a list of names, such as ["dog", "cat"].')
+        templates = arguments.texts(templates, "Templates")
+        if not templates or not all("{}" in template for template in templates):
+            raise InputError("Each template needs a {} for the class's name.")
+        prompts = self.encode_texts(template.replace("{}", name) for name in names for template in templates)
+        means = prompts.reshape(len(names), len(templates), -1).mean(axis=1)
+        return means / np.linalg.norm(means, axis=1, keepdims=True).clip(1e-8)
+
+    def classify(
+        self, images: Images, classes: Sequence[str], templates: Sequence[str] = TEMPLATES
+    ) -> Float[np.ndarray, "n classes"]:
+        """Each image's zero-shot probabilities over `classes`."""
+        prompts = self.encode_classes(classes, templates)
+        logits = self.scale * self.encode_images(images) @ prompts.T
+        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return odds / odds.sum(axis=1, keepdims=True)
+
+    def search(
+        self,
+        queries: Images,
+        index: str | os.PathLike[str] | Embeddings | Index,
+        k: int = 10,
+        *,
+        filter: str | Sequence[str] = (),
+        hub_correction: bool = False,
+    ) -> list[list[Hit]]:
+        """Finds each query's nearest rows in an index, exactly.
+
+        Args:
+            queries: texts or images. A string is always a text, so give an image's path as a `Path`.
+            index: a file that --mode=encode wrote, an array of embeddings, or what `open_index` returns.
+            k: the number of hits for each query.
+            filter: conditions on the index's columns that a hit must all meet, such as `price<20` or `brand=Acme`.
+            hub_correction: rank by the cosine less each row's hub bias.
+
+        Returns:
+            A list of hits for each query, best first.
+
+        Raises:
+            InputError: if the index is damaged, is not finite, or has another width than this model's embeddings.
+        """
+        check_k(k)
+        opened, listed = index if isinstance(index, Index) else Index(index), arguments.listed(queries)
+        if (side := opened.about.get("side")) and opened.about.get("weights") != self.digest(side):
+            made_by = opened.about.get("model")
+            log.warning("%s was made by %s, with other weights than this model's.", opened.name, made_by)
+        texts = [query for query in listed if isinstance(query, str)]
+        is_text = np.array([isinstance(query, str) for query in listed], bool)
+        if hub_correction and side:
+            querying, kind = ("text", "texts") if side == "image" else ("image", "pictures")
+            if (is_text != (querying == "text")).any():
+                raise InputError(f"Hub correction of {opened.name} is for searches by {kind}. Search without it.")
+            if opened.about.get("hub_weights", self.digest(querying)) != self.digest(querying):
+                raise InputError(f"The hub biases of {opened.name} are another model's. Encode again, with --update.")
+        embeddings = np.zeros((len(listed), self.bundle.spec.text_head.outputs), np.float32)
+        embeddings[is_text] = self.encode_texts(texts)
+        embeddings[~is_text] = self.encode_images([query for query in listed if not isinstance(query, str)])
+        if named := [text for text in texts if text.lower().endswith(SUFFIXES)]:
+            log.warning("Searching for the words %r. To search by that image, give it as a pathlib.Path.", named[0])
+        return opened.search(embeddings, k, filter=filter, hub_correction=hub_correction)
+
+    def digest(self, side: str) -> str:
+        """A digest of the weights of the `image` or `text` side, tower and head."""
+        if side not in self._digests:
+            self._digests[side] = digest({name: x for name, x in self.bundle.weights.items() if name.startswith(side)})
+        return self._digests[side]
+
+    def project(self, side: Literal["image", "text"], features: Float[np.ndarray, "n width"]) -> Embeddings:
+        """Embeds a tower's features, such as those in an embedding store, by running only its head."""
+        if side not in ("image", "text"):
+            raise InputError(f'The side must be "image" or "text", not {side!r:.40}.')
+        spec, features = self.bundle.spec, np.asarray(features)
+        width = getattr(spec, f"{side}_head").inputs
+        if features.shape != (0,) and features.shape[1:] != (width,):
+            raise InputError(f"This model's {side} features are [n, {width}], not {list(features.shape)}.")
+        if not np.isfinite(features).all():
+            raise InputError(f"The {side} features are not finite.")
+        return encoders.project(spec, two_tower.part_of(self._weights, f"{side}_head"), side, features, self.mesh)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a model folder that `load` opens. A `folder` that is not new or empty is an `InputError`."""
+        path = files.path(os.fspath(folder))
+        if path.is_file() or (path.is_dir() and any(path.iterdir())):
+            raise InputError(f"{path} already exists. Name a new or empty folder.")
+        if not all(np.isfinite(weight).all() for weight in self.bundle.weights.values()):
+            raise NotFinite("The model is not finite")
+        model_folder.write(self.bundle, path if files.is_remote(path) else path.resolve())
+
+    # For a training loop of the user's own.
+
+    @property
+    def weights(self) -> two_tower.Weights:
+        """A copy of every weight by name: `image.*`, `text.*`, `image_head.*`, `text_head.*` and `log_scale`."""
+        return {name: jnp.array(weight) for name, weight in self.bundle.weights.items()}
+
+    def with_weights(self, weights: two_tower.Weights) -> "Model":
+        """A new model in which `weights`, all or some, replace these. A wrong name or shape is an `InputError`."""
+        merged = self.bundle.weights | {name: np.array(weight, np.float32) for name, weight in weights.items()}
+        check_weights("with_weights", merged, self.bundle.weights)
+        return Model(dataclasses.replace(self.bundle, weights=merged), self.compute, self.mesh)
+
+    def preprocess(self, images: Images) -> UInt8[np.ndarray, "n size size 3"]:
+        """Decodes and resizes images for `image_features`. Takes what `encode_images` does."""
+        if isinstance(spec := self.bundle.spec.image, two_tower.ExternalSpec):
+            return arguments.external_features(images, spec.width)
+        size = self.bundle.preprocessing.size
+        return np.concatenate([np.zeros((0, size, size, 3), np.uint8), *(pixels for pixels, _ in self._load(images))])
+
+    def tokenize(self, texts: str | Iterable[str]) -> Tokens:
+        """Tokenizes texts for `text_features`: `ids` [n, max_tokens], whatever their lengths, and `lengths` [n]."""
+        tokenizer = self.bundle.tokenizer
+        ids, lengths = tokenizer(arguments.texts(texts))
+        return Tokens(np.pad(ids, [(0, 0), (0, tokenizer.framing.max_tokens - ids.shape[1])]), lengths)
+
+    def image_features(self, weights: two_tower.Weights, pixels: UInt8[Array, "n size size 3"]) -> Float[Array, "n d"]:
+        """`encode_images` as a pure function of the weights and `preprocess`'s pixels, for `jit` and `grad`."""
+        spec, features = self.bundle.spec, jnp.asarray(pixels)
+        if not isinstance(spec.image, two_tower.ExternalSpec):
+            if features.shape[1:] != (size := self.bundle.preprocessing.size, size, 3):
+                raise InputError(f"Pixels must be [n, {size}, {size}, 3], not {list(features.shape)}. Use preprocess.")
+            features = two_tower.image_features(spec.image, weights, features, self.compute)
+        return two_tower.project(spec, weights, "image", features)
+
+    def text_features(self, weights: two_tower.Weights, tokens: Tokens) -> Float[Array, "n d"]:
+        """`encode_texts` as a pure function of the weights and `tokenize`'s tokens, for `jit` and `grad`."""
+        ids, lengths = map(jnp.asarray, tokens)
+        rows, width = jnp.arange(len(ids)), ids.shape[1]
+        caption = jnp.where(jnp.arange(width) < lengths[:, None], rows[:, None], -1)
+        text = packing.PackedText(ids, caption, rows * width, lengths)  # type: ignore[arg-type]
+        features = two_tower.text_features(self.bundle.spec.text, weights, text, self.compute)
+        return two_tower.project(self.bundle.spec, weights, "text", features)
+
+    def run_text_tower(self, texts: Sequence[str]) -> encoders.Features:
+        """The text tower's features, before the head that `project` runs."""
+        tower = dataclasses.replace(self.bundle, weights=self._weights).text
+        return encoders.encode_texts(tower, texts, self.compute, self.mesh)
+
+    def _through_head(self, side: Literal["image", "text"], batches: Iterable[encoders.Features]) -> Embeddings:
+        """Batch by batch, because features that hold every token are large."""
+        empty = np.zeros((0, self.bundle.spec.text_head.outputs), np.float32)
+        return encoders.unit(np.concatenate([empty, *(self.project(side, batch) for batch in batches)]))
+
+    def _load(self, images: Images) -> Iterator[loader.Loaded]:
+        listed = arguments.listed(images)
+        for batch in loader.load_images(listed, self.bundle.preprocessing, self.image_encoder.batch_size):
+            if any(batch.faults):
+                raise InputError(f"{next(filter(None, batch.faults))}.")
+            yield batch

@@ -1,0 +1,1 @@
+"""Files of embeddings, and exact search in them."""
