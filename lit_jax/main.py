@@ -88,13 +88,16 @@ def _run(flags: argparse.Namespace, changes: dict[str, str]) -> None:
     values |= {name: files.path(values[name]) for name in paths if values[name]}
 
     _start_jax(flags)
-    MODES[flags.mode](**{name: values[name] for name in _arguments(flags.mode)})
+    values["changed"] = frozenset(changes)
+    parameters = inspect.signature(MODES[flags.mode]).parameters
+    MODES[flags.mode](**{name: values[name] for name in parameters if values[name] is not None})
 
 
 def _arguments(mode: str) -> dict[str, bool]:
     """A mode's flags, each with whether it must be given."""
     parameters = inspect.signature(MODES[mode]).parameters
     required = {name: parameter.default is parameter.empty for name, parameter in parameters.items()}
+    required.pop("changed", None)
     return required | ({"config": False} if mode in SECTIONS_READ else {})
 
 
@@ -163,7 +166,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     )
     models.add_argument("--public", action="store_true", help="let all see an export to --output=hf://user/name")
     models.add_argument("--source", help="what to encode; for search, where the images are if they have moved")
-    models.add_argument("--side", choices=["images", "captions"], default="images", help="default: images")
+    models.add_argument("--side", choices=["images", "captions"], help="default: images, or with --update the file's")
     models.add_argument("--update", action="store_true", help="encode only what is new or changed since --output")
     models.add_argument("--index", help="what to search: a file from --mode=encode")
     models.add_argument("--query", action="append", help="a text, or an image's file; may be repeated")

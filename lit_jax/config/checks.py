@@ -29,7 +29,8 @@ def check_together(config: Config) -> None:
     for name in ("head", "anchor_blocks") if {image.head, config.text.head} & {*TOKEN_HEADS} else ():
         if len({*(both := (getattr(image, name), getattr(config.text, name)))}) > 1:
             raise InputError(f"image.{name}={both[0]} and text.{name}={both[1]}: anchors need the same on both.")
-    scored = config.data.eval or config.data.eval_share or config.data.zero_shot or config.eval.tasks
+    scored = config.data.eval or config.data.eval_share or config.data.zero_shot or config.data.queries
+    scored = scored or config.eval.tasks
     for name, used in {"patience": config.patience, "blend": config.blend[1:], "baseline": config.baseline}.items():
         if used and not (scored or config.auto.minutes):
             raise InputError(f"{name} needs held-out data. Set --config.data.eval_share=0.1, or --config.data.eval.")

@@ -112,6 +112,8 @@ class LossConfig:
     """The logit scale is capped at this after each update. None: no cap."""
     mask_groups: bool = True
     """Rows of one image or group are not each other's negatives."""
+    mask_equal_captions: bool = True
+    """Rows with equal captions are not each other's negatives."""
     per_device: bool = False
     """Contrasts pairs only within each device, as in LiT's ablation."""
     initial_bias: float = -10.0
@@ -186,6 +188,12 @@ class DataConfig:
     """Held-out pairs, for retrieval scores and the validation loss."""
     eval_share: BelowOne = 0.0
     """The share of the training groups to hold out, in place of `data.eval`."""
+    near_copy_cosine: SomeShare | None = 0.95
+    """Images whose stored embeddings are this close stay on one side of the held-out split. None: only copies do."""
+    queries: str | None = None
+    """A table of queries with their right images, optionally graded, for nDCG@10, MRR and precision."""
+    gallery: str | None = None
+    """The images to search for `data.queries`. None: those that the table names."""
     zero_shot: str | None = None
     """Labelled images for zero-shot classification, such as a folder for each class."""
     templates: Annotated[tuple[Annotated[str, Field(pattern=r"\{\}")], ...], Field(min_length=1)] | None = None
@@ -238,6 +246,8 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
+    protocol: Literal["relevant", "papers"] = "relevant"
+    """Whether an equal caption of another image counts as a hit (relevant) or, as in the papers, as a miss."""
     tasks: tuple[str, ...] = ()
     """Named benchmarks, such as `cifar10` or `imagenet_a=FOLDER`."""
     data_dir: str | None = None
