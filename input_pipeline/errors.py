@@ -1,6 +1,7 @@
 """How a fault in the user's input is reported."""
 
 import logging
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -8,9 +9,20 @@ from jaxtyping import Bool
 
 log = logging.getLogger(__name__)
 
+# Control characters but for tab and newline, marks that reverse the direction of text, and bytes that are not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey, such as an escape code in a file's name."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
 
 class InputError(ValueError):
     """A fault that the user can mend. The command line prints its message and no traceback."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class StorageError(InputError, OSError):
@@ -18,7 +30,7 @@ class StorageError(InputError, OSError):
 
 
 class Unreadable:
-    """Names and counts a source's unreadable images, and stops the run when they pass a share of it."""
+    """Names and counts a source's unreadable images, and stops the run when they pass a fraction of it."""
 
     NAMED = 20  # a wrong base folder would otherwise print millions of lines
 
@@ -35,11 +47,13 @@ class Unreadable:
         """Bad images cluster, so one of several lanes may use up some of the others' allowance."""
         self.slack = min(self.limit * self.total * (lanes - 1), max(self.total / 4, 100))
 
-    def error(self, pictures: str, example: str) -> InputError:
-        elsewhere = "If they are elsewhere, name the folder with --config.data.image_folder. " * ("No such" in example)
+    def error(self, images: str, example: str) -> InputError:
+        advice = "Mend them, or allow a larger fraction with --config.data.max_unreadable."
+        if "No such" in example:
+            advice = f"If they are elsewhere, name the folder with --config.data.image_folder. {advice}"
         return InputError(
-            f"More than {self.limit * 100:g}% of {pictures} of {self.source} cannot be read. The first: {example}. "
-            f"{elsewhere}Mend them, or allow a larger share with --config.data.max_unreadable."
+            f"More than {self.limit * 100:g}% of {images} of {self.source} cannot be read. The first: {example}. "
+            + advice
         )
 
     def add(self, image: int, reason: str) -> None:
@@ -48,9 +62,12 @@ class Unreadable:
         self.reasons[image] = reason
         count = len(self.reasons)
         if count > self.limit * self.total + self.slack or (count == self.total and not self.slack):
-            raise self.error(f"the {self.total:,} images{' in one lane' * bool(self.slack)}", self.first)
-        if len(self.reasons) <= self.NAMED:
-            log.warning("Leaving out %s.", reason)
+            images = f"the {self.total:,} images"
+            if self.slack:
+                images += " in one lane"
+            raise self.error(images, self.first)
+        if count <= self.NAMED:
+            log.warning("Leaving out %s.", printable(reason))
 
     def sift(self, images: Iterable[int], faults: Sequence[str]) -> Bool[np.ndarray, " images"]:
         """Notes the faults of a loaded batch, and says which of its images have none."""

@@ -188,6 +188,9 @@ class Pairs:
     group_labels: pa.Array | None = None  # each pair's cell of the group column
     splits: pa.Array | None = None  # each pair's, where the source has several
     metadata: pa.Array | None = None  # each pair's cells of `Options.keep_columns`, joined by NUL
+    # A sentence for each part of the source that is there but could not be read: a dangling link, a closed folder or a
+    # damaged shard. What is absent from these pairs may be in such a part, and must not be taken for deleted.
+    unseen: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.picture)

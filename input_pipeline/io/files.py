@@ -7,6 +7,7 @@ import io
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
@@ -152,12 +153,20 @@ def remove_folder(folder: Path) -> None:
 def atomic_write(path: Path, what: str = "the file") -> Iterator[IO[bytes]]:
     """Opens a file for writing, so that readers see the old file or the whole new one.
 
+    A file that is replaced keeps its mode, and a link keeps pointing at it. A new file gets the umask's mode.
+
     Raises:
         StorageError: if the disk is full. Its message calls the file `what`.
     """
-    target = cache_folder("uploads") / path.name if is_remote(path) else path
+    if is_remote(path):
+        target = cache_folder("uploads") / path.name
+    elif path.is_symlink():
+        target = Path(os.path.realpath(path))
+    else:
+        target = path
     variable = "LIT_JAX_CACHE" if target.is_relative_to(_cache_root()) else None
     with writing(what, target, variable), partial_file(target) as file:
+        _copy_permissions(target, file)
         yield file
         file.flush()
         if is_remote(path):
@@ -165,7 +174,22 @@ def atomic_write(path: Path, what: str = "the file") -> Iterator[IO[bytes]]:
             fs.put_file(file.name, name)
         else:
             os.fsync(file.fileno())
-            os.replace(file.name, path)
+            os.replace(file.name, target)
+
+
+def _copy_permissions(old: Path, new: IO[bytes]) -> None:
+    """Gives a new file the mode, group and owner of the one that it is to replace, before it holds anything."""
+    try:
+        status = old.stat()
+    except FileNotFoundError:
+        return
+    if not stat.S_ISREG(status.st_mode):
+        raise StorageError(f"Cannot write {old}: it exists, and is not a file.")
+    with contextlib.suppress(OSError):  # only the group's members may set the group, and only root the owner
+        os.fchown(new.fileno(), -1, status.st_gid)
+        os.fchown(new.fileno(), status.st_uid, -1)
+    with contextlib.suppress(OSError):  # some mounted stores have no modes
+        os.fchmod(new.fileno(), stat.S_IMODE(status.st_mode))
 
 
 def _bucket(path: Any) -> tuple[Any, str]:

@@ -22,7 +22,7 @@ from input_pipeline.sources.table import METADATA, Options
 log = logging.getLogger(__name__)
 
 DEPTH, FOLDERS = 4, 5_000  # the search's limits, since a table may lie in a home directory
-_FOR_IMAGES = re.compile(r"(?i)(.*[-_ ])?(images?|imgs?|images|photos)")
+_FOR_IMAGES = re.compile(r"(?i)(.*[-_ ])?(images?|imgs?|pictures|photos)")
 _FOR_TABLES = re.compile(r"(?i)(.*[-_ ])?(annotations?|anns?|captions?|labels|meta(data)?|texts?|splits|tables|csvs?)")
 
 

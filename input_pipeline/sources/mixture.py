@@ -68,6 +68,7 @@ def join(parts: Sequence[Pairs]) -> Pairs:
         all(part.in_graph for part in parts),
         texts("group_labels"),
         metadata=texts("metadata"),
+        unseen=tuple(sentence for part in parts for sentence in part.unseen),
     )
     return joined if np.array_equal(joined.picture, image) else joined.filter(np.ones(len(joined), bool))
 

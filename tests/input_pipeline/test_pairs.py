@@ -49,6 +49,14 @@ def test_identities_follow_the_file_and_not_its_spelling(tmp_path, caplog):
     assert files(tmp_path, ["a.jpg"]).identities.tolist() != [direct]
 
 
+def test_escape_codes_in_a_name_are_spelled_out(tmp_path, caplog):
+    name = "\x1b]0;title\x07\x9b2J\r\u202eniño.jpg"
+    with pytest.raises(InputError) as error:
+        files(tmp_path, [name, "other.jpg"]).identities  # noqa: B018
+    for message in str(error.value), caplog.messages[0]:
+        assert message.isprintable() and r"\x1b]0;title\x07\x9b2J\r\u202eniño.jpg" in message
+
+
 def test_a_share_has_a_limit_of_unreadable_images_of_its_own(tmp_path, caplog):
     names = [f"{picture}.jpg" for picture in np.unique(numbers(pairs_in(".").share(0.1, 0)) // 2)]
     for name in names[1:]:  # nine tenths of the source are missing, but one of the share

@@ -1,6 +1,7 @@
 # ruff: noqa: F811
 import asyncio
 import csv
+import os
 import resource
 
 import aiohttp
@@ -27,6 +28,29 @@ def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
         file.write(b"{")
         raise KeyboardInterrupt
     assert files.read_json(path) == {"a": 1} and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path):
+    target, link = tmp_path / "store/a.json", tmp_path / "link.json"
+    target.parent.mkdir()
+    link.symlink_to("store/a.json")
+    umask = os.umask(0o027)
+    try:
+        files.write_json(link, 1)
+    finally:
+        os.umask(umask)
+    assert target.stat().st_mode & 0o777 == 0o640
+    for mode in 0o600, 0o664:
+        target.chmod(mode)
+        files.write_json(link, mode)
+        assert link.is_symlink() and files.read_json(target) == mode and target.stat().st_mode & 0o777 == mode
+
+
+def test_only_a_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(StorageError, match="is not a file"):
+        files.write_json(tmp_path / "pipe", 1)
+    assert (tmp_path / "pipe").is_fifo() and len(list(tmp_path.iterdir())) == 1
 
 
 @pytest.mark.parametrize(
