@@ -1,81 +1,101 @@
-"""A whole source's captions, tokenized before training."""
+"""A whole source's captions, tokenized once before training.
+
+tensorflow-text tokenizes the captions of TFRecord sources in a tf.data graph. The model's own tokenizer takes all
+other captions, and those too where TensorFlow is absent.
+"""
 
 import itertools
-import json
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from input_pipeline.errors import InputError
 from input_pipeline.io import columns
-from input_pipeline.text.tokenizer import MAX_CHARACTERS, RaggedTokens, Tokenizer
-from input_pipeline.text.vocabulary import Vocabulary, steps_of
+from input_pipeline.io.tf import cores, without_autotune
+from input_pipeline.pairs import Pairs
+from input_pipeline.text.tf_tokenizer import GraphTokenizer
+from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 
-FEW = 4096  # captions, among which too few words repeat to gain anything
-MOST_WORDS = 1_000_000  # that are remembered
-_LETTER_BY_LETTER = {"BertNormalizer", "Lowercase", "StripAccents", "NFC", "NFD", "NFKC", "NFKD"}
+log = logging.getLogger(__name__)
+
+GRAPH_BATCH = 4096  # captions that tensorflow-text takes at once
+CHECKED = 64  # captions of each such batch that are compared with the model's own tokenizer
+
+
+def tokenize(tokenizer: Tokenizer, pairs: Pairs) -> RaggedTokens:
+    """Returns the tokens of every caption, and then those of an empty one, which stands in for a missing text."""
+    if pairs.in_graph:
+        try:
+            return _join(tokenizer, _graph_chunks(tokenizer, pairs.captions))
+        except InputError as error:
+            log.info("Tokenizing without tensorflow-text. %s", error)
+    return _join(tokenizer, _plain_chunks(tokenizer, pairs.captions))
 
 
 def tokenize_all(tokenizer: Tokenizer, captions: pa.Array) -> RaggedTokens:
-    """As `tokenizer.tokenize`, plus an empty caption at the end, which stands in where a text is missing."""
-    by_word = len(captions) > FEW and _splits_at_whitespace(tokenizer.vocabulary)
-    tokenize = _Words(tokenizer) if by_word else lambda texts: tokenizer.tokenize(texts.to_pylist())
-    return join(tokenizer, (tokenize(captions[rows]) for rows in columns.chunks(len(captions))))
+    """Returns what `tokenize` does, always by the model's own tokenizer."""
+    return _join(tokenizer, _plain_chunks(tokenizer, captions))
 
 
-def join(tokenizer: Tokenizer, chunks: Iterable[RaggedTokens]) -> RaggedTokens:
-    """The chunks end to end, and then the empty caption."""
-    ids, offsets = columns.Numbers(np.min_scalar_type(tokenizer.vocabulary.size)), columns.Numbers(np.int64)
+def end_to_end(tokenizer: Tokenizer, parts: Sequence[RaggedTokens]) -> RaggedTokens:
+    """Joins several results of `tokenize` into one, with a single empty caption at its end."""
+    if len(parts) == 1:
+        return parts[0]
+    return _join(tokenizer, (_first(part, len(part.offsets) - 2) for part in parts))
+
+
+def _plain_chunks(tokenizer: Tokenizer, captions: pa.Array) -> Iterator[RaggedTokens]:
+    for rows in columns.chunks(len(captions)):
+        yield tokenizer.tokenize(captions[rows].to_pylist())
+
+
+def _graph_chunks(tokenizer: Tokenizer, captions: pa.Array) -> Iterator[RaggedTokens]:
+    """Tokenizes in a tf.data graph, on all cores.
+
+    Raises:
+        InputError: TensorFlow is absent, the tokenizer has no twin in it, or the twin differs on a checked caption.
+    """
+    twin = GraphTokenizer(tokenizer)
+    tf = twin.tf
+    starts = range(0, len(captions), GRAPH_BATCH)
+
+    def batches() -> Iterator[list[str]]:
+        for start in starts:
+            yield captions[start : start + GRAPH_BATCH].to_pylist()
+
+    @tf.autograph.experimental.do_not_convert
+    def tokenize_batch(texts: Any) -> tuple[Any, Any]:
+        tokens = twin.tokenize(texts)
+        return tokens.values, tokens.row_splits
+
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=tf.TensorSpec([None], tf.string))
+    dataset = without_autotune(dataset.map(tokenize_batch, cores(), deterministic=True))
+    for start, (ids, offsets) in zip(starts, dataset.as_numpy_iterator(), strict=True):
+        tokens = RaggedTokens(ids, offsets)
+        sample = captions[start : start + CHECKED].to_pylist()
+        if not _equal(_first(tokens, len(sample)), tokenizer.tokenize(sample)):
+            raise InputError("It splits some of these captions differently from the model's tokenizer.")
+        yield tokens
+
+
+def _first(tokens: RaggedTokens, count: int) -> RaggedTokens:
+    """Returns the tokens of the first `count` captions."""
+    return RaggedTokens(tokens.ids[: tokens.offsets[count]], tokens.offsets[: count + 1])
+
+
+def _equal(one: RaggedTokens, other: RaggedTokens) -> bool:
+    return np.array_equal(one.ids, other.ids) and np.array_equal(one.offsets, other.offsets)
+
+
+def _join(tokenizer: Tokenizer, chunks: Iterable[RaggedTokens]) -> RaggedTokens:
+    """Lays the chunks end to end, and then the empty caption."""
+    ids = columns.Numbers(np.min_scalar_type(tokenizer.vocabulary.size))
+    offsets = columns.Numbers(np.int64)
     for tokens in itertools.chain(chunks, [tokenizer.tokenize([""])]):
         offsets.add(ids.count + tokens.offsets[:-1])
         ids.add(tokens.ids)
     offsets.add([ids.count])
     return RaggedTokens(ids.finish(), offsets.finish())
-
-
-def end_to_end(tokenizer: Tokenizer, parts: Sequence[RaggedTokens]) -> RaggedTokens:
-    """Several results of `tokenize_all` as one."""
-    captions = (RaggedTokens(ids[: offsets[-2]], offsets[:-1]) for ids, offsets in parts)
-    return parts[0] if len(parts) == 1 else join(tokenizer, captions)
-
-
-class _Words:
-    """Tokenizes captions word by word, and each word only once."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._prefix, self._tokenizer = tokenizer.framing.prefix, tokenizer.with_prefix("")
-        self._known, self._tokens = columns.as_text([]), tokenizer.tokenize([])
-
-    def __call__(self, captions: pa.Array) -> RaggedTokens:
-        captions = captions.cast(pa.large_string())
-        if pc.max(pc.binary_length(captions)).as_py() > MAX_CHARACTERS:
-            captions = pc.utf8_slice_codeunits(captions, 0, MAX_CHARACTERS)
-        if self._prefix:
-            captions = pc.binary_replace_slice(captions, 0, 0, self._prefix)
-        split = pc.split_pattern(captions, " ")
-        known = self._known[:MOST_WORDS]  # the first to appear, which include the common ones
-        words = pa.concat_arrays([known, split.flatten()]).dictionary_encode()
-        new = self._tokenizer.tokenize(words.dictionary[len(known) :].to_pylist())
-        end = self._tokens.offsets[len(known)]
-        ids = np.concatenate([self._tokens.ids[:end], new.ids])
-        offsets = np.concatenate([self._tokens.offsets[: len(known)], end + new.offsets])
-        self._known, self._tokens = words.dictionary, RaggedTokens(ids, offsets)
-
-        word = words.indices.to_numpy()[len(known) :]
-        counts = np.diff(offsets)[word]
-        ends = np.concatenate([[0], counts.cumsum()])
-        return RaggedTokens(ids[columns.ranges(offsets[word], counts)], ends[split.offsets.to_numpy()])
-
-
-def _splits_at_whitespace(vocabulary: Vocabulary) -> bool:
-    """True if the tokenizer splits at whitespace first, as BERT's does, so words can be tokenized one by one."""
-    if vocabulary.file_name != "tokenizer.json":
-        return False
-    settings = json.loads(vocabulary.to_bytes())
-    return (
-        settings["model"]["type"] == "WordPiece"
-        and settings["pre_tokenizer"] == {"type": "BertPreTokenizer"}
-        and all(step["type"] in _LETTER_BY_LETTER for step in steps_of(settings["normalizer"], "normalizers"))
-        and not any(" " in token["content"] for token in settings["added_tokens"])
-    )

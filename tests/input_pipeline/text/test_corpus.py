@@ -1,29 +1,68 @@
+"""A source's tokens are those that the tokenizer gives its captions, whichever path makes them."""
+
+import dataclasses
+
 import numpy as np
 import pytest
-from tokenizers import normalizers
 
 from input_pipeline.io import columns
-from input_pipeline.text import corpus, vocabulary
+from input_pipeline.pairs import ImageFiles, Pairs
+from input_pipeline.text import corpus, tf_tokenizer
 from input_pipeline.text.learn_vocabulary import learn_sentencepiece, learn_wordpiece
 from input_pipeline.text.tokenizer import Framing, Tokenizer
 
 BITS = [*"abcdeé,!猫Σ\t\n\u0301\u00a0\u200b¨", "A", "[SEP]", "x" * 60, "dog", " ", " ", " ", "  "]
+RNG = np.random.default_rng(0)
+CAPTIONS = ["".join(RNG.choice(BITS, RNG.integers(12))) for _ in range(250)]
 
 
-@pytest.mark.parametrize("kind", ["learned", "bert", "sentencepiece"])
-def test_a_source_is_tokenized_as_its_captions_are_one_by_one(monkeypatch, kind):
-    rng = np.random.default_rng(0)
-    captions = ["".join(rng.choice(BITS, rng.integers(12))) for _ in range(1000)]
-    pieces = (learn_sentencepiece if kind == "sentencepiece" else learn_wordpiece)(captions[:50], 100)
-    if kind == "bert":
-        ids = {piece: index for index, piece in enumerate(pieces.pieces())}
-        pieces = vocabulary.HuggingFaceVocabulary(vocabulary.wordpiece(ids, normalizers.BertNormalizer()))
-    assert corpus._splits_at_whitespace(pieces) == (kind != "sentencepiece")
-    for module, name, value in [(columns, "CHUNK", 90), (columns, "IN_MEMORY", 500), (corpus, "FEW", 0)]:
-        monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(corpus, "MOST_WORDS", 300)
+def pairs_of(captions, in_graph=False):
+    images = ImageFiles("made up", ".", columns.as_text(["a.png"]), 0)
+    pairs = Pairs(images, np.zeros(len(captions), int), columns.as_text(captions), np.zeros(1, int))
+    return dataclasses.replace(pairs, in_graph=in_graph)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(learn_wordpiece(CAPTIONS[:50], 100), Framing(8))
+
+
+@pytest.mark.parametrize("learn", [learn_wordpiece, learn_sentencepiece])
+def test_a_source_is_tokenized_as_its_captions_are_one_by_one(monkeypatch, learn):
+    monkeypatch.setattr(columns, "CHUNK", 90)
+    monkeypatch.setattr(columns, "IN_MEMORY", 500)
+    vocabulary = learn(CAPTIONS[:50], 100)
     for cleaning, prefix in ("none", ""), ("lower", "A b"), ("canonical", "b: "):
-        tokenizer = Tokenizer(pieces, Framing(8, cleaning=cleaning, prefix=prefix))
-        got, wanted = corpus.tokenize_all(tokenizer, columns.as_text(captions)), tokenizer.tokenize([*captions, ""])
-        np.testing.assert_array_equal(got.ids, wanted.ids)
-        np.testing.assert_array_equal(got.offsets, wanted.offsets)
+        tokenizer = Tokenizer(vocabulary, Framing(8, cleaning=cleaning, prefix=prefix))
+        np.testing.assert_equal(corpus.tokenize(tokenizer, pairs_of(CAPTIONS)), tokenizer.tokenize([*CAPTIONS, ""]))
+
+
+def test_parts_are_joined_with_one_empty_caption_at_the_end(tokenizer):
+    tokenizer = tokenizer.with_prefix("a ")  # so that the empty caption has a token
+    parts = [corpus.tokenize(tokenizer, pairs_of(part)) for part in (CAPTIONS[:7], [], CAPTIONS[7:20])]
+    np.testing.assert_equal(corpus.end_to_end(tokenizer, parts), tokenizer.tokenize([*CAPTIONS[:20], ""]))
+
+
+def test_without_tensorflow_the_tokenizer_takes_tfrecords_too(tokenizer, monkeypatch):
+    monkeypatch.setattr(tf_tokenizer, "tensorflow", lambda: None)
+    tokens = corpus.tokenize(tokenizer, pairs_of(CAPTIONS, in_graph=True))
+    np.testing.assert_equal(tokens, tokenizer.tokenize([*CAPTIONS, ""]))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("faithful", [True, False])
+def test_the_graph_gives_the_tokenizers_ids_or_gives_way_to_it(tokenizer, faithful, monkeypatch, caplog):
+    monkeypatch.setattr(corpus, "GRAPH_BATCH", 100)
+    in_graph = tf_tokenizer.GraphTokenizer.tokenize
+    traced = []
+
+    def tokenize(twin, texts):
+        traced.append(texts)
+        return in_graph(twin, texts) + (0 if faithful else 1)
+
+    monkeypatch.setattr(tf_tokenizer.GraphTokenizer, "tokenize", tokenize)
+    with caplog.at_level("INFO", corpus.log.name):
+        tokens = corpus.tokenize(tokenizer, pairs_of(CAPTIONS, in_graph=True))
+    np.testing.assert_equal(tokens, tokenizer.tokenize([*CAPTIONS, ""]))
+    assert traced
+    assert ("without tensorflow-text" in caplog.text) != faithful
