@@ -7,6 +7,7 @@ its logarithm). They compute in float32, but multiply bfloat16 embeddings as the
 
     valid       bool [n]. A row that is False counts neither as a query nor as a candidate.
     groups      int [n]. Rows of one group are not each other's negatives.
+    captions    int [n], such as a hash of each caption. Nor are rows with equal captions. This joins no groups.
     mesh        Splits the rows over all devices of this mesh. The result is the same as without.
     per_device  Contrasts each row only with those on its own device: LiT's ablation.
     tile        The side of the block of logits that exists at one time.

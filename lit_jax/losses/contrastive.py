@@ -20,12 +20,13 @@ def softmax_loss(
     *,
     valid: Bool[ArrayLike, " n"] | None = None,
     groups: Int[ArrayLike, " n"] | None = None,
+    captions: Int[ArrayLike, " n"] | None = None,
     mesh: Mesh | None = None,
     per_device: bool = False,
     tile: int = tiled.TILE,
 ) -> Float[Array, ""]:
     """The mean of the two cross-entropies of s·S against the identity (CLIP; LiT, Zhai et al., 2022)."""
-    table = tiled.masks(len(image), valid, groups)
+    table = tiled.masks(len(image), valid, groups, captions)
     table["hard"] = tiled.mean_weights(table["valid"])
     return cross_entropy(image, text, scale, table, None, Tiling(mesh, per_device, tile))
 
@@ -39,12 +40,13 @@ def sigmoid_loss(
     *,
     valid: Bool[ArrayLike, " n"] | None = None,
     groups: Int[ArrayLike, " n"] | None = None,
+    captions: Int[ArrayLike, " n"] | None = None,
     mesh: Mesh | None = None,
     per_device: bool = False,
     tile: int = tiled.TILE,
 ) -> Float[Array, ""]:
     """Σ over i, j of softplus(-y · (s·S[i, j] + b)) / n, with y = +1 if i = j, else -1 (Zhai et al., 2023)."""
-    table = tiled.masks(len(image), valid, groups)
+    table = tiled.masks(len(image), valid, groups, captions)
     image, text = tiled.embeddings(image, text, table["valid"])
     scale, bias = (jnp.asarray(x, jnp.float32).reshape(()) for x in (scale, bias))
     inputs = {"image": image, "text": text, "scale": scale, "bias": bias}

@@ -23,6 +23,7 @@ def distillation_loss(
     *,
     valid: Bool[ArrayLike, " n"] | None = None,
     groups: Int[ArrayLike, " n"] | None = None,
+    captions: Int[ArrayLike, " n"] | None = None,
     mesh: Mesh | None = None,
     per_device: bool = False,
     tile: int = tiled.TILE,
@@ -31,7 +32,7 @@ def distillation_loss(
 
     The teacher may have any width, and gets no gradient.
     """
-    table = tiled.masks(len(image), valid, groups)
+    table = tiled.masks(len(image), valid, groups, captions)
     table["hard"] = tiled.mean_weights(table["valid"])
     table["soft"] = table["hard"] * weight
     table["teacher_image"], table["teacher_text"] = tiled.embeddings(teacher_image, teacher_text, table["valid"])

@@ -1,4 +1,4 @@
-"""Progressive self-distillation: soft targets from the model itself, for a growing share of each batch.
+"""Progressive self-distillation: soft targets from the model itself, for a growing fraction of each batch.
 
 This file chooses the rows and the teacher. The targets are `cross_entropy.Teacher.log_soft_targets`.
 """
@@ -30,6 +30,7 @@ def self_distillation_loss(
     *,
     valid: Bool[ArrayLike, " n"] | None = None,
     groups: Int[ArrayLike, " n"] | None = None,
+    captions: Int[ArrayLike, " n"] | None = None,
     mesh: Mesh | None = None,
     per_device: bool = False,
     tile: int = tiled.TILE,
@@ -50,7 +51,7 @@ def self_distillation_loss(
     """
     if targets not in get_args(Targets):
         raise ValueError(f"targets must be one of {', '.join(get_args(Targets))}, not {targets!r}.")
-    table = tiled.masks(len(image), valid, groups)
+    table = tiled.masks(len(image), valid, groups, captions)
     if aligned is None:
         aligned = aligned_rows(table["index"], alpha, table["valid"])
     one_hot = tiled.per_row("aligned", aligned, len(image)).astype(bool)
@@ -63,7 +64,10 @@ def self_distillation_loss(
 def aligned_share(
     step: Int[ArrayLike, ""], steps: int, start: float = 0.8, end: float = 0.2, schedule: Schedule = "cosine"
 ) -> Float[Array, ""]:
-    """Share of each batch that keeps one-hot targets: PSD's alpha. `step` drops half-way; `constant` stays at start."""
+    """The fraction of each batch that keeps one-hot targets: PSD's alpha.
+
+    The schedule `step` drops half-way, and `constant` stays at `start`.
+    """
     progress = jnp.minimum(jnp.asarray(step) / steps, 1)
     fallen = {
         "cosine": (1 - jnp.cos(jnp.pi * progress)) / 2,

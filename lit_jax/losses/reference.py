@@ -1,6 +1,6 @@
 """Each loss as its paper writes it, on the whole N x N matrix. The tests hold the tiled losses to these.
 
-`valid` and `groups` mask entries as in the tiled losses. Everything is computed in the precision of the inputs.
+`valid`, `groups` and `captions` mask entries as in the tiled losses. All is computed in the precision of the inputs.
 """
 
 import jax
@@ -67,8 +67,12 @@ def regression(image: Embeddings, text: Embeddings, **masks: Array) -> Array:
     return _mean(jnp.diagonal(distances), masks["valid"])
 
 
-def _mask(valid: Bool[Array, " n"], groups: Array) -> Bool[Array, "n n"]:
-    return valid[:, None] & valid & ((groups[:, None] != groups) | jnp.eye(len(valid), dtype=bool))
+def _mask(valid: Bool[Array, " n"], groups: Array, captions: Array | None = None) -> Bool[Array, "n n"]:
+    """The entries that count: each pair itself, and those of another group and another caption."""
+    negative = groups[:, None] != groups
+    if captions is not None:
+        negative &= captions[:, None] != captions
+    return valid[:, None] & valid & (negative | jnp.eye(len(valid), dtype=bool))
 
 
 def _soft_targets(logits: Matrix, mask: Array) -> Matrix:

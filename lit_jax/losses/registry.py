@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from input_pipeline.registry import Registry
-from lit_jax.losses import contrastive, distillation, psd, regression
+from lit_jax.losses import contrastive, distillation, psd, regression, tiled
 from lit_jax.losses.tiled import Embeddings
 
 if TYPE_CHECKING:
@@ -36,11 +36,20 @@ class LossInputs:
     steps: int
     mesh: Mesh
     per_device: bool
+    captions: Int[Array, " n"] | None = None  # equal numbers stand for equal captions, which match each other too
 
     @property
     def keywords(self) -> dict[str, Any]:
         """The keywords that every function of `lit_jax.losses` takes."""
-        return {"valid": self.valid, "groups": self.groups, "mesh": self.mesh, "per_device": self.per_device}
+        masks = {"valid": self.valid, "groups": self.groups, "captions": self.captions}
+        return masks | {"mesh": self.mesh, "per_device": self.per_device}
+
+    @property
+    def negatives(self) -> Bool[Array, "n n"]:
+        """True where image i and text j are a negative. This N x N array is for users' losses, and not for ours."""
+        table = tiled.masks(len(self.valid), self.valid, self.groups, self.captions)
+        whole = tiled.Tile(table, table)
+        return whole.counted & ~whole.diagonal
 
 
 class Loss(NamedTuple):

@@ -14,6 +14,6 @@ def regression_loss(
 
     No row meets another, so there is nothing to gather or tile.
     """
-    valid = tiled.masks(len(image), valid, None)["valid"]
+    valid = tiled.masks(len(image), valid)["valid"]
     image, text = (side.astype(jnp.float32) for side in tiled.embeddings(image, text, valid))
     return jnp.sum(tiled.mean_weights(valid) * jnp.square(text - image).sum(axis=1))

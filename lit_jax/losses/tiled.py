@@ -33,8 +33,10 @@ class Tile(NamedTuple):
 
     @property
     def counted(self) -> Bool[Array, "rows columns"]:
-        """True for the entries that count: positives, and negatives from another group."""
+        """True for the entries that count: positives, and negatives, which differ in both group and caption."""
         negative = self.row["group"][:, None] != self.column["group"]
+        if "caption" in self.row:
+            negative &= self.row["caption"][:, None] != self.column["caption"]
         return self.row["valid"][:, None] & self.column["valid"] & (negative | self.diagonal)
 
     def dot(self, row: str, column: str) -> Logits:
@@ -134,14 +136,22 @@ def _join(tiles: PyTree, count: int) -> PyTree:
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], tiles)
 
 
-def masks(count: int, valid: Bool[ArrayLike, " n"] | None, groups: Int[ArrayLike, " n"] | None) -> Table:
-    """A table with each pair's index, whether it is valid, and its group."""
+def masks(
+    count: int,
+    valid: Bool[ArrayLike, " n"] | None,
+    groups: Int[ArrayLike, " n"] | None = None,
+    captions: Int[ArrayLike, " n"] | None = None,
+) -> Table:
+    """A table with each pair's index, whether it is valid, its group and, if they are given, its caption's number."""
     index = jnp.arange(count)
-    return {
+    table = {
         "index": index,
         "valid": jnp.ones(count, bool) if valid is None else per_row("valid", valid, count).astype(bool),
         "group": index if groups is None else per_row("groups", groups, count),
     }
+    if captions is not None:
+        table["caption"] = per_row("captions", captions, count)
+    return table
 
 
 def per_row(name: str, values: ArrayLike, count: int) -> Array:

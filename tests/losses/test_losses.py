@@ -7,6 +7,7 @@ import pytest
 
 from lit_jax import losses
 from lit_jax.losses import reference
+from lit_jax.losses.registry import LossInputs
 from lit_jax.losses.regression import regression_loss
 from tests import toys
 
@@ -29,6 +30,7 @@ def problem(seed, scale=10.0, alpha=0.4, count=37):
     learned = {"image": unit(rng, count, 6), "text": unit(rng, count, 6), "scale": scale, "bias": -3.0}
     learned |= {"teacher_image": unit(rng, count, 9), "teacher_text": unit(rng, count, 9)}
     masks = {"valid": rng.random(count) > 0.2, "groups": rng.integers(0, count // 2, count)}
+    masks["captions"] = rng.choice(rng.integers(2**32, size=count // 3, dtype=np.uint32), count)
     return learned, {"alpha": alpha, "aligned": rng.random(count) < alpha}, masks
 
 
@@ -94,13 +96,14 @@ def test_psd_at_alpha_one_is_the_softmax_loss():
 
 
 def test_per_device_loss_is_the_mean_of_each_devices_own():
-    x, *_ = problem(2, count=32)
+    x, _, masks = problem(2, count=32)
+    captions = masks["captions"]
 
     def blocks(image, text):
         own = functools.partial(reference.softmax, scale=10.0, valid=np.ones(4, bool), groups=np.arange(4))
-        return jax.vmap(own)(image.reshape(8, 4, -1), text.reshape(8, 4, -1)).mean()
+        return jax.vmap(own)(image.reshape(8, 4, -1), text.reshape(8, 4, -1), captions=captions.reshape(8, 4)).mean()
 
-    ours = functools.partial(losses.softmax_loss, scale=10.0, mesh=toys.mesh(8), per_device=True)
+    ours = functools.partial(losses.softmax_loss, scale=10.0, captions=captions, mesh=toys.mesh(8), per_device=True)
     got, wanted = (jax.jit(jax.value_and_grad(f, (0, 1)))(x["image"], x["text"]) for f in (ours, blocks))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), got, wanted)
 
@@ -109,6 +112,29 @@ def test_duplicates_of_one_group_are_not_negatives():
     rows = np.repeat(np.eye(4, dtype=np.float32), 4, axis=0)
     assert losses.softmax_loss(rows, rows, 100.0, groups=np.repeat(np.arange(4), 4), mesh=toys.mesh(8)) < 1e-6
     assert losses.softmax_loss(rows, rows, 100.0) == pytest.approx(np.log(4), rel=1e-4)
+
+
+def test_equal_captions_are_not_negatives_and_join_no_groups():
+    rows = np.repeat(np.eye(4, dtype=np.float32), 4, axis=0)
+    assert losses.softmax_loss(rows, rows, 100.0, captions=np.repeat(np.arange(4), 4)) < 1e-6
+
+    # Row 1 has row 0's group and row 2's caption. Rows 0 and 2 are still each other's only negative.
+    same, masks = rows[:3], {"groups": np.array([0, 0, 1]), "captions": np.array([5, 7, 7])}
+    assert losses.softmax_loss(same, same, 100.0, **masks) == pytest.approx(2 / 3 * np.log(2), rel=1e-4)
+
+
+def test_a_users_loss_gets_the_same_negatives():
+    x, _, masks = problem(5)
+    unused = dict.fromkeys(["bias", "teacher", "example", "epoch", "key", "step", "steps", "mesh"])
+    batch = LossInputs(x["image"], x["text"], 10.0, **unused, per_device=False, **masks)
+    valid, groups, captions = masks.values()
+    rows = range(len(valid))
+    wanted = [
+        [valid[i] & valid[j] & (groups[i] != groups[j]) & (captions[i] != captions[j]) for j in rows] for i in rows
+    ]
+    np.testing.assert_array_equal(batch.negatives, wanted)
+    passed_on = losses.softmax_loss(batch.image, batch.text, batch.scale, **batch.keywords)
+    assert passed_on == losses.softmax_loss(x["image"], x["text"], 10.0, **masks)
 
 
 def test_masked_rows_may_hold_anything_and_all_rows_may_be_masked():
@@ -141,7 +167,7 @@ def test_temporary_memory_at_32768_pairs(kind):
     big = jax.ShapeDtypeStruct((32_768, 768), jnp.float32)
     learned = dict.fromkeys(["image", "text", "teacher_image", "teacher_text"], big) | {"scale": 10.0, "bias": 0.0}
     loss = jax.jit(jax.value_and_grad(functools.partial(call, kind, None)))
-    compiled = loss.lower(learned, {"alpha": 0.5, "aligned": None}, {}).compile()
+    compiled = loss.lower(learned, {"alpha": 0.5, "aligned": None}, {"captions": np.arange(32_768)}).compile()
     assert compiled.memory_analysis().temp_size_in_bytes / 2**30 < (1.5 if kind == "softmax" else 2.5)
 
 
