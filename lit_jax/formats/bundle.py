@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 
 import numpy as np
+from jaxtyping import UInt8
 
 from input_pipeline.errors import InputError
 from input_pipeline.images.decoding import Preprocessing
@@ -26,22 +27,30 @@ class TextTower:
     tokenizer: Tokenizer
 
     def with_prefix(self, prefix: str) -> "TextTower":
-        """The same tower, reading `prefix` before each text. If its pooling leaves out a prefix, it is now this one."""
-        tokenizer, spec = self.tokenizer.with_prefix(prefix), self.spec
+        """Returns the tower with `prefix` before each text. Pooling that skips a prefix now skips this one."""
+        tokenizer = self.tokenizer.with_prefix(prefix)
+        spec = self.spec
         if isinstance(spec, TextSpec) and spec.unpooled_prefix is not None:
-            count = len(tokenizer.framing.start) + len(tokenizer.tokenize([""]).ids) if prefix else 0
+            count = 0
+            if prefix:
+                count = len(tokenizer.framing.start) + len(tokenizer.tokenize([""]).ids)
             spec = dataclasses.replace(spec, unpooled_prefix=count)
         return TextTower(spec, self.weights, tokenizer)
 
 
 @dataclasses.dataclass(frozen=True)
 class Bundle:
-    """A whole model."""
+    """A whole model.
+
+    `seen` is a record of the pairs that it was trained on, if it has one, by which evaluations leave those out. It
+    holds none of them, is no part of the weights, and is stored only in our own format.
+    """
 
     spec: TwoTowerSpec
     weights: Weights
     preprocessing: Preprocessing
     tokenizer: Tokenizer
+    seen: UInt8[np.ndarray, " bytes"] | None = None
 
     @property
     def image(self) -> ImageTower:
@@ -53,14 +62,14 @@ class Bundle:
 
 
 def built_in(spec: AnyTextSpec) -> TextSpec:
-    """`spec` as that of a built-in text tower, the only kind that other libraries' layouts hold."""
+    """Returns `spec` if it is of a built-in text tower, the only kind that other libraries' layouts hold."""
     if not isinstance(spec, TextSpec):
         raise InputError(f"The text tower {spec.name!r} is a module of your own, which this layout cannot hold.")
     return spec
 
 
 def digest(weights: Weights) -> str:
-    """A hash of the weights' names and values, whatever file they came from."""
+    """Returns a hash of the weights' names and values, whatever file they came from."""
     hasher = hashlib.sha256()
     for name in sorted(weights):
         hasher.update(name.encode())
@@ -69,7 +78,7 @@ def digest(weights: Weights) -> str:
 
 
 def check_weights(source: object, found: Weights, expected: Weights) -> None:
-    """A missing, unused or misshapen weight is an error: Flax would broadcast the last in silence."""
+    """Raises `InputError` for a missing, unused or misshapen weight. Flax would broadcast the last in silence."""
     faults = [f"{name} is missing" for name in expected if name not in found]
     faults += [f"{name} is not used" for name in found if name not in expected]
     faults += [

@@ -20,7 +20,8 @@ from lit_jax.models.two_tower import Weights
 
 _TOKENIZER = ["tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "*piece*.model"]
 _TOKENIZER += ["added_tokens.json", "special_tokens_map.json"]
-_SETTINGS = ["*config.json", "model.json", "modules.json", "config_sentence_transformers.json", *_TOKENIZER]
+_SETTINGS = ["*config.json", "modules.json", "config_sentence_transformers.json", *_TOKENIZER]
+_SETTINGS += ["model.json", "seen.safetensors"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.npz"]
 
 

@@ -1,18 +1,29 @@
 """A model's README.md, in the form that the Hugging Face Hub shows. Made to be shared, it has no local paths."""
 
+import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from input_pipeline.io import checksums
 from lit_jax import __version__
 from lit_jax.formats.bundle import Bundle
 from lit_jax.models import two_tower
 
 FILE = "README.md"
 
-Facts = Mapping[str, Any]  # of the run that made a model: "config" as a dict, "step" and "scores". Each is optional.
+Facts = Mapping[str, Any]
+"""What is known of the run that made a model. Every key is optional.
+
+config      the run's settings, as a dict of sections
+step        the step that the weights are from
+scores      {name: score}
+intervals   {name: [low, high]}, at 95%
+gains       {"before" or "baseline": {name: [gain, low, high]}}, paired and at 95%
+caveats     whole sentences that qualify the scores
+"""
 
 _USAGE = """```python
 import lit_jax
@@ -39,83 +50,185 @@ _SOURCES = {
     "data.zero_shot": "Zero-shot classes",
 }
 _SETTINGS = {"locking": "Locking", "loss.name": "Loss", "batch_size": "Batch size", "seed": "Seed"}
+_GAINS = {"before": "Gain over the start", "baseline": "Gain over the baseline"}
+
+_CHECKSUM = "\n<!-- checksum {} -->\n"  # ends a card, and shows whether anyone has edited it
+_PATH = re.compile(r"""(?<![\w./<])(?:\w+:/|~)?/[^\s'"]*[^\s'".,;:)]""")  # an absolute path, or an address
 
 
 def render(
     model: Bundle, facts: Facts | None = None, usage: str = _USAGE, library: str = "lit_jax", notice: str = ""
 ) -> str:
+    """Returns the card as Markdown.
+
+    Args:
+        model: The model, which needs no weights.
+        facts: What is known of its training.
+        usage: Markdown that shows how to load it.
+        library: The hub's name for the library that loads it.
+        notice: Markdown that comes before all else.
+    """
     facts = facts or {}
-    sections = [
-        f"---\nlibrary_name: {library}\npipeline_tag: zero-shot-image-classification\ntags:\n- lit_jax\n---",
-        notice and f"> {notice}",
+    sections = [f"---\nlibrary_name: {library}\npipeline_tag: zero-shot-image-classification\ntags:\n- lit_jax\n---"]
+    if notice:
+        sections.append(f"> {notice}")
+    sections += [
         "# An image-text model",
         f"It embeds images and texts in one space of {model.spec.text_head.outputs} dimensions, for search and "
         f"zero-shot classification. Written by lit_jax {__version__}.",
         f"## Use\n\n{usage}",
-        _table("Model", ("", ""), _architecture(model)),
-        _table("Training", ("", ""), _training(facts)),
-        _table("Scores", ("Measure", "Value (shares run from 0 to 1)"), _scores(facts)),
-        _LIMITS,
+        "## Model",
+        _table(["", ""], _architecture(model)),
     ]
-    return "\n\n".join(filter(None, sections)) + "\n"
+    training = _training(facts)
+    if training:
+        sections += ["## Training", _table(["", ""], training)]
+    if facts.get("scores") or facts.get("caveats"):
+        sections.append("## Scores")
+    for caveat in facts.get("caveats") or ():
+        sections.append(f"> **Caveat:** {_prose(_without_paths(caveat, facts))}")
+    if facts.get("scores"):
+        sections.append(_scores(facts))
+    sections.append(_LIMITS)
+    text = "\n\n".join(sections) + "\n"
+    return text + _CHECKSUM.format(checksums.of_bytes(text.encode()))
 
 
-def _architecture(model: Bundle) -> dict[str, str]:
-    spec, images, framing = model.spec, model.preprocessing, model.tokenizer.framing
+def free_name(folder: Path) -> str:
+    """Returns a name for a new card in `folder` that replaces no text of the user's, such as an edited card."""
+    name = FILE
+    numbers = itertools.count(2)
+    while (folder / name).exists() and not _is_unedited(folder / name):
+        name = f"README.{next(numbers)}.md"
+    return name
 
-    def tower(side: str) -> str:
-        part, head = getattr(spec, side), getattr(spec, f"{side}_head")
-        count = sum(math.prod(like.shape) for like in two_tower.part_shapes(side, part).values())
-        pooling = getattr(part, "pooling", "mean")
-        return f"{part.kind}, {part.width} wide, {count:,} parameters; pooling: {pooling}; head: {head.kind}"
 
-    rows = {
-        "Image tower": tower("image"),
-        "Pictures": f"{images.size} x {images.size} RGB: {images.resize}, {images.interpolation}",
-    }
+def _is_unedited(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    content = path.read_bytes()
+    text = content.rpartition(b"\n<!--")[0]
+    return content == text + _CHECKSUM.format(checksums.of_bytes(text)).encode()
+
+
+def _architecture(model: Bundle) -> list[list[str]]:
+    spec, images, tokenizer = model.spec, model.preprocessing, model.tokenizer
     if spec.image.kind == "external":
-        rows = {"Image tower": f"none: the model takes {spec.image.width} features computed elsewhere"}
-    return rows | {
-        "Text tower": tower("text"),
-        "Texts": f"the first {framing.max_tokens} tokens, from a vocabulary of {model.tokenizer.vocabulary.size:,}",
-    }
+        rows = [["Image tower", f"none: the model takes {spec.image.width} features computed elsewhere"]]
+    else:
+        rows = [
+            ["Image tower", _tower(spec, "image")],
+            ["Images", f"{images.size} x {images.size} RGB: {images.resize}, {images.interpolation}"],
+        ]
+    texts = f"the first {tokenizer.framing.max_tokens} tokens, from a vocabulary of {tokenizer.vocabulary.size:,}"
+    return [*rows, ["Text tower", _tower(spec, "text")], ["Texts", texts]]
 
 
-def _training(facts: Facts) -> dict[str, str]:
-    def field(name: str) -> Any:
-        value = facts.get("config")
-        for key in name.split("."):
-            value = (value or {}).get(key)
-        return value
-
-    rows = {
-        label: ", ".join(_code(_public(part, is_data=name.startswith("data."))) for part in str(value).split("::"))
-        for name, label in _SOURCES.items()
-        if (value := field(name))
-    }
-    settings = {label: field(name) for name, label in _SETTINGS.items()} | {"Steps": facts.get("step")}
-    return rows | {label: _code(value) for label, value in settings.items() if value is not None}
+def _tower(spec: two_tower.TwoTowerSpec, side: str) -> str:
+    tower = getattr(spec, side)
+    head = getattr(spec, f"{side}_head")
+    count = sum(math.prod(like.shape) for like in two_tower.part_shapes(side, tower).values())
+    pooling = getattr(tower, "pooling", "mean")
+    return f"{tower.kind}, {tower.width} wide, {count:,} parameters; pooling: {pooling}; head: {head.kind}"
 
 
-def _scores(facts: Facts) -> dict[str, str]:
-    return {_code(name): f"{score:.3f}" for name, score in (facts.get("scores") or {}).items()}
+def _training(facts: Facts) -> list[list[str]]:
+    rows = []
+    for name, label in _SOURCES.items():
+        sources = _setting(facts, name)
+        if sources:
+            shown = [_public_name(source, is_data=name.startswith("data.")) for source in str(sources).split("::")]
+            rows.append([label, ", ".join(map(_code, shown))])
+    for name, label in _SETTINGS.items():
+        value = _setting(facts, name)
+        if value is not None:
+            rows.append([label, _code(value)])
+    if facts.get("step") is not None:
+        rows.append(["Steps", _code(facts["step"])])
+    return rows
 
 
-def _public(source: str, is_data: bool) -> str:
-    """A hub id whole. Of a path or an address only the last part, without any query, which may hold a token."""
+def _setting(facts: Facts, name: str) -> Any:
+    """Returns the value of a dotted field of the run's config, or None."""
+    value = facts.get("config")
+    for key in name.split("."):
+        value = (value or {}).get(key)
+    return value
+
+
+def _scores(facts: Facts) -> str:
+    """Returns the table of scores, with a column for their intervals and for each kind of gain that is known."""
+    columns = {}
+    intervals = facts.get("intervals") or {}
+    if intervals:
+        columns["95% interval"] = {name: "{:.3f} to {:.3f}".format(*ends) for name, ends in intervals.items()}
+    for kind, title in _GAINS.items():
+        gains = (facts.get("gains") or {}).get(kind)
+        if gains:
+            cells = {name: "{:+.3f} ({:+.3f} to {:+.3f})".format(*gain) for name, gain in gains.items()}
+            columns[f"{title} (95% interval)"] = cells
+
+    rows = []
+    for name, score in facts["scores"].items():
+        more = [cells.get(name, "") for cells in columns.values()]
+        rows.append([_code(_without_paths(name, facts)), f"{score:.3f}", *more])
+    return _table(["Measure", "Value (recalls and accuracies run from 0 to 1)", *columns], rows)
+
+
+def _public_name(source: str, is_data: bool) -> str:
+    """Returns a hub id whole, and the last part of anything else."""
     if not is_data and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not Path(source).exists():
         return source
-    return Path(source.partition("?")[0] if "://" in source else source).name or "."
+    return _last_part(source)
+
+
+def _last_part(location: str) -> str:
+    if "://" in location:  # the host's part and the query may hold a token
+        location = location.partition("://")[2].partition("?")[0].rpartition("@")[2]
+    return Path(location).name or "."
+
+
+def _without_paths(text: str, facts: Facts) -> str:
+    """Shortens every absolute path and address in `text` to its last part."""
+    # A pattern cannot tell where a path with spaces ends, so those that the config names go first.
+    for value in sorted(_strings(facts.get("config")), key=len, reverse=True):
+        if " " in value and _PATH.match(value):
+            text = text.replace(value, _last_part(value))
+    return _PATH.sub(lambda match: _last_part(match[0]), text)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """Yields every string in a nested config, with the sources of a mixture apart."""
+    if isinstance(value, str):
+        yield from value.split("::")
+    elif isinstance(value, Mapping):
+        yield from _strings(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _strings(item)
+
+
+def _one_line(text: object) -> str:
+    """Returns `text` on one line, with a question mark for what cannot be printed."""
+    line = " ".join(str(text).split())
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", line)
+
+
+def _prose(text: str) -> str:
+    """Escapes what Markdown or HTML would act on within a line. An underscore inside a word means nothing."""
+    return re.sub(r"[\\`*\[\]<>&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
 
 
 def _code(text: object) -> str:
-    """A table's cell in which Markdown and HTML mean nothing."""
-    line = " ".join(str(text).encode(errors="replace").decode().split())
-    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
-    gap = " " * ("`" in line)
-    return fence + gap + re.sub(r"\\*\|", r"\\|", line) + gap + fence
+    """Returns a table's cell in which Markdown and HTML mean nothing."""
+    line = re.sub(r"\\*\|", r"\\|", _one_line(text))
+    longest_run = max(map(len, re.findall("`+", line)), default=0)
+    if longest_run:
+        line = f" {line} "
+    fence = "`" * (longest_run + 1)
+    return fence + line + fence
 
 
-def _table(title: str, header: tuple[str, str], rows: dict[str, str]) -> str:
-    lines = [f"| {left} | {right} |" for left, right in [header, ("---", "---"), *rows.items()]]
-    return "\n".join([f"## {title}", "", *lines]) if rows else ""
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *rows])

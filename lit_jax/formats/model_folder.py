@@ -3,40 +3,45 @@
 model.json          the format version, the architecture, the preprocessing and the framing of captions
 model.safetensors   float32 weights
 tokenizer.json or sentencepiece.model
+seen.safetensors    the record of training pairs, if the model has one
 README.md           the model card
 
 The settings and the weights each hold their own checksum, so that either file can be replaced in one step. Version 1
 had none, and a file without one is taken as it is.
 """
 
-import contextlib
 import dataclasses
 import hashlib
 import json
-import os
-import tempfile
-from collections.abc import Iterator
+import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pydantic
 import safetensors.numpy
+from jaxtyping import UInt8
 
 from input_pipeline.errors import InputError, StorageError
 from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.io import checksums, files
 from input_pipeline.text import vocabulary
 from input_pipeline.text.tokenizer import Framing, Tokenizer
-from lit_jax.formats import hub, model_card
+from lit_jax.formats import hub, model_card, staging
 from lit_jax.formats.bundle import Bundle, check_weights
 from lit_jax.models import two_tower
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 SETTINGS = "model.json"
 WEIGHTS = "model.safetensors"
+SEEN = "seen.safetensors"
 CHECKSUM = "checksum"
-_WEIGHTS_CHECKSUM = "lit_jax.crc32"
+_ARRAYS_CHECKSUM = "lit_jax.crc32"
+_MODEL_FILES = {SETTINGS, WEIGHTS, SEEN, "tokenizer.json", "sentencepiece.model"}
+_UNFINISHED = ".unfinished.json"  # lists our files while there is no model.json to show that they are ours
 
 
 @pydantic.with_config(extra="forbid")
@@ -55,57 +60,95 @@ def is_one(folder: Path) -> bool:
 
 
 def write(model: Bundle, folder: Path, facts: model_card.Facts | None = None) -> None:
-    """Writes a model folder. Whenever this is killed, the folder holds the old model or the new one, whole.
+    """Writes a model folder, or replaces the model in one. Files that lit_jax did not write stay as they are.
 
-    Only while a model of other settings replaces the old one is there a moment when it holds none.
+    If this is killed, the folder holds the old model or the new one, whole. Only while the settings or the record of
+    training pairs change is there a moment when it holds none.
+
+    Raises:
+        InputError: if a file of the user's is in the way, or the disk is full.
     """
-    old = folder.with_name(f".{folder.name}.old")
-    with staging(folder) as staged:
+    with staging.folder_for(folder, "the model") as staged:
         write_settings(model, staged)
         weights = {name: np.asarray(weight, np.float32) for name, weight in model.weights.items()}
-        save_weights(weights, staged / WEIGHTS, {_WEIGHTS_CHECKSUM: checksums.of_arrays(weights)})
-        (staged / model_card.FILE).write_bytes(model_card.render(model, facts).encode())
-        if (before := _meaning(folder)) and before == _meaning(staged):
-            for file in sorted(staged.iterdir(), reverse=True):  # the card, which tells of the weights, comes last
-                (files.copy_file if files.is_remote(folder) else os.replace)(file, folder / file.name)
-        elif files.is_remote(folder):
-            (folder / SETTINGS).unlink(missing_ok=True)
-            files.copy_folder(staged, folder, last=SETTINGS)
+        save_weights(weights, staged / WEIGHTS, {_ARRAYS_CHECKSUM: checksums.of_arrays(weights)})
+        if model.seen is not None:
+            arrays = {"seen": np.ascontiguousarray(model.seen)}
+            safetensors.numpy.save_file(arrays, staged / SEEN, {_ARRAYS_CHECKSUM: checksums.of_arrays(arrays)})
+        card = model_card.free_name(folder)
+        (staged / card).write_bytes(model_card.render(model, facts).encode())
+
+        if files.is_remote(folder) or folder.exists():
+            _replace(staged, folder, card)
         else:
-            if folder.exists():
-                files.remove_folder(old)
-                folder.rename(old)
-            staged.rename(folder)
-        files.remove_folder(old)
+            staging.deliver(staged, folder, last=SETTINGS)
+    if card != model_card.FILE:
+        log.warning(
+            "%s may hold your own text, so it stays. The new model's card is %s.", folder / model_card.FILE, card
+        )
 
 
-def _meaning(folder: Path) -> Settings | None:
-    """A folder's settings whatever their version, or None if it has none that can be read."""
+def check_output(folder: Path) -> None:
+    """Raises `InputError` if writing a model to `folder` might replace a file that lit_jax did not write."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, where the model's folder is to go. Move it.")
+    _check_free(folder, _MODEL_FILES)
+
+
+def _check_free(folder: Path, names: Collection[str]) -> None:
+    for name in sorted(set(names) - _our_files(folder)):
+        if (folder / name).exists():
+            raise InputError(f"lit_jax did not write {folder / name}, and a new model would replace it. Move it.")
+
+
+def _our_files(folder: Path) -> set[str]:
+    """Returns the names in `folder` that belong to a model of ours, or to one that was killed in mid-write."""
+    names = set()
+    if (folder / _UNFINISHED).is_file():
+        names.update(files.read_json(folder / _UNFINISHED))
     try:
-        return dataclasses.replace(_read_settings(folder / SETTINGS), format_version=FORMAT_VERSION)
+        record = files.read_versioned(folder / SETTINGS, FORMAT_VERSION)
     except StorageError:
         raise
     except InputError:
-        return None
+        record = {}
+    if "architecture" in record:
+        names.update([SETTINGS, WEIGHTS, SEEN, str(record.get("vocabulary"))])
+    return names & _MODEL_FILES
 
 
-@contextlib.contextmanager
-def staging(folder: Path, what: str = "the model") -> Iterator[Path]:
-    """An empty local folder in which to prepare `folder`. It lies beside a local one, so that it can be renamed.
+def _replace(staged: Path, folder: Path, card: str) -> None:
+    """Moves a staged model into an existing folder, file by file."""
+    new = {file.name for file in staged.iterdir()} - {card}
+    _check_free(folder, new)
+    old = _our_files(folder)
+    if _only_weights_differ(staged, folder):
+        for name in [*sorted(new), card]:  # the card tells of the weights, so it comes after them
+            staging.move(staged, folder, name)
+    else:
+        files.write_json(folder / _UNFINISHED, sorted(old | new))
+        (folder / SETTINGS).unlink(missing_ok=True)
+        for name in old - new:
+            (folder / name).unlink(missing_ok=True)
+        for name in [*sorted(new - {SETTINGS}), card, SETTINGS]:
+            staging.move(staged, folder, name)
+    (folder / _UNFINISHED).unlink(missing_ok=True)
 
-    A full disk within the block is a `StorageError` that calls the folder `what`.
-    """
-    remote = files.is_remote(folder)
-    staged = Path(tempfile.mkdtemp()) if remote else folder.with_name(f".{folder.name}.partial")
-    with files.writing(what, staged, "TMPDIR") if remote else files.writing(what, folder):
-        files.remove_folder(staged)  # what a killed process left
-        staged.mkdir(parents=True)
-        try:
-            yield staged
-        except files.StorageError as error:  # the user knows the folder, not the staged file
-            raise (error.__cause__ if error.__cause__ and not remote else error) from None
-        finally:
-            files.remove_folder(staged)
+
+def _only_weights_differ(staged: Path, folder: Path) -> bool:
+    try:
+        old_settings = _read_settings(folder / SETTINGS)
+        old_seen = _read_seen(folder)
+    except StorageError:
+        raise
+    except InputError:
+        return False
+    if dataclasses.replace(old_settings, format_version=FORMAT_VERSION) != _read_settings(staged / SETTINGS):
+        return False
+    new_seen = _read_seen(staged)
+    if old_seen is None or new_seen is None:
+        return old_seen is new_seen
+    return np.array_equal(old_seen, new_seen)
 
 
 def write_settings(model: Bundle, folder: Path) -> None:
@@ -126,16 +169,14 @@ def write_settings(model: Bundle, folder: Path) -> None:
 
 
 def _checksum(record: dict[str, Any]) -> str:
-    """A checksum of the values, so that other indentation or line ends do no harm."""
+    """Returns a checksum of the values, so that other indentation or line ends do no harm."""
     return checksums.of_bytes(json.dumps(record, sort_keys=True).encode())
 
 
 def save_weights(weights: two_tower.Weights, path: Path, metadata: dict[str, str] | None = None) -> None:
-    path.touch()
-    mode = path.stat().st_mode  # safetensors makes its file private
+    """Writes weights as float32 safetensors, into a staged folder."""
     arrays = {name: np.asarray(weight, np.float32, order="C") for name, weight in weights.items()}
     safetensors.numpy.save_file(arrays, path, metadata)
-    path.chmod(mode)
 
 
 def read(folder: Path, weights: bool = True) -> Bundle:
@@ -144,11 +185,13 @@ def read(folder: Path, weights: bool = True) -> Bundle:
     path = folder / settings.vocabulary
     if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() != settings.vocabulary_sha256:
         raise InputError(f"{path} is damaged, or is not the vocabulary that this model was trained with.")
-    tokenizer, found = Tokenizer(vocabulary.read(path), settings.framing), {}
+    tokenizer = Tokenizer(vocabulary.read(path), settings.framing)
+    found = {}
     if weights:
         expected = two_tower.shapes(settings.architecture)  # first, as it may need code that the user must import
-        check_weights(folder, found := _read_weights(folder), expected)
-    return Bundle(settings.architecture, found, settings.preprocessing, tokenizer)
+        found = _read_weights(folder)
+        check_weights(folder, found, expected)
+    return Bundle(settings.architecture, found, settings.preprocessing, tokenizer, _read_seen(folder))
 
 
 def _read_settings(path: Path) -> Settings:
@@ -166,10 +209,35 @@ def _read_settings(path: Path) -> Settings:
 
 
 def _read_weights(folder: Path) -> two_tower.Weights:
-    weights, path = hub.read_weights(folder), folder / WEIGHTS
+    weights = hub.read_weights(folder)
+    path = folder / WEIGHTS
     if path.is_file():
-        with safetensors.safe_open(path, "numpy") as file:
-            recorded = (file.metadata() or {}).get(_WEIGHTS_CHECKSUM)
+        recorded = _recorded_checksum(path)
         if recorded is not None and recorded != checksums.of_arrays(weights):
-            raise InputError(f"{path} is damaged: it does not match its checksum. Copy or export the model again.")
+            raise _damaged(path)
     return weights
+
+
+def _read_seen(folder: Path) -> UInt8[np.ndarray, " bytes"] | None:
+    if not (folder / SEEN).is_file():
+        return None
+    path = files.local(folder / SEEN)
+    try:
+        arrays = safetensors.numpy.load_file(path)
+    except (safetensors.SafetensorError, TypeError, AttributeError):
+        raise _damaged(folder / SEEN) from None
+    except OSError as error:
+        raise InputError(f"{folder / SEEN} cannot be read: {error}.") from None
+    if _recorded_checksum(path) != checksums.of_arrays(arrays):
+        raise _damaged(folder / SEEN)
+    return arrays["seen"]
+
+
+def _recorded_checksum(path: Path) -> str | None:
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata: dict[str, str] = file.metadata() or {}
+    return metadata.get(_ARRAYS_CHECKSUM)
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(f"{path} is damaged: it does not match its checksum. Copy or export the model again.")

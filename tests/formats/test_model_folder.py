@@ -2,17 +2,20 @@ import dataclasses
 import itertools
 import json
 import os
+import shutil
 
 import markdown_it
 import numpy as np
 import pytest
 
+import lit_jax
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import formats
 from lit_jax.formats import export, model_card, model_folder
 from lit_jax.formats.bundle import digest
 from lit_jax.models import two_tower
+from lit_jax.models.layers import Compute
 from tests import damage, markup, toys
 from tests.bucket import bucket  # noqa: F401
 
@@ -39,7 +42,7 @@ def states(monkeypatch, write, look):
 
 
 def test_a_kill_leaves_a_whole_model(models, tmp_path, monkeypatch):
-    folder, old = tmp_path / "model", tmp_path / ".model.old"
+    folder = tmp_path / "model"
     first, later, other = (digest(model.weights) for model in models)
     (tmp_path / ".model.partial").mkdir()
     (tmp_path / ".model.partial/left by a kill").touch()
@@ -49,7 +52,7 @@ def test_a_kill_leaves_a_whole_model(models, tmp_path, monkeypatch):
 
     assert during(models[0], lambda: held(folder)) == [None, first]
     assert during(models[1], lambda: held(folder)) == [first, later]
-    assert during(models[2], lambda: held(folder) or held(old)) == [later, other]
+    assert during(models[2], lambda: held(folder)) == [later, None, other]
     assert os.listdir(tmp_path) == ["model"]
     assert sorted(os.listdir(folder)) == ["README.md", "model.json", "model.safetensors", "tokenizer.json"]
     assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
@@ -67,7 +70,7 @@ def test_in_a_bucket_settings_never_stand_beside_other_weights(models, bucket, m
         seen.clear()
         model_folder.write(model, folder)
         assert held(folder) == digest(model.weights)
-        assert {whole for _, whole in seen} == {stays_whole}
+        assert {whole for name, whole in seen if not name.startswith(".")} == {stays_whole}
         assert seen[-1][0] == ("README.md" if stays_whole else "model.json")
 
 
@@ -76,6 +79,79 @@ def test_settings_are_read_without_the_weights(models, tmp_path):
     (tmp_path / "model/model.safetensors").unlink()
     read = model_folder.read(tmp_path / "model", weights=False)
     assert (read.spec, read.weights) == (models[0].spec, {})
+
+
+def with_seen(model, seed=0):
+    return dataclasses.replace(model, seen=np.random.default_rng(seed).integers(0, 256, 500, np.uint8))
+
+
+def test_the_record_of_training_pairs_goes_with_its_model(models, tmp_path, bucket):  # noqa: F811
+    model = with_seen(models[0])
+    for folder in tmp_path / "model", files.path(f"{bucket.url}/model"):
+        model_folder.write(model, folder)
+        for weights in True, False:
+            np.testing.assert_array_equal(formats.load_model(str(folder), weights).seen, model.seen, strict=True)
+        model_folder.write(models[1], folder)
+        assert formats.load_model(str(folder)).seen is None
+
+    lit_jax.Model(model, Compute()).save(tmp_path / "saved")
+    np.testing.assert_array_equal(formats.load_model(str(tmp_path / "saved")).seen, model.seen)
+
+
+def test_a_kill_never_leaves_weights_with_another_models_record(models, tmp_path, monkeypatch):
+    folder, old, new = tmp_path / "model", with_seen(models[0]), with_seen(models[1], seed=1)
+    model_folder.write(old, folder)
+
+    def look():
+        return held(folder) and (held(folder), model_folder.read(folder).seen.tobytes())
+
+    before, after = ((digest(model.weights), model.seen.tobytes()) for model in (old, new))
+    assert states(monkeypatch, lambda: model_folder.write(new, folder), look) == [before, None, after]
+
+
+def test_what_a_kill_leaves_is_written_over(models, tmp_path, monkeypatch):
+    model_folder.write(with_seen(models[0]), folder := tmp_path / "model")
+    numbers = itertools.count()
+    left = states(
+        monkeypatch,
+        lambda: model_folder.write(models[2], folder),
+        lambda: shutil.copytree(folder, tmp_path / f"killed{next(numbers)}"),
+    )
+    for copy in left:
+        model_folder.write(models[1], copy)
+        assert held(copy) == digest(models[1].weights)
+        assert {file.name for file in copy.glob("[!.]*")} == set(os.listdir(folder))
+
+
+@pytest.mark.parametrize("place", ["local", "link", "bucket"])
+def test_a_new_model_leaves_the_users_files(models, tmp_path, bucket, place):  # noqa: F811
+    folder = files.path(f"{bucket.url}/model") if place == "bucket" else tmp_path / "model"
+    if place == "link":
+        (tmp_path / "elsewhere").mkdir()
+        folder.symlink_to(tmp_path / "elsewhere")
+    model_folder.write(models[0], folder)
+    card = (folder / "README.md").read_bytes().replace(b"An image-text model", b"Ann's model")
+    theirs = {"notes.txt": b"notes", "onnx/text.onnx": b"graph", "sentencepiece.model": b"other", "README.md": card}
+    files.make_folder(folder / "onnx")
+    for name, content in theirs.items():
+        (folder / name).write_bytes(content)
+
+    for step, model in enumerate(models[1:]):
+        model_folder.write(model, folder, {"step": step})
+        assert {name: (folder / name).read_bytes() for name in theirs} == theirs
+        assert digest(formats.load_model(str(folder)).weights) == digest(model.weights)
+        assert f"| Steps | `{step}` |" in (folder / "README.2.md").read_text()
+    assert place != "link" or folder.is_symlink()
+
+
+@pytest.mark.parametrize("name", ["model.json", "model.safetensors", "tokenizer.json"])
+def test_a_file_of_the_users_under_one_of_our_names_is_refused(models, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match=f"did not write .*{name}"):
+        model_folder.check_output(tmp_path)
+    with pytest.raises(InputError, match=f"did not write .*{name}"):
+        model_folder.write(models[0], tmp_path)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "{}"}
 
 
 def rows(card, tmp_path):
@@ -98,24 +174,56 @@ def test_the_card_gives_the_runs_facts_and_no_private_path(models, tmp_path):
     assert "/home" not in card and "secret" not in card
 
 
-@pytest.mark.parametrize("text", [markup.HOSTILE, "a|b", "`` <img src=x> `", "*a* [b](c)\n\n# <script>", "\udcff.tsv"])
+def test_the_card_gives_intervals_gains_and_caveats_beside_the_scores(models, tmp_path):
+    facts = {
+        "config": {"data": {"eval": "/home/ann/my secret/val.tsv"}},
+        "scores": {"top1": 0.5, "top5": 0.75},
+        "intervals": {"top1": [0.4, 0.6]},
+        "gains": {"baseline": {"top1": [-0.01, -0.05, 0.03]}, "before": {"top1": [0.3, 0.2, 0.4]}},
+        "caveats": ["3 of /home/ann/my secret/val.tsv are in /home/ann/a.tsv, and/or (gs://secret/b.tsv?secret=1)."],
+    }
+    card = model_card.render(models[0], facts)
+    found = rows(card, tmp_path)
+    assert found["top1"] == ["0.500", "0.400 to 0.600", "+0.300 (+0.200 to +0.400)", "-0.010 (-0.050 to +0.030)"]
+    assert found["Measure"][2:] == ["Gain over the start (95% interval)", "Gain over the baseline (95% interval)"]
+    assert found["top5"] == ["0.750"]
+    assert "3 of val.tsv are in a.tsv, and/or (b.tsv)." in card.partition("## Scores")[2]
+    assert "/home" not in card and "secret" not in card
+
+
+@pytest.mark.parametrize(
+    "text", [markup.HOSTILE, "a|b", "`` <img src=x> `", "*a* _a_ [b](c)\n\n# <script>", "\udcff.tsv"]
+)
 def test_users_text_stays_text_in_the_card(text, models, tmp_path):
-    card = model_card.render(dataclasses.replace(models[0], weights={}), {"scores": {text: 0.5}})
+    card = model_card.render(dataclasses.replace(models[0], weights={}), {"scores": {text: 0.5}, "caveats": [text]})
     assert rows(card, tmp_path)[" ".join(text.replace("\udcff", "?").split())] == ["0.500"]
 
 
 @pytest.mark.parametrize(
-    ("file", "count"), [("model.safetensors", 80), ("model.json", 80), ("tokenizer.json", 10), ("model.npz", 60)]
+    ("file", "count"),
+    [
+        ("model.safetensors", 80),
+        ("model.json", 80),
+        ("tokenizer.json", 10),
+        ("model.npz", 60),
+        ("seen.safetensors", 30),
+    ],
 )
 def test_damage_anywhere_is_refused_or_harmless(models, tmp_path, file, count):
     if file == "model.npz":
         export.export(plain_model(), "npz", tmp_path / "model")
     else:
-        model_folder.write(models[0], tmp_path / "model")
+        model_folder.write(with_seen(models[0]), tmp_path / "model")
 
     def read():
         model = formats.load_model(str(tmp_path / "model"))
-        return model.spec, model.preprocessing, model.tokenizer.framing, digest(model.weights)
+        return (
+            model.spec,
+            model.preprocessing,
+            model.tokenizer.framing,
+            digest(model.weights),
+            np.asarray(model.seen).tolist(),
+        )
 
     assert len(damage.refusals(tmp_path / "model" / file, read, count)) > count / 2
 

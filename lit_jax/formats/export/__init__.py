@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import __version__
-from lit_jax.formats import model_card, model_folder
+from lit_jax.formats import model_card, staging
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export import (
     dual_encoder,
@@ -104,17 +103,10 @@ def _delivery(output: Path | str, public: bool) -> Iterator[tuple[Path, str]]:
         with upload.staging(hub_id, public) as staged:
             yield staged, str(output)
         return
-    remote = files.is_remote(output)
-    home = files.path(output) if remote else files.path(output).resolve()
-    with model_folder.staging(home, "the export") as staged:
-        yield staged, str(home)
-        if remote:
-            files.copy_folder(staged, home, last=SETTINGS)
-        elif home.is_mount() or home == Path.cwd():  # these have to stay
-            for entry in sorted(staged.iterdir(), key=lambda entry: entry.name == SETTINGS):
-                shutil.move(entry, home)
-        else:
-            staged.rename(home)
+    home = files.path(output)
+    with staging.folder_for(home, "the export") as staged:
+        yield staged, str(home if files.is_remote(home) else home.resolve())
+        staging.deliver(staged, home, last=SETTINGS)
 
 
 def _advice(model: Bundle, refused: str) -> str:
