@@ -1,5 +1,7 @@
 """The config: `build(recipe("lit_small"), {"steps": 100})` checks a recipe and freezes it into a `Config`."""
 
+from lit_jax.config import roles
+from lit_jax.config.conditions import TOKEN_HEADS
 from lit_jax.config.fields import (
     AugmentConfig,
     Config,
@@ -14,5 +16,21 @@ from lit_jax.config.fields import (
 from lit_jax.config.overrides import build
 from lit_jax.config.recipes import Computed, defaults, recipe, shipped_recipes
 
-__all__ = ["Computed", "Config", "build", "defaults", "flatten", "recipe", "shipped_recipes"]
-__all__ += ["AugmentConfig", "DataConfig", "EvalConfig", "ImageConfig", "LossConfig", "OptimizerConfig", "TextConfig"]
+__all__ = [
+    "TOKEN_HEADS",
+    "AugmentConfig",
+    "Computed",
+    "Config",
+    "DataConfig",
+    "EvalConfig",
+    "ImageConfig",
+    "LossConfig",
+    "OptimizerConfig",
+    "TextConfig",
+    "build",
+    "defaults",
+    "flatten",
+    "recipe",
+    "roles",
+    "shipped_recipes",
+]

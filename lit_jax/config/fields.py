@@ -1,4 +1,9 @@
-"""Every field of the config, with its type, its default, its range and its meaning.
+"""Every field of the config, with its type, its range, its default, its role and its meaning.
+
+    remat: bool = setting(False, FREE, STEP, unless=[when.NO_STEPS])
+
+This field is False by default, and a resumed run is free to change it. The modes that build a step read it, unless the
+run takes no steps. setting.py has these words, and conditions.py the cases.
 
 The string under a field is its meaning, which `--help=config` and docs/reference.md show.
 """
@@ -6,15 +11,53 @@ The string under a field is its meaning, which `--help=config` and docs/referenc
 import dataclasses
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import ml_collections
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-Share = Annotated[float, Field(ge=0, le=1)]
-SomeShare = Annotated[float, Field(gt=0, le=1)]
+from lit_jax.config import conditions as when
+from lit_jax.config.setting import (
+    AUTO,
+    DEDUP,
+    EMBED,
+    ENCODE,
+    EVAL,
+    EVERY_MODE,
+    HELD_OUT,
+    IMAGE_TOWER,
+    ON_IMAGES,
+    PLAN,
+    SCORING,
+    SEARCH,
+    SOURCES,
+    STEP,
+    SWEEP,
+    TEACH,
+    TEXT_TOWER,
+    TRAIN,
+    TRAINING,
+    InAuto,
+    Resume,
+    section,
+    setting,
+)
+
+FREE = Resume.FREE
+FINISH = Resume.FINISH
+DIGEST = Resume.DIGEST
+CONSENT = Resume.CONSENT
+FIXED = Resume.FIXED
+FIXED_DIGEST = Resume.FIXED_DIGEST
+WINNER = InAuto.WINNER
+CHOSEN = InAuto.CHOSEN
+
+AUGMENTING = TRAIN | SWEEP | PLAN | EMBED  # the last two only learn that no store can serve
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
@@ -22,37 +65,66 @@ Seed = Annotated[int, Field(ge=0, lt=2**31)]
 # Settings for the user's own code, as they will be when read back from config.json or model.json.
 Options = Annotated[dict[str, Any], pydantic.AfterValidator(lambda x: json.loads(json.dumps(x, default=str)))]
 Size = Literal["Ti", "S", "M", "B", "L", "So400m", "H", "g"]
+SizeAndPatch = Annotated[str, Field(pattern=r"^(Ti|S|M|B|L|So400m|H|g)/[1-9]\d*$")]
+TextPooling = Literal["first", "last", "mean", "max", "sqrt_mean", "weighted_mean"]
+Locking = Annotated[str, Field(pattern=r"^[LUu]{2}$")]
+Template = Annotated[str, Field(pattern=r"\{\}")]
+Templates = Annotated[tuple[Template, ...], Field(min_length=1)]
 
 
 @dataclass(frozen=True)
 class ImageConfig:
-    init: str | None = None
+    init: str | None = setting(
+        None,
+        FIXED_DIGEST,
+        IMAGE_TOWER,
+        unless=[when.BESIDE_INIT, when.EXTERNAL, when.registered("image"), when.NEW_IMAGE_TOWER],
+    )
     """The pretrained image tower: a hub id, a folder or an .npz."""
-    size: Annotated[int, Field(gt=0, le=4096)] | None = None
+    size: Annotated[int, Field(gt=0, le=4096)] | None = setting(None, CONSENT, IMAGE_TOWER, unless=[when.EXTERNAL])
     """The side of the square that images are resized to. None: the pretrained tower's own, or 224."""
-    resize: Literal["squash", "crop", "pad"] | None = None
+    resize: Literal["squash", "crop", "pad"] | None = setting(None, CONSENT, IMAGE_TOWER - PLAN, unless=[when.EXTERNAL])
     """How an image is made square. None: the pretrained tower's own way, or squash."""
-    pooling: Literal["first", "mean"] | None = None
+    pooling: Literal["first", "mean"] | None = setting(
+        None,
+        CONSENT,
+        IMAGE_TOWER,
+        unless=[when.EXTERNAL, when.registered("image"), when.intermediate_features("image")],
+    )
     """Takes a ViT's class token, or the mean of its patches. None: the tower's own way."""
-    head: str = "none"
+    head: str = setting("none", CONSENT, IMAGE_TOWER - DEDUP, unless=[when.BESIDE_INIT])
     """What follows the tower: none, linear, mlp, anchors, joined, or a registered name."""
-    family: str = "vit"
+    family: str = setting(
+        "vit",
+        CONSENT,
+        IMAGE_TOWER,
+        unless=[when.BESIDE_INIT, when.EXTERNAL, when.pretrained("image"), when.no_variant("image")],
+    )
     """A random tower's kind: vit or clip. A registered name stands in for `image.init` under any locking."""
-    variant: Annotated[str, Field(pattern=r"^(Ti|S|M|B|L|So400m|H|g)/[1-9]\d*$")] | None = None
+    variant: SizeAndPatch | None = setting(
+        None,
+        CONSENT,
+        ON_IMAGES | PLAN,
+        unless=[when.BESIDE_INIT, when.EXTERNAL, when.registered("image"), when.pretrained("image")],
+    )
     """A random tower's size and patch, such as B/32. None: the architecture of `image.init`."""
-    depth: NonNegativeInt | None = None
+    depth: NonNegativeInt | None = setting(
+        None, CONSENT, ON_IMAGES | PLAN, unless=[when.registered("image"), when.pretrained("image")]
+    )
     """A random tower's number of blocks. None: its architecture's own."""
-    unlock_step: NonNegativeInt = 0
+    unlock_step: NonNegativeInt = setting(0, CONSENT, ON_IMAGES, unless=[when.NO_STEPS])
     """The step from which a pretrained tower trains, under a locking that starts with U."""
-    trained_blocks: PositiveInt | None = None
+    trained_blocks: PositiveInt | None = setting(None, FIXED, ON_IMAGES | PLAN | EMBED, unless=[when.NO_STEPS])
     """Trains only the last so many blocks, and the final norm. None: the whole tower."""
-    lora_rank: PositiveInt | None = None
+    lora_rank: PositiveInt | None = setting(None, FIXED, ON_IMAGES | PLAN, unless=[when.NO_STEPS])
     """Trains only updates of this rank to the blocks' matrices (LoRA)."""
-    feature_blocks: tuple[int, ...] = ()
+    feature_blocks: tuple[int, ...] = setting((), FIXED, IMAGE_TOWER - DEDUP, unless=[when.BESIDE_INIT, when.EXTERNAL])
     """The head reads the class token and the mean patch after these blocks; -1 is the last."""
-    anchor_blocks: PositiveInt = 1
+    anchor_blocks: PositiveInt = setting(
+        1, FIXED, IMAGE_TOWER - DEDUP, unless=[when.BESIDE_INIT, when.no_token_head("image")]
+    )
     """The heads anchors and joined pool the tokens of the last so many feature blocks. Both towers need the same."""
-    options: Options = field(default_factory=dict, hash=False)
+    options: Options = setting({}, CONSENT, IMAGE_TOWER, unless=[when.BESIDE_INIT, when.EXTERNAL])
     """Settings for a registered image tower."""
 
     @property
@@ -62,39 +134,49 @@ class ImageConfig:
 
 @dataclass(frozen=True)
 class TextConfig:
-    init: str | None = None
+    init: str | None = setting(None, FIXED_DIGEST, TEXT_TOWER, unless=[when.BESIDE_INIT, when.NEW_TEXT_TOWER])
     """The pretrained text tower: a hub id, a folder or an .npz."""
-    max_tokens: Annotated[int, Field(gt=0, le=2048)] | None = None
+    max_tokens: Annotated[int, Field(gt=0, le=2048)] | None = setting(None, CONSENT, TEXT_TOWER)
     """Longer texts are truncated to this. None: a lit_jax model's own, or at most 64."""
-    prefix: str | None = None
+    prefix: str | None = setting(None, CONSENT, TEXT_TOWER - PLAN)
     """Put before each text, such as `query: `. None: what the model's files ask for."""
-    end_token: bool = True
+    end_token: bool = setting(True, CONSENT, TEXT_TOWER - PLAN)
     """Ends each text with the tokenizer's end token. LiT's BERT has no [SEP]."""
-    pooling: Literal["first", "last", "mean", "max", "sqrt_mean", "weighted_mean"] | None = None
+    pooling: TextPooling | None = setting(
+        None, CONSENT, TEXT_TOWER, unless=[when.registered("text"), when.intermediate_features("text")]
+    )
     """How the tokens' outputs become one vector. None: the tower's own way."""
-    head: str = "linear"
+    head: str = setting("linear", CONSENT, TEXT_TOWER, unless=[when.BESIDE_INIT])
     """What follows the tower: none, linear, mlp, anchors, joined, or a registered name."""
-    lora_rank: PositiveInt | None = None
+    lora_rank: PositiveInt | None = setting(None, FIXED, STEP, unless=[when.NO_STEPS])
     """Trains only updates of this rank to the blocks' matrices (LoRA)."""
-    feature_blocks: tuple[int, ...] = ()
+    feature_blocks: tuple[int, ...] = setting((), FIXED, TEXT_TOWER, unless=[when.BESIDE_INIT])
     """The head reads the mean token after these blocks; 0 is before all, -1 the last."""
-    anchor_blocks: PositiveInt = 1
+    anchor_blocks: PositiveInt = setting(1, FIXED, TEXT_TOWER, unless=[when.BESIDE_INIT, when.no_token_head("text")])
     """The heads anchors and joined pool the tokens of the last so many feature blocks. Both towers need the same."""
-    dropout: BelowOne = 0.0
+    dropout: BelowOne = setting(0.0, CONSENT, STEP, unless=[when.locked("text"), when.NO_STEPS])
     """The dropout rate on the embeddings and both residual branches, while the tower trains."""
-    random_windows: bool = False
-    """Trains on a random stretch of each caption that is too long, not on its start."""
-    family: str = "plain"
+    random_windows: bool = setting(False, CONSENT, TEXT_TOWER, unless=[when.NO_STEPS])
+    """Trains on a random window of each caption that is too long, not on its start."""
+    family: str = setting(
+        "plain", CONSENT, TEXT_TOWER, unless=[when.BESIDE_INIT, when.pretrained("text"), when.no_variant("text")]
+    )
     """A random tower's kind: plain, clip or bert. Or a registered name."""
-    variant: Size | None = None
+    variant: Size | None = setting(
+        None, CONSENT, STEP, unless=[when.BESIDE_INIT, when.registered("text"), when.pretrained("text")]
+    )
     """A random tower's size. None: the architecture of `text.init`."""
-    depth: NonNegativeInt | None = None
+    depth: NonNegativeInt | None = setting(
+        None, CONSENT, STEP, unless=[when.registered("text"), when.pretrained("text")]
+    )
     """A random tower's number of blocks. None: its architecture's own."""
-    tokenizer: str | None = None
+    tokenizer: str | None = setting(None, FIXED_DIGEST, TEXT_TOWER, unless=[when.BESIDE_INIT, when.pretrained("text")])
     """A random tower's: a file, folder or hub id; wordpiece or sentencepiece learns one. None: `text.init`'s."""
-    vocab_size: PositiveInt = 32_000
+    vocab_size: PositiveInt = setting(
+        32_000, CONSENT, TEXT_TOWER, unless=[when.BESIDE_INIT, when.pretrained("text"), when.GIVEN_VOCABULARY]
+    )
     """The most tokens that a learned vocabulary has."""
-    options: Options = field(default_factory=dict, hash=False)
+    options: Options = setting({}, CONSENT, TEXT_TOWER, unless=[when.BESIDE_INIT])
     """Settings for a registered text tower."""
 
     @property
@@ -104,272 +186,294 @@ class TextConfig:
 
 @dataclass(frozen=True)
 class LossConfig:
-    name: str = "softmax"
+    name: str = setting("softmax", CONSENT, STEP)
     """The loss: softmax, sigmoid, psd, distill, regression, or a registered name."""
-    initial_scale: Positive = 10.0
+    initial_scale: Positive = setting(10.0, CONSENT, TRAINING, unless=[when.BESIDE_INIT, when.TEACHERS_SCALE])
     """The logit scale (one over the temperature) at the start."""
-    max_scale: Positive | None = 100.0
+    max_scale: Positive | None = setting(100.0, CONSENT, TRAINING, unless=[when.TEACHERS_SCALE, when.NO_STEPS])
     """The logit scale is capped at this after each update. None: no cap."""
-    mask_groups: bool = True
+    mask_groups: bool = setting(True, CONSENT, STEP, unless=[when.REGRESSION, when.NO_STEPS])
     """Rows of one image or group are not each other's negatives."""
-    mask_equal_captions: bool = True
+    mask_equal_captions: bool = setting(True, CONSENT, STEP, unless=[when.REGRESSION, when.NO_STEPS])
     """Rows with equal captions are not each other's negatives."""
-    per_device: bool = False
+    per_device: bool = setting(False, CONSENT, STEP, unless=[when.REGRESSION, when.NO_STEPS])
     """Contrasts pairs only within each device, as in LiT's ablation."""
-    initial_bias: float = -10.0
+    initial_bias: float = setting(-10.0, CONSENT, TRAINING, unless=[when.loss_is_not("sigmoid")])
     """The sigmoid loss's bias at the start."""
-    targets: Literal["swapped", "column", "forward"] = "swapped"
+    targets: Literal["swapped", "column", "forward"] = setting(
+        "swapped", CONSENT, STEP, unless=[when.NOT_PSD, when.NO_STEPS]
+    )
     """PSD's soft targets: swapped is the paper's equation 4, column its figure 2, forward its baseline."""
-    teacher_temperature: Positive = 0.1
+    teacher_temperature: Positive = setting(0.1, CONSENT, TRAINING, unless=[when.NOT_PSD, when.NO_STEPS])
     """The temperature of PSD's soft targets."""
-    split: Literal["dynamic", "static"] = "dynamic"
+    split: Literal["dynamic", "static"] = setting("dynamic", CONSENT, STEP, unless=[when.NOT_PSD, when.NO_STEPS])
     """PSD draws the rows that keep one-hot targets for each batch (dynamic) or for each epoch (static)."""
-    alpha_schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
+    alpha_schedule: Literal["cosine", "linear", "step", "constant"] = setting(
+        "cosine", CONSENT, TRAINING, unless=[when.NOT_PSD, when.NO_STEPS]
+    )
     """How PSD's alpha goes from its start to its end."""
-    alpha_start: Share = 0.8
-    """PSD's alpha, the share of rows with one-hot targets, at the first step."""
-    alpha_end: Share = 0.2
+    alpha_start: Fraction = setting(0.8, CONSENT, TRAINING, unless=[when.NOT_PSD, when.NO_STEPS])
+    """PSD's alpha, the fraction of rows with one-hot targets, at the first step."""
+    alpha_end: Fraction = setting(0.2, CONSENT, TRAINING, unless=[when.NOT_PSD, when.CONSTANT_ALPHA, when.NO_STEPS])
     """PSD's alpha at the last step."""
-    teacher: str | None = None
+    teacher: str | None = setting(None, DIGEST, ON_IMAGES | PLAN, unless=[when.NO_STEPS])
     """The frozen model that the distill loss learns from: a folder, a hub id or a LiT .npz."""
-    teacher_weight: NotNegative = 1.0
+    teacher_weight: NotNegative = setting(1.0, CONSENT, ON_IMAGES, unless=[when.loss_is_not("distill"), when.NO_STEPS])
     """The weight of the teacher's term in the distill loss."""
-    options: Options = field(default_factory=dict, hash=False)
+    options: Options = setting({}, CONSENT, STEP, unless=[when.NO_STEPS])
     """Settings for a registered loss."""
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["adamw", "adafactor"] = "adamw"
+    name: Literal["adamw", "adafactor"] = setting("adamw", FIXED, STEP)
     """The optimizer. Adafactor is LiT's variant."""
-    learning_rate: NotNegative = 1e-3
+    learning_rate: NotNegative = setting(1e-3, CONSENT, TRAINING)
     """The peak learning rate of the heads, and of any group that has no rate of its own."""
-    image_rate: NotNegative | None = None
+    image_rate: NotNegative | None = setting(None, CONSENT, ON_IMAGES, unless=[when.locked("image")])
     """The image tower's peak learning rate. None: `optimizer.learning_rate`."""
-    text_rate: NotNegative | None = None
+    text_rate: NotNegative | None = setting(None, CONSENT, TRAINING, unless=[when.locked("text")])
     """The text tower's peak learning rate. None: `optimizer.learning_rate`."""
-    scale_rate: NotNegative | None = None
+    scale_rate: NotNegative | None = setting(None, CONSENT, TRAINING, unless=[when.REGRESSION])
     """The peak learning rate of the log scale and the sigmoid loss's bias. None: `optimizer.learning_rate`."""
-    weight_decay: NotNegative = 0.05
+    weight_decay: NotNegative = setting(0.05, CONSENT, TRAINING, unless=[when.NO_KERNEL_TRAINS])
     """The kernels' decay. It is multiplied by the rate, as in optax and PyTorch but not big_vision."""
-    warmup_steps: NonNegativeInt | None = None
+    warmup_steps: NonNegativeInt | None = setting(None, CONSENT, TRAINING)
     """The steps over which the rate rises, never more than half of the run. None: a tenth of it."""
-    clip_norm: Positive | None = 1.0
+    clip_norm: Positive | None = setting(1.0, CONSENT, STEP)
     """Gradients are clipped to this global norm. None: no clipping."""
-    beta1: BelowOne = 0.9
+    beta1: BelowOne = setting(0.9, CONSENT, TRAINING)
     """The decay of the gradients' running mean."""
-    beta2: BelowOne = 0.999
+    beta2: BelowOne = setting(0.999, CONSENT, TRAINING)
     """The decay of the squared gradients' running mean. For Adafactor, its cap."""
-    epsilon: Positive = 1e-8
+    epsilon: Positive = setting(1e-8, CONSENT, TRAINING, unless=[when.ADAFACTOR])
     """Added to the denominator of AdamW's update."""
 
 
 @dataclass(frozen=True)
 class AugmentConfig:
-    min_crop_area: SomeShare | None = None
-    """Turns on the random resized crop, which keeps at least this share of the area."""
-    flip: bool = False
+    min_crop_area: PositiveFraction | None = setting(None, CONSENT, AUGMENTING, in_auto=CHOSEN)
+    """Turns on the random resized crop, which keeps at least this fraction of the area."""
+    flip: bool = setting(False, CONSENT, AUGMENTING, in_auto=CHOSEN)
     """Mirrors half of the images."""
-    randaugment_ops: NonNegativeInt = 0
+    randaugment_ops: NonNegativeInt = setting(0, CONSENT, AUGMENTING, in_auto=CHOSEN)
     """How many of RandAugment's operations an image gets."""
-    randaugment_magnitude: Annotated[float, Field(ge=0, le=10)] = 10.0
+    randaugment_magnitude: Annotated[float, Field(ge=0, le=10)] = setting(
+        10.0, CONSENT, TRAIN | SWEEP, unless=[when.NO_RANDAUGMENT], in_auto=CHOSEN
+    )
     """The strength of those operations, from 0 to 10."""
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: str | None = None
+    train: str | None = setting(None, DIGEST, HELD_OUT | TEACH | PLAN, unless=[when.TRAINING_PAIRS_UNREAD])
     """The training pairs: a source, such as a table's path, or several joined by ::."""
-    weights: tuple[Positive, ...] = ()
-    """Each source's part of the batches. With none, they count as one source."""
-    alternate: bool = False
+    weights: tuple[Positive, ...] = setting((), CONSENT, ON_IMAGES, unless=[when.NO_STEPS])
+    """Each source's weight in the batches. With none, they count as one source."""
+    alternate: bool = setting(False, CONSENT, ON_IMAGES, unless=[when.NO_STEPS])
     """With `data.weights`, each batch comes whole from one source, as in LiT."""
-    eval: str | None = None
+    eval: str | None = setting(None, DIGEST, HELD_OUT | TEACH, scoring=True, in_auto=WINNER)
     """Held-out pairs, for retrieval scores and the validation loss."""
-    eval_share: BelowOne = 0.0
-    """The share of the training groups to hold out, in place of `data.eval`."""
-    near_copy_cosine: SomeShare | None = 0.95
+    eval_share: BelowOne = setting(0.0, CONSENT, HELD_OUT | TEACH, scoring=True)
+    """The fraction of the training groups to hold out, in place of `data.eval`."""
+    near_copy_cosine: PositiveFraction | None = setting(
+        0.95, CONSENT, HELD_OUT, unless=[when.NO_EVAL_SHARE], scoring=True
+    )
     """Images whose stored embeddings are this close stay on one side of the held-out split. None: only copies do."""
-    queries: str | None = None
+    queries: str | None = setting(None, DIGEST, HELD_OUT, scoring=True, in_auto=WINNER)
     """A table of queries with their right images, optionally graded, for nDCG@10, MRR and precision."""
-    gallery: str | None = None
+    gallery: str | None = setting(None, DIGEST, HELD_OUT, unless=[when.NO_QUERIES], scoring=True, in_auto=WINNER)
     """The images to search for `data.queries`. None: those that the table names."""
-    zero_shot: str | None = None
+    zero_shot: str | None = setting(None, DIGEST, HELD_OUT, scoring=True, in_auto=WINNER)
     """Labelled images for zero-shot classification, such as a folder for each class."""
-    templates: Annotated[tuple[Annotated[str, Field(pattern=r"\{\}")], ...], Field(min_length=1)] | None = None
+    templates: Templates | None = setting(
+        None, FINISH, SCORING, unless=[when.NO_ZERO_SHOT, when.TEMPLATES_FILE], scoring=True, in_auto=WINNER
+    )
     """Prompts for the classes of `data.zero_shot`, each with a {}. None: three such as `a photo of a {}.`"""
-    format: str | None = None
+    format: str | None = setting(None, DIGEST, SOURCES)
     """The sources' format, such as csv or webdataset, or a registered name. None: told from the path."""
-    split: str | None = None
+    split: str | None = setting(None, DIGEST, SOURCES | TEACH)
     """The split of `data.train` to use, where it has several. None: the training split."""
-    image_folder: str | None = None
+    image_folder: str | None = setting(None, DIGEST, SOURCES)
     """Where a table's images are, if not beside it."""
-    image_column: str | None = None
+    image_column: str | None = setting(None, DIGEST, SOURCES)
     """The column of images or their paths. None: found by its name."""
-    caption_column: str | None = None
+    caption_column: str | None = setting(None, DIGEST, SOURCES, unless=[when.NO_HUB_REFERENCE])
     """The column of captions. None: found by its name."""
-    group_column: str | None = None
+    group_column: str | None = setting(None, DIGEST, HELD_OUT)
     """Rows with one value in this column, such as a product's, count as matches. None: rows of one image."""
-    id_column: str | None = None
+    id_column: str | None = setting(None, DIGEST, ENCODE)
     """The column by which --mode=encode names a row."""
-    language_column: str | None = None
+    language_column: str | None = setting(None, FINISH, SCORING, unless=[when.NO_HELD_OUT_PAIRS])
     """The column of each caption's language. Retrieval is then also scored within each language."""
-    label_column: str | None = None
+    label_column: str | None = setting(None, DIGEST, HELD_OUT, unless=[when.NO_ZERO_SHOT], in_auto=WINNER)
     """The column of classes, for a table in `data.zero_shot` or `eval.probe_train`."""
-    source_column: str | None = None
+    source_column: str | None = setting(None, DIGEST, TEACH)
     """For --mode=teach, the column of sentences in a language that the model knows. None: found by its name."""
-    translation_columns: tuple[str, ...] = ()
+    translation_columns: tuple[str, ...] = setting((), DIGEST, TEACH)
     """For --mode=teach, the columns of their translations. With none, they are found by their names."""
-    keep_columns: tuple[str, ...] = ()
-    """The columns that --mode=encode writes beside each embedding."""
-    yfcc: Literal["sample", "joint"] | None = None
+    keep_columns: tuple[str, ...] = setting((), FREE, ENCODE)
+    """The columns that --mode=encode writes as metadata beside each embedding."""
+    yfcc: Literal["sample", "joint"] | None = setting(
+        None, CONSENT, HELD_OUT | PLAN, unless=[when.TRAINING_PAIRS_UNREAD]
+    )
     """Reads YFCC's title, description and tags: one of them at random (sample), or a loss for each (joint)."""
-    exclude: str | None = None
+    exclude: str | None = setting(None, DIGEST, TRAINING | EMBED | EVAL | ENCODE)
     """A table of images to leave out of training, such as --mode=dedup writes."""
-    max_unreadable: Share = 0.05
-    """The run stops if more than this share of the images cannot be read."""
-    epoch: Literal["pairs", "pictures"] = "pairs"
-    """What an epoch visits once: each pair, or each image with one of its captions."""
-    share: SomeShare = 1.0
-    """Trains on this random share of the images."""
-    shuffled_captions: Share = 0.0
-    """The share of training captions to shuffle among the images: noise, for studies."""
-    lanes: PositiveInt | None = None
-    """The number of parts of the data, of which a host opens only its own. None: 64 if it is large, or 1."""
-    unchanged: bool = False
+    max_unreadable: Fraction = setting(0.05, FREE, SOURCES, unless=[when.NO_HUB_REFERENCE])
+    """The run stops if more than this fraction of the images cannot be read."""
+    epoch: Literal["pairs", "pictures"] = setting("pairs", CONSENT, TRAINING, unless=[when.YFCC, when.NO_STEPS])
+    """What an epoch visits once: each pair (pairs), or each image with one of its captions (pictures)."""
+    share: PositiveFraction = setting(1.0, CONSENT, (TRAINING | EMBED) - AUTO, in_auto=CHOSEN)
+    """Trains on a random subset with this fraction of the images."""
+    shuffled_captions: Fraction = setting(0.0, CONSENT, TRAINING)
+    """The fraction of training captions to shuffle among the images: noise, for studies."""
+    lanes: PositiveInt | None = setting(None, DIGEST, TRAINING | EMBED | PLAN)
+    """The number of shards of the data, of which a host opens only its own. None: 64 if it is large, or 1."""
+    unchanged: bool = setting(False, FREE, ON_IMAGES | EMBED | DEDUP)
     """Promises that no image has changed since the run began, so a restart need not look at each file."""
-    store: str | None = None
+    store: str | None = setting(None, FREE, EVERY_MODE - SEARCH, in_auto=CHOSEN)
     """The folder of a locked tower's embeddings, or off. None: WORKDIR/store where a store can serve."""
-    store_dtype: Literal["float16", "float32"] = "float16"
+    store_dtype: Literal["float16", "float32"] = setting(
+        "float16", CONSENT, EVERY_MODE - SEARCH, unless=[when.STORE_OFF, when.NOTHING_LOCKED, when.NO_STORE_NAMED]
+    )
     """The type of the stored embeddings."""
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    protocol: Literal["relevant", "papers"] = "relevant"
+    protocol: Literal["relevant", "papers"] = setting(
+        "relevant", FINISH, SCORING | TEACH, unless=[when.NO_HELD_OUT_PAIRS], scoring=True, in_auto=WINNER
+    )
     """Whether an equal caption of another image counts as a hit (relevant) or, as in the papers, as a miss."""
-    tasks: tuple[str, ...] = ()
+    tasks: tuple[str, ...] = setting((), FINISH, HELD_OUT, scoring=True, in_auto=WINNER)
     """Named benchmarks, such as `cifar10` or `imagenet_a=FOLDER`."""
-    data_dir: str | None = None
+    data_dir: str | None = setting(None, DIGEST, HELD_OUT, unless=[when.NO_CLASSES], scoring=True, in_auto=WINNER)
     """Where the named benchmarks' data is. None: TFDS's own folder."""
-    prompts: str | None = None
+    prompts: str | None = setting(None, DIGEST, HELD_OUT, unless=[when.NO_TASKS], scoring=True, in_auto=WINNER)
     """The folder of CLIP_benchmark's JSON files. None: that of the installed package."""
-    language: str = "en"
+    language: str = setting("en", FINISH, HELD_OUT, unless=[when.NO_TASKS], scoring=True, in_auto=WINNER)
     """The language of the named benchmarks' prompts."""
-    class_names: str | None = None
+    class_names: str | None = setting(None, DIGEST, SCORING, scoring=True, in_auto=WINNER)
     """A file of names for the classes of `data.zero_shot`."""
-    templates: str | None = None
+    templates: str | None = setting(None, DIGEST, SCORING, unless=[when.NO_CLASSES], scoring=True, in_auto=WINNER)
     """A file of prompt templates for every task, one a line."""
-    probe_train: str | None = None
+    probe_train: str | None = setting(None, DIGEST, SCORING | EMBED, scoring=True, in_auto=WINNER)
     """Labelled images that the probes fit on. They are scored on `data.zero_shot`."""
-    few_shot: tuple[PositiveInt, ...] = ()
+    few_shot: tuple[PositiveInt, ...] = setting((), FINISH, SCORING | EMBED, scoring=True, in_auto=WINNER)
     """The numbers of examples a class with which to fit LiT's ridge regression."""
-    linear_probe: bool = False
+    linear_probe: bool = setting(False, FINISH, SCORING | EMBED, scoring=True, in_auto=WINNER)
     """Also scores a linear classifier fitted on the image embeddings."""
-    hub_reference: str | None = None
+    hub_reference: str | None = setting(None, FINISH, SOURCES - DEDUP, in_auto=WINNER)
     """Training pairs, for recall with hub correction beside the plain one."""
 
 
 @dataclass(frozen=True)
 class DedupConfig:
-    threshold: SomeShare = 0.9
+    threshold: PositiveFraction = setting(0.9, FREE, DEDUP)
     """The cosine from which --mode=dedup counts two images as one."""
 
 
 @dataclass(frozen=True)
 class SweepConfig:
-    variants: tuple[dict[str, Any], ...] = ()
+    variants: tuple[dict[str, Any], ...] = setting((), FREE, SWEEP)
     """What --mode=sweep compares: dicts with a "name" and fields to change, such as "loss.name"."""
-    seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0, 1, 2)
+    seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = setting((0, 1, 2), FREE, SWEEP)
     """The seeds under which each variant trains."""
 
 
 @dataclass(frozen=True)
 class AutoConfig:
-    minutes: Positive | None = None
+    minutes: Positive | None = setting(None, FREE, TRAIN | AUTO, in_auto=CHOSEN)
     """The time in which to find the best model. None: train this config as it is."""
-    published: str | None = "google/siglip-base-patch16-224"
+    published: str | None = setting(
+        "google/siglip-base-patch16-224", CONSENT, AUTO, unless=[when.BESIDE_INIT, when.EXTERNAL], in_auto=CHOSEN
+    )
     """The published model to beat."""
 
 
 @pydantic.with_config(extra="forbid", allow_inf_nan=False)
 @dataclass(frozen=True)
 class Config:
-    seed: Seed = 0
+    seed: Seed = setting(0, FIXED, HELD_OUT | TEACH)
     """Fixes the random weights, the order of batches, dropout and augmentation."""
-    steps: NonNegativeInt | None = None
+    steps: NonNegativeInt | None = setting(None, CONSENT, STEP - AUTO, in_auto=CHOSEN)
     """How long to train; give this or `epochs`. 0 keeps the starting model, such as a closed-form fit."""
-    epochs: Positive | None = None
+    epochs: Positive | None = setting(None, CONSENT, STEP - AUTO, in_auto=CHOSEN)
     """How long to train, in passes over the data; give this or `steps`."""
-    batch_size: Annotated[int, Field(ge=2)] = 256
+    batch_size: Annotated[int, Field(ge=2)] = setting(256, CONSENT, STEP | EMBED, unless=[when.NO_STEPS])
     """The pairs in a step, over all devices. Each is contrasted with all the others."""
-    microbatch_size: PositiveInt | Literal["auto"] | None = None
+    microbatch_size: PositiveInt | Literal["auto"] | None = setting(None, FREE, STEP, unless=[when.NO_STEPS])
     """The pairs that a device runs at once, to save memory. auto finds a size that fits. None: all."""
-    fsdp: PositiveInt = 1
+    fsdp: PositiveInt = setting(1, FREE, STEP)
     """The most devices that share one copy of the weights and the optimizer's state."""
-    locking: Annotated[str, Field(pattern=r"^[LUu]{2}$")] = "LU"
+    locking: Locking = setting("LU", FIXED, (IMAGE_TOWER | TEXT_TOWER) - AUTO, in_auto=CHOSEN)
     """Two letters, image tower then text tower: L (pretrained, locked), U (pretrained, trained), u (random)."""
-    init: str | None = None
+    init: str | None = setting(None, FIXED_DIGEST, IMAGE_TOWER, in_auto=CHOSEN)
     """A finished model to go on from. Its towers, heads and scale stand in for the fields that make them."""
-    embed_dim: PositiveInt | None = None
+    embed_dim: PositiveInt | None = setting(None, CONSENT, ON_IMAGES | PLAN, unless=[when.BESIDE_INIT])
     """The embeddings' width. None: that of a tower without a head, or else the image tower's."""
-    head_bias: bool = False
+    head_bias: bool = setting(False, CONSENT, STEP, unless=[when.BESIDE_INIT, when.NO_DENSE_HEAD])
     """Gives the heads a bias."""
-    head_init: Literal["random", "closed_form"] = "random"
+    head_init: Literal["random", "closed_form"] = setting(
+        "random", CONSENT, TRAINING, unless=[when.BESIDE_INIT, when.JOINED_HEADS]
+    )
     """How the heads start. closed_form fits the linear heads before the first step."""
-    head_ridge: Positive | None = None
-    """The closed form's ridge, as a share of the features' mean variance. None: 1.2 times features over images."""
-    head_options: Options = field(default_factory=dict, hash=False)
+    head_ridge: Positive | None = setting(None, CONSENT, TRAINING, unless=[when.BESIDE_INIT, when.NO_CLOSED_FORM])
+    """The closed form's ridge, as a fraction of the features' mean variance. None: 1.2 times features over images."""
+    head_options: Options = setting({}, CONSENT, STEP, unless=[when.BESIDE_INIT])
     """Settings for a registered head."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = setting("auto", CONSENT, EVERY_MODE)
     """The type to compute in. auto: bfloat16 on most accelerators, float32 on a CPU."""
-    kernels: str = "auto"
+    kernels: str = setting("auto", FREE, EVERY_MODE)
     """auto: the fastest kernels that prove correct on this device. Or plain, or a kernel's name."""
-    remat: bool = False
+    remat: bool = setting(False, FREE, STEP, unless=[when.BOTH_LOCKED, when.NO_STEPS])
     """Recomputes each block's activations in the backward pass, to save memory."""
-    scan_layers: bool = False
+    scan_layers: bool = setting(False, FREE, STEP)
     """Runs the blocks as a loop, which compiles sooner."""
-    profile_step: PositiveInt | None = None
+    profile_step: PositiveInt | None = setting(None, FREE, TRAINING, unless=[when.ENDS_BEFORE_PROFILE])
     """Traces five steps from this one, into WORKDIR/profile."""
-    log_every: PositiveInt = 10
+    log_every: PositiveInt = setting(10, FREE, TRAINING, unless=[when.NO_STEPS])
     """The steps between two lines of metrics."""
-    eval_every: PositiveInt | None = None
+    eval_every: PositiveInt | None = setting(None, FREE, TRAINING, unless=[when.NO_HELD_OUT_DATA, when.NO_STEPS])
     """The steps between two evaluations. None: only at the start and the end."""
-    checkpoint_every: PositiveInt | None = None
+    checkpoint_every: PositiveInt | None = setting(None, FREE, TRAINING, unless=[when.NO_STEPS])
     """The steps between two checkpoints, besides those by the clock."""
-    checkpoint_minutes: Positive | None = 15.0
+    checkpoint_minutes: Positive | None = setting(15.0, FREE, TRAINING, unless=[when.NO_STEPS])
     """The longest time between two checkpoints."""
-    keep_checkpoints: PositiveInt = 2
+    keep_checkpoints: PositiveInt = setting(2, FREE, TRAINING, unless=[when.NO_STEPS])
     """How many of the latest checkpoints to keep, besides the best."""
-    best_score: str | None = None
+    best_score: str | None = setting(None, FIXED, TRAINING, unless=[when.NO_HELD_OUT_DATA], in_auto=WINNER)
     """The score that picks the best checkpoint. None: the mean of both R@1, or else the first score."""
-    final_model: Literal["last", "best"] = "last"
+    final_model: Literal["last", "best"] = setting(
+        "last", FINISH, TRAINING, unless=[when.NO_HELD_OUT_DATA, when.PATIENCE, when.NO_STEPS]
+    )
     """Which checkpoint becomes the run's model."""
-    patience: PositiveInt | None = None
+    patience: PositiveInt | None = setting(None, FINISH, TRAINING, unless=[when.NO_STEPS])
     """Stops after so many evaluations in a row without a new best."""
-    blend: tuple[Share, ...] = ()
-    """Shares of the trained weights to try against the starting ones. The best blend is kept."""
-    baseline: str | None = None
+    blend: tuple[Fraction, ...] = setting((), FINISH, TRAINING, unless=[when.NO_STEPS])
+    """Fractions of the way from the starting weights to the trained ones. The best blend becomes the model."""
+    baseline: str | None = setting(None, FINISH, ON_IMAGES, in_auto=WINNER)
     """A published model to score on the same held-out data."""
-    tracker: Literal["wandb", "mlflow"] | None = None
+    tracker: Literal["wandb", "mlflow"] | None = setting(None, FREE, TRAINING)
     """Also sends the config and the metrics to Weights & Biases or MLflow."""
-    max_skipped_steps: PositiveInt = 10
+    max_skipped_steps: PositiveInt = setting(10, FREE, TRAINING, unless=[when.NO_STEPS])
     """The run fails after so many steps in a row whose loss or gradient is not finite."""
-    least_aligned: NonNegativeInt | None = None
+    least_aligned: NonNegativeInt | None = setting(None, FINISH, TRAINING - AUTO, in_auto=CHOSEN)
     """How many of the worst-fitting training pairs to list. None: 1,000 if the run saw every example."""
-    searches: tuple[str, ...] = ()
+    searches: tuple[str, ...] = setting((), FINISH, ON_IMAGES, in_auto=WINNER)
     """Texts to search the held-out images for, after training."""
-    image: ImageConfig = field(default_factory=ImageConfig)
-    text: TextConfig = field(default_factory=TextConfig)
-    loss: LossConfig = field(default_factory=LossConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    augment: AugmentConfig = field(default_factory=AugmentConfig)
-    data: DataConfig = field(default_factory=DataConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    dedup: DedupConfig = field(default_factory=DedupConfig)
-    sweep: SweepConfig = field(default_factory=SweepConfig)
-    auto: AutoConfig = field(default_factory=AutoConfig)
-    extra: Options = field(default_factory=dict, hash=False)
+    image: ImageConfig = section(ImageConfig, unless=[when.not_embedded("image")])
+    text: TextConfig = section(TextConfig, unless=[when.not_embedded("text")])
+    loss: LossConfig = section(LossConfig)
+    optimizer: OptimizerConfig = section(OptimizerConfig, unless=[when.NO_STEPS])
+    augment: AugmentConfig = section(AugmentConfig, unless=[when.NO_STEPS])
+    data: DataConfig = section(DataConfig)
+    eval: EvalConfig = section(EvalConfig)
+    dedup: DedupConfig = section(DedupConfig)
+    sweep: SweepConfig = section(SweepConfig)
+    auto: AutoConfig = section(AutoConfig)
+    extra: Options = setting({}, FREE, EVERY_MODE)
     """The fields that a recipe added, by dotted name."""
 
 
@@ -377,10 +481,16 @@ OPEN_FIELDS = ("image.options", "text.options", "loss.options", "head_options", 
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
-    """A config in any form as {dotted name: value}. Each of the OPEN_FIELDS stays one value, a dict."""
+    """Returns a config in any form as {dotted name: value}. Each of the OPEN_FIELDS stays one value, a dict."""
+    fields = vars(config) if dataclasses.is_dataclass(config) else config
     flat: dict[str, Any] = {}
-    for name, value in (vars(config) if dataclasses.is_dataclass(config) else config).items():
-        value = value.to_dict() if isinstance(value, ml_collections.ConfigDict) else value
-        section = (dataclasses.is_dataclass(value) or isinstance(value, Mapping)) and prefix + name not in OPEN_FIELDS
-        flat |= flatten(value, f"{prefix}{name}.") if section else {prefix + name: value}
+    for key, value in fields.items():
+        name = prefix + key
+        if isinstance(value, ml_collections.ConfigDict):
+            value = value.to_dict()
+        is_nested = dataclasses.is_dataclass(value) or isinstance(value, Mapping)
+        if is_nested and name not in OPEN_FIELDS:
+            flat |= flatten(value, f"{name}.")
+        else:
+            flat[name] = value
     return flat
