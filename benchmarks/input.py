@@ -8,7 +8,6 @@ import collections
 import functools
 import importlib.util
 import itertools
-import os
 import statistics
 import tempfile
 import threading
@@ -21,6 +20,7 @@ from unittest import mock
 import numpy as np
 from PIL import Image
 
+from benchmarks import report
 from input_pipeline.images import loader
 from input_pipeline.images.augment import Augmentation
 from input_pipeline.images.decoding import Preprocessing
@@ -29,7 +29,7 @@ from input_pipeline.io.tf import cores, tensorflow
 from input_pipeline.pairs import ImageFiles
 
 SIZE, BATCH, PASSES, THUMBNAIL = 224, 256, 3, 16
-DECODERS = ("tf.data", "Worker processes")
+DECODERS = ("tf.data", "Pillow")
 AUGMENTATIONS = {
     "Centre crop": Augmentation(),
     "Random crop": Augmentation(0.9),  # open_clip's default
@@ -55,53 +55,59 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def core_rates(paths: list[str]) -> Table:
-    """By the CPU time of all threads and processes. The loaders take turns, so that a drifting speed favours none."""
+    """Measures rates by the CPU time of all threads. The loaders take turns, so that a drifting speed favours none."""
     loaders = {name: functools.partial(_ours, name) for name in DECODERS} | {"open_clip": _open_clip}
     times = collections.defaultdict(list)
     for _, column, row in itertools.product(range(PASSES), AUGMENTATIONS, loaders):
         load = functools.partial(loaders[row], size=SIZE, augmentation=AUGMENTATIONS[column])
-        times[row, column].append(_per_image(_cpu_seconds, load, paths, first=not times[row, column]))
-    rates = {key: f"{1 / statistics.median(seconds):,.0f}" for key, seconds in times.items()}
-    return {row: {column: rates[row, column] for column in AUGMENTATIONS} for row in loaders}
+        is_first = not times[row, column]
+        times[row, column].append(_per_image(_cpu_seconds, load, paths, is_first))
+    table: Table = {row: {} for row in loaders}
+    for (row, column), seconds in times.items():
+        table[row][column] = f"{1 / statistics.median(seconds):,.0f}"
+    return table
 
 
 def serial_times(path: str, count: int) -> Table:
-    """The CPU time of this process's Python, which holds the GIL and so caps a host with any number of cores.
+    """Measures the CPU time of Python, which holds the GIL and so caps a host with any number of cores.
 
-    It is taken on a thumbnail. That leaves out the copying of pixels, for which NumPy and pipes release the GIL.
+    It is taken on a thumbnail. That leaves out the work on pixels, for which Pillow and NumPy release the GIL.
     """
     table: Table = collections.defaultdict(dict)
     with tempfile.NamedTemporaryFile(suffix=".jpg") as file, Image.open(path) as photo:
         photo.resize((THUMBNAIL, THUMBNAIL)).save(file.name)
         for row, (column, augmentation) in itertools.product(DECODERS, AUGMENTATIONS.items()):
             load = functools.partial(_ours, row, size=THUMBNAIL, augmentation=augmentation)
-            table[row][column] = f"{1e3 * _per_image(_python_seconds, load, [file.name] * count):.3f}"
+            seconds = _per_image(_python_seconds, load, [file.name] * count)
+            table[row][column] = f"{1e3 * seconds:.3f}"
     return table
 
 
 def _per_image(
-    seconds: Callable[[Pass], float], load: Callable[[list[str]], Pass], paths: list[str], first: bool = True
+    seconds: Callable[[Pass], float], load: Callable[[list[str]], Pass], paths: list[str], is_first: bool = True
 ) -> float:
     """Leaves out what starting a pass costs, by subtracting a short one. The very first also imports and traces."""
     few = paths[:1] * 2 * cores()
-    if first:
+    if is_first:
         sum(load(few))
     return (seconds(load(few + paths)) - seconds(load(few))) / len(paths)
 
 
 def _cpu_seconds(batches: Pass) -> float:
-    before = time.process_time() + sum(os.times()[2:4])  # the latter are those of ended workers
+    before = time.process_time()
     sum(batches)
-    return time.process_time() + sum(os.times()[2:4]) - before
+    return time.process_time() - before
 
 
 def _python_seconds(batches: Pass) -> float:
-    """Of the calling thread, the threads that the loader starts, and the calls that tf.data makes into Python."""
-    spent, tf = [], tensorflow()
+    """Adds up the time of the calling thread, of the loader's threads, and of tf.data's calls into Python."""
+    tf = tensorflow()
+    spent = []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            start, result = time.thread_time(), function(*arguments)
+            start = time.thread_time()
+            result = function(*arguments)
             spent.append(time.thread_time() - start)
             return result
 
@@ -118,7 +124,8 @@ def _python_seconds(batches: Pass) -> float:
 
 
 def _ours(decoder: str, paths: list[str], size: int, augmentation: Augmentation) -> Pass:
-    images, rng = ImageFiles("photos", "/", columns.as_text(paths), 0), np.random.default_rng(0)
+    images = ImageFiles("photos", "/", columns.as_text(paths), 0)
+    rng = np.random.default_rng(0)
     requests = (
         loader.Request(rows, rng.random((len(rows), augmentation.draws)))
         for rows, _ in loader.in_batches(np.arange(len(paths)), BATCH)
@@ -129,7 +136,7 @@ def _ours(decoder: str, paths: list[str], size: int, augmentation: Augmentation)
 
 
 def _open_clip(paths: list[str], size: int, augmentation: Augmentation) -> Pass:
-    """What a worker of its loader does, without handing the batch over. RandAugment is torchvision's."""
+    """Does what a worker of open_clip's loader does, without handing the batch over. RandAugment is torchvision's."""
     import open_clip
     import torch
     from torchvision import transforms
@@ -143,8 +150,8 @@ def _open_clip(paths: list[str], size: int, augmentation: Augmentation) -> Pass:
 
 
 def _print(title: str, table: Table) -> None:
-    lines = [[title, *AUGMENTATIONS], ["---"] * 4, *([row, *cells.values()] for row, cells in table.items())]
-    print(*(f"| {' | '.join(line)} |" for line in lines), sep="\n", end="\n\n", flush=True)
+    lines = [[row, *cells.values()] for row, cells in table.items()]
+    print(report.table([title, *AUGMENTATIONS], lines), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,82 +1,148 @@
 """The check's results as Markdown, in the form of docs/performance.md."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from benchmarks.works import SHAPES, TARGETS, Work
 
 PEER = "PyTorch"
+KERNELS_SHOWN = 8
+_UNITS = {"embed": "images", "images": "images", "fill": "images", "captions": "captions"}  # by the kind of work
+
 Row = dict[str, Any]
 
 
 def markdown(results: dict[str, Any]) -> str:
-    """From the content of the JSON file."""
-    rows, machine, works = results["rows"], results["machine"], SHAPES[results["shapes"]]
-    hardware = f"{machine['cores']} cores of {machine['processor']}"
-    hardware = hardware if machine["backend"] == "cpu" else f"One {machine['device']} with {hardware}"
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    targets = TARGETS if (machine["backend"], results["shapes"]) == ("gpu", "device") else {}
-    right = [[row["name"], _outcome(row), row.get("found", "")] for row in rows if row["name"] not in works]
-    fast = [row for name in works for row in rows if row["name"] == name and row["side"] != PEER]
-    method = f"Medians of {results['repeats']} after a warm-up."
-    parts = [
-        f"{hardware}. {versions}. "
-        + ("At these tiny shapes the times mean nothing." if results["shapes"] == "tiny" else method),
-        _table(["Check", "Result", "Found"], right),
-        _table(
-            ["Work", "Shape or setting", "lit_jax", "TFLOP/s", "Memory", PEER, "Ratio"],
-            [_speed(row, works, rows, targets) for row in fast if not (row["setting"] and row["status"] == "not run")],
-        ),
-    ]
-    if left := [
-        f"{row['name']} with `{row['setting']}`" for row in fast if row["setting"] and row["status"] == "not run"
-    ]:
-        parts.append(f"No time was left for {', '.join(left)}.")
-    for row in rows:
-        kernels = [
-            [f"`{x['name']}`", f"{x['ms']:.2f}", f"{x['share']:.0%}"] for x in row.get("costliest_kernels", [])[:8]
-        ]
-        parts.append(_table([f"Costliest kernels of {row['name']}", "ms a step", "Share"], kernels))
-    return "\n\n".join(filter(None, parts))
+    """Renders the content of the check's JSON file."""
+    rows = results["rows"]
+    works = SHAPES[results["shapes"]]
+    checks = [[row["name"], _outcome(row), row.get("found", "")] for row in rows if row["name"] not in works]
+    parts = [_heading(results), table(["Check", "Result", "Found"], checks), *_speeds(results)]
+    parts += [_costliest_kernels(row) for row in rows]
+    return "\n\n".join(part for part in parts if part)
 
 
 def progress(row: Row) -> str:
-    name = " ".join(filter(None, [row["name"], row["setting"], f"in {PEER}" * (row["side"] == PEER)]))
+    """Returns the line that announces a finished row."""
+    name = row["name"]
+    if row["setting"]:
+        name += f" {row['setting']}"
+    if row["side"] == PEER:
+        name += f" in {PEER}"
     return f"{name}: {_outcome(row)}"
 
 
-def _speed(row: Row, works: dict[str, Work], rows: list[Row], targets: dict[str, float]) -> list[str]:
-    name, work = row["name"], works[row["name"]]
-    peer = next((x for x in rows if (x["name"], x["side"]) == (work.peer or name, PEER)), {})
-    theirs = [f"{_rate(work, seconds)} in {precision}" for precision, seconds in peer.get("by_precision", {}).items()]
-    ours, flops, memory, ratio = _outcome(row), "", "", ""
-    if "seconds" in row:
-        ours = _rate(work, row["seconds"]) + f", {ours}" * (row["status"] != "passed")
-        flops = f"{row['flops'] / row['seconds'] / 1e12:.3g}" if "flops" in row else ""
-        memory = _size(row["memory"]) if "memory" in row else ""
-        if "seconds" in peer:
-            ratio = f"{peer['seconds'] / works[peer['name']].batch / (row['seconds'] / work.batch):.2f}"
-            ratio += f" (target {targets[name]})" if name in targets and not row["setting"] else ""
+def table(header: list[str], lines: list[list[str]]) -> str:
+    """Renders a Markdown table, or nothing if it has no lines."""
+    if not lines:
+        return ""
+    rule = "|---" * len(header) + "|"
+    return "\n".join([_table_line(header), rule, *map(_table_line, lines)])
+
+
+def _table_line(cells: list[str]) -> str:
+    joined = " | ".join(cell.replace("|", "/") for cell in cells)
+    return f"| {joined} |"
+
+
+def _heading(results: dict[str, Any]) -> str:
+    machine = results["machine"]
+    hardware = f"{machine['cores']} cores of {machine['processor']}"
+    if machine["backend"] != "cpu":
+        hardware = f"One {machine['device']} with {hardware}"
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    if results["shapes"] == "tiny":
+        return f"{hardware}. {versions}. At these tiny shapes the times mean nothing."
+    return f"{hardware}. {versions}. Medians of {results['repeats']} after a warm-up."
+
+
+def _speeds(results: dict[str, Any]) -> list[str]:
+    """Returns the table of speeds, and a sentence that names any settings that were not tried."""
+    works = SHAPES[results["shapes"]]
+    has_targets = results["machine"]["backend"] == "gpu" and results["shapes"] == "device"
+    peers = {row["name"]: row for row in results["rows"] if row["side"] == PEER}
+    lines = []
+    untried = []
+    for name, work in works.items():
+        peer = peers.get(work.peer or name, {})
+        target = TARGETS.get(name) if has_targets else None
+        for row in results["rows"]:
+            if row["name"] != name or row["side"] == PEER:
+                continue
+            if row["setting"] and row["status"] == "not run":
+                untried.append(f"{name} with `{row['setting']}`")
+            else:
+                lines.append(_speed_line(row, peer, works, target))
+    parts = [table(["Work", "Shape or setting", "lit_jax", "TFLOP/s", "Memory", PEER, "Ratio"], lines)]
+    if untried:
+        parts.append(f"No time was left for {', '.join(untried)}.")
+    return parts
+
+
+def _speed_line(row: Row, peer: Row, works: dict[str, Work], target: float | None) -> list[str]:
+    work = works[row["name"]]
+    ratio = ""
+    if "seconds" in row and "seconds" in peer:
+        our_seconds_a_pair = row["seconds"] / work.batch
+        their_seconds_a_pair = peer["seconds"] / works[peer["name"]].batch
+        ratio = f"{their_seconds_a_pair / our_seconds_a_pair:.2f}"
     if row["setting"]:
-        return ["", f"`{row['setting']}`", ours, flops, memory, "", ratio]
-    theirs_cell = f"{work.peer}'s" if work.peer and peer else "; ".join(theirs) or (_outcome(peer) if peer else "")
-    return [name, str(work), ours, flops, memory, theirs_cell, ratio]
+        return ["", f"`{row['setting']}`", *_our_cells(row, work), "", ratio]
+    if ratio and target:
+        ratio += f" (target {target})"
+    return [row["name"], str(work), *_our_cells(row, work), _peer_cell(peer, work), ratio]
+
+
+def _our_cells(row: Row, work: Work) -> list[str]:
+    """Returns our rate, TFLOP/s and memory."""
+    if "seconds" not in row:
+        return [_outcome(row), "", ""]
+    rate = _rate(work, row["seconds"])
+    if row["status"] != "passed":
+        rate += f", {_outcome(row)}"
+    teraflops = f"{row['flops'] / row['seconds'] / 1e12:.3g}" if "flops" in row else ""
+    memory = _size(row["memory"]) if "memory" in row else ""
+    return [rate, teraflops, memory]
+
+
+def _peer_cell(peer: Row, work: Work) -> str:
+    if not peer:
+        return ""
+    if work.peer:
+        return f"{work.peer}'s"
+    if "by_precision" not in peer:
+        return _outcome(peer)
+    return "; ".join(f"{_rate(work, seconds)} in {precision}" for precision, seconds in peer["by_precision"].items())
+
+
+def _costliest_kernels(row: Row) -> str:
+    kernels = row.get("costliest_kernels", [])[:KERNELS_SHOWN]
+    lines = [[f"`{kernel['name']}`", f"{kernel['ms']:.2f}", f"{kernel['share']:.0%}"] for kernel in kernels]
+    return table([f"Costliest kernels of {row['name']}", "ms a step", "Of the step"], lines)
 
 
 def _outcome(row: Row) -> str:
-    return f"**failed**: {row['fault']}" if "fault" in row else row["status"]
+    if "fault" in row:
+        return f"**failed**: {row['fault']}"
+    return row["status"]
 
 
 def _rate(work: Work, seconds: float) -> str:
-    unit = {"embed": "images", "images": "images", "fill": "images", "captions": "captions"}.get(work.kind, "pairs")
-    value, unit = (1000 * seconds, "ms") if work.kind in ("loss", "product") else (work.batch / seconds, f"{unit}/s")
-    return f"{value:,.{(value < 100) + (value < 10)}f} {unit}"
+    if work.kind in ("loss", "product"):
+        return f"{_number(1000 * seconds)} ms"
+    unit = _UNITS.get(work.kind, "pairs")
+    return f"{_number(work.batch / seconds)} {unit}/s"
+
+
+def _number(value: float) -> str:
+    """Writes a number with at least three digits."""
+    if value < 10:
+        return f"{value:.2f}"
+    if value < 100:
+        return f"{value:.1f}"
+    return f"{value:,.0f}"
 
 
 def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
-
-
-def _table(header: list[str], lines: Iterable[list[str]]) -> str:
-    body = [f"| {' | '.join(cell.replace('|', '/') for cell in line)} |" for line in lines]
-    return "\n".join([f"| {' | '.join(header)} |", "|---" * len(header) + "|", *body]) if body else ""
+    if count >= 2**30:
+        return f"{count / 2**30:.1f} GiB"
+    return f"{count / 2**20:.0f} MiB"

@@ -13,7 +13,11 @@ from input_pipeline.images.decoding import ImageLike, Pixels, Preprocessing, dec
 Draws = Float[np.ndarray, "*images draws"]  # uniform in [0, 1)
 GREY = (128, 128, 128)
 # What each of an image's draws decides. Those from RANDAUGMENT on are in pairs: an operation, and its sign.
-AREAS, ASPECTS, CORNER, FLIP, RANDAUGMENT = slice(0, 10), slice(10, 20), slice(20, 22), 22, 23
+AREAS = slice(0, 10)  # ten tries at a crop
+ASPECTS = slice(10, 20)
+CORNER = slice(20, 22)
+FLIP = 22
+RANDAUGMENT = 23
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,41 +35,55 @@ class Augmentation:
     @property
     def draws(self) -> int:
         """How many random numbers an image takes."""
-        return RANDAUGMENT + 2 * self.randaugment_ops if self else 0
+        if not self:
+            return 0
+        return RANDAUGMENT + 2 * self.randaugment_ops
 
     def draw(self, rng: np.random.Generator, rows: slice) -> Draws:
-        """The draws for some rows of a batch. A row's do not depend on which others are asked for."""
+        """Returns the draws for some rows of a batch. A row's draws do not depend on which others are asked for."""
         rng.bit_generator.advance(rows.start * self.draws)  # type: ignore[attr-defined]
         return rng.random((rows.stop - rows.start, self.draws))
 
-    def __call__(self, picture: ImageLike, preprocessing: Preprocessing, draws: Draws) -> Pixels:
+    def __call__(self, given: ImageLike, preprocessing: Preprocessing, draws: Draws) -> Pixels:
         if not self:
-            return preprocessing(picture)
+            return preprocessing(given)
         if self.min_crop_area is None:
-            image = Image.fromarray(preprocessing(picture))
+            image = Image.fromarray(preprocessing(given))
         else:
-            with decoded(picture) as image:
+            with decoded(given) as image:
                 box = random_box(image.width, image.height, self.min_crop_area, draws)
                 image = image.resize((preprocessing.size, preprocessing.size), preprocessing.filter, box)
         if self.flip and draws[FLIP] < 0.5:
             image = ImageOps.mirror(image)
-        for which, sign in draws[RANDAUGMENT:].reshape(-1, 2):
-            operation = list(OPERATIONS.values())[int(which * len(OPERATIONS))]
-            image = operation(image, (-1 if sign < 0.5 else 1) * self.randaugment_magnitude / 10)
+        operations = list(OPERATIONS.values())
+        for operation_draw, sign_draw in draws[RANDAUGMENT:].reshape(-1, 2):
+            operation = operations[int(operation_draw * len(operations))]
+            level = self.randaugment_magnitude / 10
+            if sign_draw < 0.5:
+                level = -level
+            image = operation(image, level)
         return np.asarray(image)
 
 
 def random_box(width: int, height: int, min_area: float, draws: Draws) -> tuple[float, float, float, float]:
-    """The Inception crop: `min_area` to all of the image, at an aspect of 3/4 to 4/3. The first try that fits wins."""
+    """Returns the Inception crop's left, top, right and bottom.
+
+    It covers from `min_area` to all of the image, at an aspect of 3/4 to 4/3. The first try that fits wins.
+    """
     for area_draw, aspect_draw in zip(draws[AREAS], draws[ASPECTS], strict=True):
-        area, aspect = width * height * (min_area + (1 - min_area) * area_draw), (4 / 3) ** (2 * aspect_draw - 1)
-        across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
-        if across <= width and down <= height:
+        area = width * height * (min_area + (1 - min_area) * area_draw)
+        aspect = (4 / 3) ** (2 * aspect_draw - 1)
+        box_width = math.sqrt(area * aspect)
+        box_height = math.sqrt(area / aspect)
+        if box_width <= width and box_height <= height:
             break
     else:  # no such box fits an image of this shape
-        across, down = min(width, height * 4 / 3), min(height, width * 4 / 3)
-    top, left = draws[CORNER] * (height - down, width - across)
-    return left, top, min(left + across, width), min(top + down, height)
+        box_width = min(width, height * 4 / 3)
+        box_height = min(height, width * 4 / 3)
+    top_draw, left_draw = draws[CORNER]
+    top = top_draw * (height - box_height)
+    left = left_draw * (width - box_width)
+    return left, top, min(left + box_width, width), min(top + box_height, height)
 
 
 def _affine(image: Image.Image, *matrix: float) -> Image.Image:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import math
 import os
 import threading
 import warnings
@@ -23,8 +24,9 @@ SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", "
 # Pillow's other readers include ones that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _WHITE = (255, 255, 255)
-_WHITE_LEVELS = (1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)  # that floats and 32-bit integers are found with
-_UPRIGHT = {
+_WHITE_LEVELS = (1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)  # the usual ones of floats and 32-bit integers
+_TIFF_UNSIGNED = 1  # a value of the SampleFormat tag
+_UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -52,7 +54,7 @@ def decode(picture: ImageLike) -> Image.Image:
     """Reads an image as upright 8-bit RGB. Its content tells the format, and transparency goes on white.
 
     Args:
-        image: A path, an open file, a file's bytes, a Pillow image, or a uint8 array [height, width, 3].
+        picture: A path, an open file, a file's bytes, a Pillow image, or a uint8 array [height, width, 3].
 
     Returns:
         A new Pillow image.
@@ -65,67 +67,77 @@ def decode(picture: ImageLike) -> Image.Image:
 
 
 @contextlib.contextmanager
-def decoded(picture: ImageLike) -> Iterator[Image.Image]:
-    """Like `decode`, but the image counts against the memory budget until the block ends."""
+def decoded(given: ImageLike) -> Iterator[Image.Image]:
+    """Decodes as `decode` does. The image counts against the memory budget until the block ends."""
     with contextlib.ExitStack() as stack:
         try:
-            image = _open(picture, stack)
-            if not image.width or not image.height:
-                raise ValueError(f"{image.width} x {image.height} has no pixels")
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
-            if max(image.size) > MAX_SIDE:
-                raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_SIDE:,} pixels a side")
+            image = _open(given, stack)
+            _check_size(image.width, image.height)
             stack.enter_context(_budget.reserve(image.width * image.height))
             image.load()
             turn = _turn_upright(image)
-            if image.mode != "RGB" or image.has_transparency_data or image is picture:
+            if image.mode != "RGB" or image.has_transparency_data or image is given:
                 image = _as_rgb(image)
             if turn is not None:
                 image = image.transpose(turn)
                 image.info = {}  # or it would be turned again
         except Image.DecompressionBombError:  # Pillow's own limit, which is higher
-            raise InputError(f"{name_of(picture)}: over the limit of {MAX_PIXELS:,} pixels") from None
+            raise InputError(f"{name_of(given)}: over the limit of {MAX_PIXELS:,} pixels") from None
         except Exception as error:  # damaged files raise nearly anything from inside Pillow
             reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            raise InputError(f"{name_of(picture)}: {reason}") from None
+            raise InputError(f"{name_of(given)}: {reason}") from None
         yield image
 
 
-def name_of(picture: object) -> str:
-    """What a message calls an image: its path or its kind, and never its contents."""
-    if isinstance(picture, bytes | bytearray | memoryview):
-        return f"An image of {len(picture):,} bytes"
-    name = picture if isinstance(picture, str | os.PathLike) else getattr(picture, "filename", None)
-    if hasattr(picture, "read"):
-        name = getattr(picture, "name", None) or getattr(picture, "label", None)
+def name_of(given: object) -> str:
+    """Returns what a message calls an image: its path or its kind, and never its contents."""
+    if isinstance(given, bytes | bytearray | memoryview):
+        return f"An image of {len(given):,} bytes"
+    name: object
+    if hasattr(given, "read"):
+        name = getattr(given, "name", None) or getattr(given, "label", None)
+    elif isinstance(given, str | os.PathLike):
+        name = given
+    else:
+        name = getattr(given, "filename", None)
     if not name or not isinstance(name, str | os.PathLike):
-        return f"An image given as {type(picture).__name__}"
-    name = os.fsdecode(name)
-    return f"A string of {len(name):,} characters" if len(name) > 1024 or name.startswith("data:") else name
+        return f"An image given as {type(given).__name__}"
+    path = os.fsdecode(name)
+    if len(path) > 1024 or path.startswith("data:"):
+        return f"A string of {len(path):,} characters"
+    return path
 
 
-def _open(picture: Any, stack: contextlib.ExitStack) -> Image.Image:
-    """The image with its size known, and a file's pixels not yet read."""
-    if isinstance(picture, Image.Image):
-        return picture
-    if isinstance(picture, bytes | bytearray | memoryview):
-        picture = io.BytesIO(picture)
-    elif isinstance(picture, str | os.PathLike):
-        picture = stack.enter_context(open(picture, "rb"))  # noqa: SIM115
-    elif hasattr(picture, "__array__"):
-        array = np.asarray(picture)
+def _check_size(width: int, height: int) -> None:
+    if not width or not height:
+        raise ValueError(f"{width} x {height} has no pixels")
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels")
+    if max(width, height) > MAX_SIDE:
+        raise ValueError(f"{width} x {height} is over the limit of {MAX_SIDE:,} pixels a side")
+
+
+def _open(given: Any, stack: contextlib.ExitStack) -> Image.Image:
+    """Opens an image so that its size is known. A file's pixels are not read yet."""
+    if isinstance(given, Image.Image):
+        return given
+    if isinstance(given, bytes | bytearray | memoryview):
+        given = io.BytesIO(given)
+    elif isinstance(given, str | os.PathLike):
+        given = stack.enter_context(open(given, "rb"))  # noqa: SIM115
+    elif hasattr(given, "__array__"):
+        array = np.asarray(given)
         if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
             raise ValueError(f"an array must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}")
         return Image.fromarray(array)
-    elif not hasattr(picture, "read"):
+    elif not hasattr(given, "read"):
         raise TypeError("not a path, a file, bytes, a Pillow image or an array")
     try:
-        return Image.open(picture, formats=_FORMATS)
+        return Image.open(given, formats=_FORMATS)
     except UnidentifiedImageError:
-        if hasattr(picture, "seekable") and picture.seekable():
-            picture.seek(0)
-            if picture.read(4) in TiffImagePlugin.PREFIXES:
+        if hasattr(given, "seekable") and given.seekable():
+            given.seek(0)
+            if given.read(4) in TiffImagePlugin.PREFIXES:
                 raise ValueError("a damaged TIFF, or one of 32-bit colours or 16- or 64-bit floats") from None
         raise ValueError("not an image in a known format") from None
 
@@ -138,13 +150,14 @@ def _turn_upright(image: Image.Image) -> Image.Transpose | None:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    white = _white_level(image) if image.mode[0] in "IF" else None  # Pillow would clip these to 0 and 255
+    """Returns a copy in 8-bit RGB, with any transparency laid on white."""
+    white = None
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 0 and 255
+        white = _white_level(image)
     rgb = Image.new("RGB", image.size)
     for top, strip in _strips(image):
         if white is not None:
-            values = _values(strip, image)
-            values = values * (255 / white) + 0.5 if image.mode == "F" or white == 1 else values * (256 / (white + 1))
-            strip = Image.fromarray(values.clip(0, 255).astype(np.uint8))
+            strip = _scale_to_bytes(strip, image, white)
         if strip.has_transparency_data:
             strip = Image.alpha_composite(Image.new("RGBA", strip.size, _WHITE), strip.convert("RGBA"))
         rgb.paste(strip.convert("RGB"), (0, top))
@@ -152,28 +165,48 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
-    """Bands of rows and their tops. Converting a large image whole would take several copies of it."""
+    """Yields each band of rows after its top. Converting a large image whole would take several copies of it."""
     rows = max(1, LARGE // image.width)
     for top in range(0, image.height, rows):
         yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
 
 
+def _scale_to_bytes(strip: Image.Image, whole: Image.Image, white: int) -> Image.Image:
+    values = _values(strip, whole)
+    if whole.mode == "F" or white == 1:
+        scaled = values * (255 / white) + 0.5  # rounds to the nearest
+    else:
+        scaled = values * (256 / (white + 1))  # keeps the top 8 bits
+    return Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
+
+
 def _values(strip: Image.Image, whole: Image.Image) -> np.ndarray:
-    """A strip's numbers. Pillow reads a TIFF's unsigned 32 bits as signed."""
-    tags = getattr(whole, "tag_v2", None)
-    unsigned = whole.mode == "I" and tags is not None and tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1
-    return np.asarray(strip).view(np.uint32) if unsigned else np.asarray(strip)
+    """Returns a strip's numbers. Pillow reads a TIFF's unsigned 32 bits as signed, which this undoes."""
+    values = np.asarray(strip)
+    tiff_tags = getattr(whole, "tag_v2", None)
+    if whole.mode == "I" and tiff_tags is not None:
+        sample_format = tiff_tags.get(TiffImagePlugin.SAMPLEFORMAT, (_TIFF_UNSIGNED,))[0]
+        if sample_format == _TIFF_UNSIGNED:
+            return values.view(np.uint32)
+    return values
 
 
 def _white_level(image: Image.Image) -> int:
-    """The value that means white in an image of floats, or of integers wider than a byte."""
-    ends = np.array([(values.min(), values.max()) for values in (_values(s, image) for _, s in _strips(image))], float)
-    low, high = ends.min(), ends.max()
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+    """Returns the value that means white in an image of floats, or of integers wider than a byte."""
+    extremes = []
+    for _, strip in _strips(image):
+        values = _values(strip, image)
+        extremes += [float(values.min()), float(values.max())]
+    low, high = np.min(extremes), np.max(extremes)  # unlike Python's, these keep a NaN
+
+    has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+    if has_16_bits:
         return 255 if high <= 255 else 2**16 - 1  # the format fixes the range, unless bytes were merely widened
     slack = 0.25 if image.mode == "F" else 0  # resizing and sharpening overshoot
     for white in _WHITE_LEVELS:
-        if -slack * white <= low and high <= (1 + slack) * white and (white == 1 or high >= white / 16):
+        holds_the_values = -slack * white <= low and high <= (1 + slack) * white
+        is_bright_enough = white == 1 or high >= white / 16
+        if holds_the_values and is_bright_enough:
             return white
     kind = "floats" if image.mode == "F" else "32-bit integers"
     raise ValueError(f"its {kind} run from {low:g} to {high:g}, so black and white are unclear; save it with 8 bits")
@@ -183,11 +216,14 @@ class _Budget:
     """Makes threads wait, so that the large images in memory have at most MAX_PIXELS between them."""
 
     def __init__(self) -> None:
-        self._held, self._changed = 0, threading.Condition()
+        self._held = 0
+        self._changed = threading.Condition()
 
     @contextlib.contextmanager
     def reserve(self, pixels: int) -> Iterator[None]:
-        pixels = pixels if pixels > LARGE else 0
+        if pixels <= LARGE:
+            yield
+            return
         with self._changed:
             self._changed.wait_for(lambda: self._held + pixels <= MAX_PIXELS)
             self._held += pixels
@@ -229,36 +265,52 @@ class Preprocessing:
     def filter(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
 
-    def __call__(self, picture: ImageLike) -> Pixels:
-        with decoded(picture) as image:
+    def __call__(self, given: ImageLike) -> Pixels:
+        with decoded(given) as image:
             if self.resize == "squash":
                 return np.asarray(image.resize((self.size, self.size), self.filter))
-            return np.asarray(self._pad(image) if self.resize == "pad" else self._crop(image))
+            if self.resize == "pad":
+                return np.asarray(self._pad(image))
+            return np.asarray(self._crop(image))
 
     def _crop(self, image: Image.Image) -> Image.Image:
         # Rounds as Transformers does: the shorter side to a whole length, then the centre in whole pixels.
         shorter = round(self.size / self.crop_share)
-        width, height = (int(shorter * side / min(image.size)) for side in image.size)
         if self.resize == "squash_crop":
-            width, height = round(shorter * self.aspect), shorter
-        left, top = self._margin(width), self._margin(height)
-        if width * height > MAX_ASPECT * shorter**2:  # a thin strip, enlarged whole, could take gigabytes
-            x, y = image.width / width, image.height / height
-            x0, y0, x1, y1 = max(left, 0), max(top, 0), min(left + self.size, width), min(top + self.size, height)
-            box = (x0 * x, y0 * y, min(x1 * x, image.width), min(y1 * y, image.height))
-            image, left, top = image.resize((x1 - x0, y1 - y0), self.filter, box), left - x0, top - y0
+            width = round(shorter * self.aspect)
+            height = shorter
+        else:
+            width = int(shorter * image.width / min(image.size))
+            height = int(shorter * image.height / min(image.size))
+        left = self._margin(width)
+        top = self._margin(height)
+        if width * height > MAX_ASPECT * shorter**2:
+            # A thin strip, enlarged whole, could take gigabytes. So only the part within the square is resized.
+            x0, x1 = max(left, 0), min(left + self.size, width)
+            y0, y1 = max(top, 0), min(top + self.size, height)
+            x_scale = image.width / width
+            y_scale = image.height / height
+            box = (x0 * x_scale, y0 * y_scale, min(x1 * x_scale, image.width), min(y1 * y_scale, image.height))
+            image = image.resize((x1 - x0, y1 - y0), self.filter, box)
+            left -= x0
+            top -= y0
         else:
             image = image.resize((width, height), self.filter)
         return image.crop((left, top, left + self.size, top + self.size))
 
     def _margin(self, side: int) -> int:
+        """Returns where the square starts on a side of this length. It is negative if the side is shorter."""
         spare = side - self.size
         if self.crop_rounding == "floor":
             return spare // 2
-        return round(spare / 2) if spare > 0 else -(-spare // 2)
+        if spare > 0:
+            return round(spare / 2)
+        return math.ceil(spare / 2)
 
     def _pad(self, image: Image.Image) -> Image.Image:
-        width, height = (max(1, round(self.size * side / max(image.size))) for side in image.size)
+        width = max(1, round(self.size * image.width / max(image.size)))
+        height = max(1, round(self.size * image.height / max(image.size)))
+        corner = ((self.size - width) // 2, (self.size - height) // 2)
         square = Image.new("RGB", (self.size, self.size), _WHITE)
-        square.paste(image.resize((width, height), self.filter), ((self.size - width) // 2, (self.size - height) // 2))
+        square.paste(image.resize((width, height), self.filter), corner)
         return square

@@ -1,36 +1,37 @@
 """Batches of images, decoded on all cores, in a fixed order and ahead of their use.
 
-A batch is split into chunks, and each image goes to the first of three decoders that takes it:
-
-1. tf.data takes ordinary JPEGs and PNGs (tf_loader.py).
-2. Worker processes take any other file that is not large, once there have been many (workers.py).
-3. This process's threads take the rest, and word every fault.
+A batch is split into chunks. tf.data decodes a chunk's ordinary JPEGs and PNGs (tf_loader.py). Pillow, on a pool of
+threads, decodes the rest and words every fault. Where TensorFlow is absent, Pillow decodes them all.
 """
 
 import collections
 import contextlib
 import dataclasses
+import errno
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Bool, Int, Shaped, UInt8
 
 from input_pipeline.errors import InputError, StorageError
 from input_pipeline.images.augment import Augmentation, Draws
-from input_pipeline.images.decoding import ImageLike, Preprocessing
-from input_pipeline.images.workers import Workers
+from input_pipeline.images.decoding import ImageLike, Pixels, Preprocessing
 from input_pipeline.io.tf import cores, tensorflow
-from input_pipeline.pairs import ImageSet
+from input_pipeline.pairs import ImageSet, read_many
 
-FEW = 512  # images that are decoded sooner than TensorFlow or a process starts
-CHUNK = 64  # images at most that are handed over at once,
-CHUNK_BYTES = 10 << 20  # and the most that their pixels take
+FEW = 512  # fewer images than this are decoded sooner than TensorFlow starts
+CHUNK = 64  # the most images in a chunk
+CHUNK_BYTES = 10 << 20  # the most that a chunk's pixels take
 SMALL_FILE = 1 << 20  # bytes. A larger file is never read ahead.
 
-Result = TypeVar("Result")
+# These errors say nothing about a file: the disk, the network or the process's limits are at fault.
+_STORAGE_ERRORS = {errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
+
+Indices = Int[np.ndarray, " n"]
+File = str | bytes | None  # an image's path or content, or None if the source has neither at hand
 
 
 class Request(NamedTuple):
@@ -62,124 +63,177 @@ def load_batches(
     Raises:
         StorageError: A disk or bucket failed. Any other unreadable image is a fault in its batch.
     """
-    # The decoders may round differently, so the choice depends on the source and not on how much is left to load.
-    with_tf = len(images) >= FEW and preprocessing.interpolation in ("bilinear", "bicubic") and tensorflow() is not None
-    return _Loader(images, preprocessing, augmentation or Augmentation()).load(requests, with_tf)
+
+    def read_files(indices: Indices) -> list[File]:
+        return read_many(images, indices, SMALL_FILE)
+
+    loader = _Loader(images.open, read_files, preprocessing, augmentation or Augmentation())
+    # The decoders round differently, so the choice depends on the source and not on how much is left to load.
+    suits_tf = len(images) >= FEW and preprocessing.interpolation in ("bilinear", "bicubic")
+    return loader.load(requests, with_tf=suits_tf and tensorflow() is not None)
 
 
 def load_images(images: Sequence[ImageLike], preprocessing: Preprocessing, batch_size: int) -> Iterator[Loaded]:
     """Loads a list of images in batches, of which the last may be short. This never imports TensorFlow."""
-    requests = in_batches(np.arange(len(images)), batch_size)
-    return _Loader(_Listed(images), preprocessing, Augmentation()).load(requests, with_tf=False)
+
+    def no_files(indices: Indices) -> list[File]:
+        return [None] * len(indices)
+
+    loader = _Loader(images.__getitem__, no_files, preprocessing, Augmentation())
+    return loader.load(in_batches(np.arange(len(images)), batch_size), with_tf=False)
 
 
-def in_batches(indices: Int[np.ndarray, " n"], batch_size: int) -> Iterator[Request]:
-    return (Request(indices[first : first + batch_size]) for first in range(0, len(indices), batch_size))
-
-
-class _Listed:
-    def __init__(self, images: Sequence[ImageLike]) -> None:
-        self.open = images.__getitem__
-
-    def read_many(self, indices: Int[np.ndarray, " n"], limit: int) -> list[str | bytes | None]:
-        def file(image: ImageLike) -> str | bytes | None:
-            if isinstance(image, str | os.PathLike):
-                return str(os.fsdecode(image))  # not a subclass, such as NumPy's
-            return image if isinstance(image, bytes) and len(image) <= limit else None
-
-        return [file(self.open(index)) for index in indices.tolist()]
+def in_batches(indices: Indices, batch_size: int) -> Iterator[Request]:
+    """Splits indices into requests, of which the last may be short."""
+    for first in range(0, len(indices), batch_size):
+        yield Request(indices[first : first + batch_size])
 
 
 @dataclasses.dataclass
 class _Chunk:
-    batch: Loaded  # which it is decoded into,
-    first: int  # from this row on
-    indices: Int[np.ndarray, " n"]
+    """Some consecutive rows of a batch. Each stage of the loader fills in more of them."""
+
+    batch: Loaded
+    first: int  # the batch's row at which the chunk starts
+    indices: Indices
     draws: Draws
-    files: Sequence[str | bytes | None] = ()  # paths or contents, where the source has them at hand
+    decoded: Bool[np.ndarray, " n"]  # True for the rows that tf.data has decoded
+    files: Sequence[File] = ()
+    files_for_tf: Shaped[np.ndarray, "n 2"] = dataclasses.field(init=False)
+
+    @property
+    def pixels(self) -> UInt8[np.ndarray, "n size size 3"]:
+        """A view of the chunk's rows in the batch."""
+        return self.batch.pixels[self.first : self.first + len(self.indices)]
+
+    @property
+    def ends_its_batch(self) -> bool:
+        return self.first + len(self.indices) == len(self.batch.pixels)
 
 
+@dataclasses.dataclass
 class _Loader:
-    def __init__(self, images: ImageSet | _Listed, preprocessing: Preprocessing, augmentation: Augmentation) -> None:
-        self.images, self.preprocessing, self.augmentation = images, preprocessing, augmentation
-        self.pool, self.workers = ThreadPoolExecutor(cores()), Workers(preprocessing, augmentation)
-        self.given_to_pillow = 0
+    open_image: Callable[[int], ImageLike]
+    read_files: Callable[[Indices], list[File]]
+    preprocessing: Preprocessing
+    augmentation: Augmentation
 
     def load(self, requests: Iterable[Request], with_tf: bool) -> Iterator[Loaded]:
-        with contextlib.ExitStack() as stack:  # which unwinds from the last stage to the first
-            stack.callback(self.workers.close)
-            stack.callback(self.pool.shutdown, cancel_futures=True)
-            chunks = ((chunk,) for chunk in self._split(requests))
+        with contextlib.ExitStack() as stack:  # it closes tf.data before the pool that feeds it
+            pool = ThreadPoolExecutor(cores())
+            stack.callback(pool.shutdown, cancel_futures=True)
+            chunks = self._split(requests)
             if with_tf:
-                from input_pipeline.images.tf_loader import decode_chunks
-
-                decoded = decode_chunks(self._ahead(self._read_for_tf, chunks), self.preprocessing, self.augmentation)
-                finished = self._ahead(self._finish, stack.enter_context(contextlib.closing(decoded)), whole_batch=True)
+                chunks = _map_ahead(pool, self._read_for_tf, chunks)
+                chunks = stack.enter_context(contextlib.closing(self._decode_with_tf(chunks)))
+                chunks = _map_ahead(pool, self._decode_with_pillow, chunks, whole_batch=True)
             else:
-                finished = self._ahead(lambda chunk: self._finish(self._read(chunk)), chunks, whole_batch=True)
-            for chunk in finished:
-                if chunk.first + len(chunk.indices) == len(chunk.batch.faults):
+                chunks = _map_ahead(pool, self._read_and_decode, chunks, whole_batch=True)
+            for chunk in chunks:
+                if chunk.ends_its_batch:
                     yield chunk.batch
 
     def _split(self, requests: Iterable[Request]) -> Iterator[_Chunk]:
-        """Chunks start small and grow, so that even a few images keep every core busy."""
-        size, threads, seen = self.preprocessing.size, cores(), 0
+        """Cuts batches into chunks. They start small and grow, so that even a few images keep every core busy."""
+        size = self.preprocessing.size
+        largest = min(CHUNK, CHUNK_BYTES // (3 * size**2))
+        images_per_growth = 4 * cores()
+        seen = 0
         for indices, draws in requests:
+            if draws is None:
+                draws = np.empty((len(indices), 0))
             batch = Loaded(np.empty((len(indices), size, size, 3), np.uint8), [""] * len(indices))
-            draws, first = np.empty((len(indices), 0)) if draws is None else draws, 0
+            first = 0
             while first < len(indices):
-                count = max(1, min(seen // (4 * threads), CHUNK, CHUNK_BYTES // (3 * size**2), len(indices) - first))
-                yield _Chunk(batch, first, indices[first : first + count], draws[first : first + count])
-                first, seen = first + count, seen + count
+                count = max(1, min(seen // images_per_growth, largest, len(indices) - first))
+                rows = slice(first, first + count)
+                yield _Chunk(batch, first, indices[rows], draws[rows], decoded=np.zeros(count, bool))
+                first += count
+                seen += count
 
-    def _ahead(
-        self, work: Callable[..., Result], tasks: Iterable[tuple], whole_batch: bool = False
-    ) -> Iterator[Result]:
-        """Runs tasks, which begin with their chunk, in order: two for each core ahead, and a whole batch if asked."""
-        running: collections.deque[tuple[Future[Result], int]] = collections.deque()
-        rows, depth = 0, 2 * cores()
-        for task in tasks:
-            rows += len(task[0].indices)
-            running.append((self.pool.submit(work, *task), rows))
-            while len(running) > depth and rows - running[0][1] >= whole_batch * len(task[0].batch.faults):
-                yield running.popleft()[0].result()
-        while running:
-            yield running.popleft()[0].result()
+    def _read_and_decode(self, chunk: _Chunk) -> None:
+        chunk.files = self.read_files(chunk.indices)
+        self._decode_with_pillow(chunk)
 
-    def _read(self, chunk: _Chunk) -> _Chunk:
-        read_many = getattr(self.images, "read_many", None)
-        chunk.files = read_many(chunk.indices, SMALL_FILE) if read_many else [None] * len(chunk.indices)
-        return chunk
+    def _read_for_tf(self, chunk: _Chunk) -> None:
+        chunk.files = self.read_files(chunk.indices)
+        chunk.files_for_tf = np.array([_path_and_content(file) for file in chunk.files], object)
 
-    def _read_for_tf(self, chunk: _Chunk) -> tuple[_Chunk, np.ndarray, Draws]:
-        files = np.full((len(chunk.indices), 2), b"", object)
-        for row, file in enumerate(self._read(chunk).files):
-            if isinstance(file, bytes):
-                files[row, 1] = file
-            elif file is not None:
-                try:
-                    if 0 < os.stat(path := os.fsencode(file)).st_size <= SMALL_FILE:  # TensorFlow reads a file whole
-                        files[row, 0] = path
-                except (OSError, ValueError):  # Pillow will say what is wrong
-                    pass
-        return chunk, files, chunk.draws
+    def _decode_with_tf(self, chunks: Iterator[_Chunk]) -> Generator[_Chunk]:
+        from input_pipeline.images.tf_loader import decode_chunks
 
-    def _finish(self, chunk: _Chunk, rows: np.ndarray | None = None, decoded: np.ndarray | None = None) -> _Chunk:
-        """Fills in a chunk: these rows, which tf.data has decoded, and the others by Pillow."""
-        pixels, left = chunk.batch.pixels[chunk.first :], np.ones(len(chunk.indices), bool)
-        if rows is not None:
-            pixels[rows], left[rows] = decoded, False
-        files = {row: file for row in np.flatnonzero(left).tolist() if (file := chunk.files[row]) is not None}
-        self.given_to_pillow += len(files)
-        if files and self.given_to_pillow > FEW:
-            done = self.workers.decode(list(files.values()), chunk.draws[list(files)], [pixels[row] for row in files])
-            left[list(files)] = np.logical_not(done)
-        for row in np.flatnonzero(left).tolist():
+        tagged = ((chunk, chunk.files_for_tf, chunk.draws) for chunk in chunks)
+        with contextlib.closing(decode_chunks(tagged, self.preprocessing, self.augmentation)) as results:
+            for chunk, rows, pixels in results:
+                chunk.pixels[rows] = pixels
+                chunk.decoded[rows] = True
+                yield chunk
+
+    def _decode_with_pillow(self, chunk: _Chunk) -> None:
+        """Decodes the rows that tf.data has not. An unreadable one becomes black, and gets its fault."""
+        for row in np.flatnonzero(~chunk.decoded).tolist():
             try:
-                image = self.images.open(int(chunk.indices[row]))
-                pixels[row] = self.augmentation(image, self.preprocessing, chunk.draws[row])
-            except StorageError:
-                raise
+                chunk.pixels[row] = self._decode_row(chunk, row)
             except InputError as error:
-                pixels[row], chunk.batch.faults[chunk.first + row] = 0, str(error)
-        return chunk
+                _raise_if_storage_failed(error)
+                chunk.pixels[row] = 0
+                chunk.batch.faults[chunk.first + row] = str(error)
+
+    def _decode_row(self, chunk: _Chunk, row: int) -> Pixels:
+        file = chunk.files[row]
+        if isinstance(file, bytes):
+            with contextlib.suppress(InputError):  # bytes have no name, so the fault is met again below
+                return self.augmentation(file, self.preprocessing, chunk.draws[row])
+        image = self.open_image(int(chunk.indices[row]))
+        return self.augmentation(image, self.preprocessing, chunk.draws[row])
+
+
+def _map_ahead(
+    pool: ThreadPoolExecutor, work: Callable[[_Chunk], None], chunks: Iterable[_Chunk], whole_batch: bool = False
+) -> Iterator[_Chunk]:
+    """Runs `work` on each chunk in the pool, and yields the chunks in order.
+
+    Two chunks for each core are kept in the pool. With `whole_batch`, so are at least a batch's rows.
+    """
+    running: collections.deque[tuple[Future[None], _Chunk]] = collections.deque()
+    least_chunks = 2 * cores()
+    rows_running = 0
+    for chunk in chunks:
+        running.append((pool.submit(work, chunk), chunk))
+        rows_running += len(chunk.indices)
+        least_rows = len(chunk.batch.pixels) if whole_batch else 0
+        while len(running) > least_chunks:
+            future, oldest = running[0]
+            if rows_running - len(oldest.indices) < least_rows:
+                break
+            running.popleft()
+            rows_running -= len(oldest.indices)
+            future.result()
+            yield oldest
+    while running:
+        future, oldest = running.popleft()
+        future.result()
+        yield oldest
+
+
+def _path_and_content(file: File) -> tuple[bytes, bytes]:
+    """Returns a file as tf.data takes it. With both parts empty, tf.data leaves the image to Pillow."""
+    if isinstance(file, bytes):
+        return b"", file
+    if file is not None:
+        with contextlib.suppress(OSError, ValueError):  # Pillow will say what is wrong
+            path = os.fsencode(file)
+            if 0 < os.stat(path).st_size <= SMALL_FILE:  # TensorFlow reads a file whole
+                return path, b""
+    return b"", b""
+
+
+def _raise_if_storage_failed(error: InputError) -> None:
+    """Stops at a failure that is not the image's own. Counting it as unreadable would leave a sound image out."""
+    if isinstance(error, StorageError):
+        raise error
+    cause = error.__context__
+    if isinstance(cause, StorageError):
+        raise cause
+    if isinstance(cause, OSError) and cause.errno in _STORAGE_ERRORS:
+        raise StorageError(f"{error}. The image may be sound: run the command again once it can be read.") from None

@@ -18,7 +18,7 @@ from input_pipeline.images.tf_images import Image, Pair, preprocess, resample, s
 def apply(
     image: Image, preprocessing: Preprocessing, augmentation: augment.Augmentation, draws: Float[tf.Tensor, " draws"]
 ) -> Image:
-    """What `augmentation(image, preprocessing, draws)` gives."""
+    """Returns what `augmentation(image, preprocessing, draws)` does."""
     size = preprocessing.size
     if augmentation.min_crop_area is None:
         image = preprocess(image, preprocessing)
@@ -29,20 +29,22 @@ def apply(
     if augmentation.flip:
         image = tf.cond(draws[augment.FLIP] < 0.5, lambda: tf.reverse(image, [1]), lambda: image)
     for turn in range(augmentation.randaugment_ops):
-        which, sign = tf.unstack(draws[augment.RANDAUGMENT + 2 * turn :][:2], 2)
-        level = tf.cast(sign >= 0.5, tf.float32) * 2 - 1
-        level *= augmentation.randaugment_magnitude / 10
+        operation_draw = draws[augment.RANDAUGMENT + 2 * turn]
+        sign_draw = draws[augment.RANDAUGMENT + 2 * turn + 1]
+        level = tf.where(sign_draw < 0.5, -1.0, 1.0) * (augmentation.randaugment_magnitude / 10)
         branches = [functools.partial(OPERATIONS[name], image, level) for name in augment.OPERATIONS]
-        image = tf.ensure_shape(tf.switch_case(tf.cast(which * len(branches), tf.int32), branches), [size, size, 3])
+        chosen = tf.cast(operation_draw * len(branches), tf.int32)
+        image = tf.ensure_shape(tf.switch_case(chosen, branches), [size, size, 3])
     return image
 
 
 def _random_box(sides: Pair, min_area: float, draws: Float[tf.Tensor, " draws"]) -> tuple[Pair, Pair]:
-    """Where `augment.random_box` starts, and its sides."""
+    """Returns where `augment.random_box` starts, and its sides."""
     area = tf.reduce_prod(sides) * (min_area + (1 - min_area) * draws[augment.AREAS])
     aspect = (4 / 3) ** (2 * draws[augment.ASPECTS] - 1)
     fallback = tf.minimum(sides, sides[::-1] * 4 / 3)
-    boxes = tf.concat([tf.sqrt(tf.stack([area / aspect, area * aspect], 1)), [fallback]], 0)
+    tries = tf.sqrt(tf.stack([area / aspect, area * aspect], 1))
+    boxes = tf.concat([tries, [fallback]], 0)
     box = boxes[tf.argmax(tf.reduce_all(boxes <= sides, 1))]  # the first that fits
     return (sides - box) * draws[augment.CORNER], box
 
@@ -57,13 +59,14 @@ def _truncate(values: Float[tf.Tensor, "size size 3"]) -> Image:
 
 def _look_up(image: Image, table_of: Callable[[tf.Tensor], tf.Tensor]) -> Image:
     """Maps each channel through a table [3, 256] that is made from the histograms [3, 256]."""
-    rows = tf.reshape(tf.cast(image, tf.int32), [image.shape[0], -1]) + [0, 256, 512] * image.shape[1]
+    channel_offsets = [0, 256, 512] * image.shape[1]  # so that one flat histogram and one flat table serve all three
+    rows = tf.reshape(tf.cast(image, tf.int32), [image.shape[0], -1]) + channel_offsets
     counts = tf.reshape(tf.raw_ops.Bincount(arr=rows, size=768, weights=tf.zeros([0], tf.int32)), [3, 256])
     table = tf.cast(tf.clip_by_value(table_of(counts), 0, 255), tf.uint8)
     return tf.reshape(tf.gather(tf.reshape(table, [-1]), rows), image.shape)
 
 
-def _stretching(counts: tf.Tensor) -> tf.Tensor:
+def _autocontrast_table(counts: tf.Tensor) -> tf.Tensor:
     values = tf.range(256, dtype=tf.float64)
     low = tf.reduce_min(tf.where(counts > 0, values, 255), 1, keepdims=True)
     high = tf.reduce_max(tf.where(counts > 0, values, 0), 1, keepdims=True)
@@ -71,7 +74,7 @@ def _stretching(counts: tf.Tensor) -> tf.Tensor:
     return tf.where(high > low, values * scale - low * scale, values)
 
 
-def _equalizing(counts: tf.Tensor) -> tf.Tensor:
+def _equalize_table(counts: tf.Tensor) -> tf.Tensor:
     below = tf.cumsum(counts, 1, exclusive=True)
     step = tf.reduce_max(tf.where(counts > 0, below, 0), 1, keepdims=True) // 255
     return tf.where(step > 0, (step // 2 + below) // tf.maximum(step, 1), tf.range(256))
@@ -91,23 +94,28 @@ def _enhance(image: Image, level: tf.Tensor, plain: tf.Tensor | float) -> Image:
 
 
 def _grey(image: Image, channels: int) -> Float[tf.Tensor, "size size channels"]:
+    """Converts to grey with Pillow's weights and rounding, and repeats the result in each channel."""
     luma = tf.constant([[19595] * channels, [38470] * channels, [7471] * channels], tf.float32) / 65536
-    return tf.reshape(tf.floor(tf.reshape(_floats(image), [-1, 3]) @ luma + 0.5), [*image.shape[:2], channels])
+    grey = tf.floor(tf.reshape(_floats(image), [-1, 3]) @ luma + 0.5)
+    return tf.reshape(grey, [*image.shape[:2], channels])
 
 
 def _smooth(image: Image) -> Float[tf.Tensor, "size size 3"]:
-    """Pillow's 3 x 3 SMOOTH filter, which leaves the border as it is."""
+    """Applies Pillow's 3 x 3 SMOOTH filter, which leaves the border as it is."""
     rows = tf.reshape(_floats(image), [image.shape[0], -1])
-    threes = rows[:-2] + rows[1:-1] + rows[2:]
-    change = (threes[:, :-6] + threes[:, 3:-3] + threes[:, 6:] - 9 * rows[1:-1, 3:-3]) / 13
+    sums_down = rows[:-2] + rows[1:-1] + rows[2:]
+    sums = sums_down[:, :-6] + sums_down[:, 3:-3] + sums_down[:, 6:]  # a pixel's neighbours are 3 values away
+    change = (sums - 9 * rows[1:-1, 3:-3]) / 13
     return tf.reshape(rows + tf.pad(tf.floor(change + 0.5), [[1, 1], [3, 3]]), image.shape)
 
 
 def _affine(image: Image, *matrix: tf.Tensor | float) -> Image:
     """Pillow's bilinear affine transform: the output at (x, y) is the input at (ax + by + c, dx + ey + f), or grey."""
-    size, (a, b, c, d, e, f) = image.shape[0], matrix
+    size = image.shape[0]
+    a, b, c, d, e, f = matrix
     centres = tf.range(size, dtype=tf.float32) + 0.5
-    x, y = a * centres + (b * centres + c)[:, None], d * centres + (e * centres + f)[:, None]
+    x = a * centres + (b * centres + c)[:, None]
+    y = d * centres + (e * centres + f)[:, None]
     moved = tf.raw_ops.ImageProjectiveTransformV3(  # which counts from the first pixel's centre, not its corner
         images=_floats(image)[None],
         transforms=[[a, b, c + (a + b - 1) / 2, d, e, f + (d + e - 1) / 2, 0, 0]],
@@ -121,14 +129,16 @@ def _affine(image: Image, *matrix: tf.Tensor | float) -> Image:
 
 
 def _rotate(image: Image, level: tf.Tensor) -> Image:
-    cos, sin, centre = tf.cos(math.pi / 6 * level), tf.sin(math.pi / 6 * level), image.shape[0] / 2
+    angle = math.pi / 6 * level
+    cos, sin = tf.cos(angle), tf.sin(angle)
+    centre = image.shape[0] / 2
     return _affine(image, cos, -sin, centre * (1 - cos + sin), sin, cos, centre * (1 - cos - sin))
 
 
 OPERATIONS: dict[str, Callable[[Image, tf.Tensor], Image]] = {
     "identity": lambda image, level: image,
-    "autocontrast": lambda image, level: _look_up(image, _stretching),
-    "equalize": lambda image, level: _look_up(image, _equalizing),
+    "autocontrast": lambda image, level: _look_up(image, _autocontrast_table),
+    "equalize": lambda image, level: _look_up(image, _equalize_table),
     "rotate": _rotate,
     "solarize": _solarize,
     "posterize": _posterize,

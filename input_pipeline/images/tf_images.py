@@ -1,7 +1,9 @@
-"""The twin of images.py in TensorFlow operations, which hold no GIL. It takes ordinary JPEGs and PNGs only.
+"""The twin of decoding.py in TensorFlow operations, which hold no GIL. It takes ordinary JPEGs and PNGs only.
 
 Import it only after `io.tf.tensorflow()` has returned TensorFlow.
 """
+
+import math
 
 import numpy as np
 import tensorflow as tf
@@ -49,14 +51,15 @@ def is_ordinary(content: tf.Tensor) -> Bool[tf.Tensor, ""]:
         opaque = tf.reduce_any(depth_and_colour == [b"\x08\x00", b"\x08\x02", b"\x08\x03"])  # grey, RGB, palette
         return fits(tf.cast(height, tf.int64), tf.cast(width, tf.int64)) & opaque & lacks(_ODD_PNG_CHUNKS)
 
-    length, is_png = tf.strings.length(content), tf.strings.substr(content, 0, 16) == b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+    length = tf.strings.length(content)
     is_jpeg = tf.strings.substr(content, 0, 3) == b"\xff\xd8\xff"
-    kind = tf.cast(is_jpeg, tf.int32) + 2 * tf.cast(is_png, tf.int32)  # conditions must not nest: see tf_loader.py
-    return tf.switch_case(kind, [lambda: tf.constant(False), jpeg, png])
+    is_png = tf.strings.substr(content, 0, 16) == b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+    branch = tf.where(is_jpeg, 0, tf.where(is_png, 1, 2))  # one switch, as conditions must not nest: see tf_loader.py
+    return tf.switch_case(branch, [jpeg, png, lambda: tf.constant(False)])
 
 
 def decode(content: tf.Tensor) -> Image:
-    """An ordinary file's pixels, equal to Pillow's. Despite its name, the operation tells a PNG by its content."""
+    """Decodes an ordinary file to Pillow's pixels. Despite its name, the operation tells a PNG by its content."""
     return tf.io.decode_jpeg(content, 3, dct_method="INTEGER_ACCURATE")
 
 
@@ -65,56 +68,85 @@ def sides_of(image: Image) -> Pair:
 
 
 def preprocess(image: Image, preprocessing: Preprocessing) -> Image:
-    """What `preprocessing(image)` gives, computing only the pixels that are kept."""
-    size, sides, mode = preprocessing.size, sides_of(image), preprocessing.resize
-    shorter = round(size / preprocessing.crop_share)
-    if mode == "crop":
-        resized = tf.floor(shorter * sides / tf.reduce_min(sides))
-    elif mode == "pad":
-        resized = tf.maximum(tf.round(size * sides / tf.reduce_max(sides)), 1)
+    """Returns what `preprocessing(image)` does, and computes only the pixels within the square."""
+    size = preprocessing.size
+    sides = sides_of(image)
+    resized = _resized_sides(sides, preprocessing)
+    if preprocessing.crop_rounding == "even":
+        margin = tf.maximum(tf.round((resized - size) / 2), 0)
     else:
-        fixed = [size, size] if mode == "squash" else [shorter, round(shorter * preprocessing.aspect)]
-        resized = tf.constant(fixed, tf.float64)
-    spare, even = resized - size, preprocessing.crop_rounding == "even"
-    margin = tf.maximum(tf.round(spare / 2) if even else tf.floor(spare / 2), 0)
-    kept, scale = tf.cast(tf.minimum(resized, size), tf.int32), sides / resized
+        margin = tf.maximum(tf.floor((resized - size) / 2), 0)
+    scale = sides / resized
     image = tf.cond(
         tf.reduce_all(sides == resized),  # many data sets are published at the tower's size
         lambda: image[tf.cast(margin[0], tf.int32) :, tf.cast(margin[1], tf.int32) :],
         lambda: resample(image, margin * scale, scale, size, preprocessing.interpolation),
-    )[: kept[0], : kept[1]]
-    before = (size - kept + (0 if even or mode == "pad" else 1)) // 2
-    borders = tf.concat([tf.stack([before, size - kept - before], 1), [[0, 0]]], 0)
-    return tf.ensure_shape(tf.pad(image, borders, constant_values=255 if mode == "pad" else 0), [size, size, 3])
+    )
+    visible = tf.cast(tf.minimum(resized, size), tf.int32)
+    return _centre_in_square(image[: visible[0], : visible[1]], size - visible, preprocessing)
+
+
+def _resized_sides(sides: Pair, preprocessing: Preprocessing) -> Pair:
+    """Returns the sides of the whole image once it is resized, before it is cropped or padded."""
+    size = preprocessing.size
+    shorter = round(size / preprocessing.crop_share)
+    if preprocessing.resize == "crop":
+        return tf.floor(shorter * sides / tf.reduce_min(sides))
+    if preprocessing.resize == "pad":
+        return tf.maximum(tf.round(size * sides / tf.reduce_max(sides)), 1)
+    if preprocessing.resize == "squash":
+        return tf.constant([size, size], tf.float64)
+    return tf.constant([shorter, round(shorter * preprocessing.aspect)], tf.float64)
+
+
+def _centre_in_square(image: Image, missing: Int[tf.Tensor, "2"], preprocessing: Preprocessing) -> Image:
+    """Adds the rows and columns that the image lacks: white ones for `pad`, and black ones for a crop."""
+    is_padded = preprocessing.resize == "pad"
+    if is_padded or preprocessing.crop_rounding == "even":
+        before = missing // 2
+    else:
+        before = (missing + 1) // 2
+    borders = tf.concat([tf.stack([before, missing - before], 1), [[0, 0]]], 0)
+    square = tf.pad(image, borders, constant_values=255 if is_padded else 0)
+    return tf.ensure_shape(square, [preprocessing.size, preprocessing.size, 3])
 
 
 def resample(image: Image, start: Pair, scale: Pair, size: int, interpolation: str) -> Image:
-    """A square of `size` pixels from `start`, each `scale` of the image's pixels. What lies beyond it is undefined.
+    """Resamples a square of `size` pixels that begins at `start`. Each spans `scale` of the image's pixels.
+
+    The part of the square that lies beyond the image is undefined.
 
     Like Pillow, this filters across, rounds to bytes, and filters down. `tf.image.resize` does not round in between,
     and is slower than Pillow.
     """
-    axes = zip(tf.unstack(sides_of(image)), tf.unstack(start), tf.unstack(scale), strict=True)
-    (read, weights), across = (_weights(*axis, size, interpolation) for axis in axes)
-    top, bottom = read[0, 0], read[-1, -1] + 1
+    sides = sides_of(image)
+    rows_read, weights_down = _weights(sides[0], start[0], scale[0], size, interpolation)
+    columns_read, weights_across = _weights(sides[1], start[1], scale[1], size, interpolation)
+    top = rows_read[0, 0]
+    bottom = rows_read[-1, -1] + 1
+
+    # Only whole rows of a matrix are filtered, so the image is transposed before each pass.
     rows = tf.reshape(image[top:bottom], [bottom - top, -1])
-    columns = _filter_rows(tf.reshape(tf.transpose(rows), [tf.shape(image)[1], -1]), *across)[:size]
-    rows = _filter_rows(tf.transpose(tf.reshape(columns, [3 * size, -1])), read - top, weights)[:size]
+    columns = tf.reshape(tf.transpose(rows), [tf.shape(image)[1], -1])
+    columns = _filter_rows(columns, columns_read, weights_across)[:size]
+    rows = tf.transpose(tf.reshape(columns, [3 * size, -1]))
+    rows = _filter_rows(rows, rows_read - top, weights_down)[:size]
     return tf.reshape(rows, [size, size, 3])
 
 
 def _weights(
     side: tf.Tensor, start: tf.Tensor, scale: tf.Tensor, size: int, interpolation: str
 ) -> tuple[Int[tf.Tensor, "blocks span"], Float[tf.Tensor, "blocks block span"]]:
-    """The filter's banded matrix in blocks: the input rows that each block of outputs reads, and their weights."""
+    """Returns the filter's banded matrix in blocks: the inputs that each block of outputs reads, and their weights."""
     radius, weight = FILTERS[interpolation]
-    stretch = tf.maximum(scale, 1)  # which antialiases
-    outputs = np.arange(size + -size % _BLOCK).reshape(-1, _BLOCK) + 0.5
+    widening = tf.maximum(scale, 1)  # of the filter, which antialiases
+    blocks = math.ceil(size / _BLOCK)
+    outputs = np.arange(blocks * _BLOCK).reshape(blocks, _BLOCK) + 0.5
     centres = tf.minimum(start + outputs * scale, side) - 0.5
-    span = tf.minimum(tf.math.ceil((_BLOCK - 1) * scale + 2 * radius * stretch), side)
-    first = tf.minimum(tf.maximum(tf.floor(centres[:, :1] - radius * stretch) + 1, 0), side - span)
+    span = tf.minimum(tf.math.ceil((_BLOCK - 1) * scale + 2 * radius * widening), side)
+    first = tf.minimum(tf.maximum(tf.floor(centres[:, :1] - radius * widening) + 1, 0), side - span)
     steps = tf.range(span)
-    distances = tf.cast(steps / stretch, tf.float32) - tf.cast((centres - first) / stretch, tf.float32)[..., None]
+    distances = tf.cast(steps / widening, tf.float32) - tf.cast((centres - first) / widening, tf.float32)[..., None]
     weights = weight(tf.abs(distances))
     return tf.cast(first + steps, tf.int32), weights / tf.reduce_sum(weights, -1, keepdims=True)
 
@@ -124,9 +156,12 @@ def _filter_rows(
     read: Int[tf.Tensor, "blocks span"],
     weights: Float[tf.Tensor, "blocks block span"],
 ) -> UInt8[tf.Tensor, "outputs n"]:
-    """Block by block, so that the floats stay in the cache. One batched product takes half as long again."""
-    blocks = zip(tf.unstack(read), tf.unstack(weights), strict=True)
-    return tf.concat([to_bytes(block @ tf.cast(tf.gather(rows, its), tf.float32)) for its, block in blocks], 0)
+    """Filters block by block, so that the floats stay in the cache. One batched product takes half as long again."""
+    outputs = []
+    for block_read, block_weights in zip(tf.unstack(read), tf.unstack(weights), strict=True):
+        inputs = tf.cast(tf.gather(rows, block_read), tf.float32)
+        outputs.append(to_bytes(block_weights @ inputs))
+    return tf.concat(outputs, 0)
 
 
 def to_bytes(values: Float[tf.Tensor, "*shape"]) -> UInt8[tf.Tensor, "*shape"]:

@@ -49,7 +49,7 @@ def decode_chunks(
         .interleave(_chunk_decoder(preprocessing, augmentation), cores(), num_parallel_calls=cores())
     )
     for rows, pixels in without_autotune(dataset).as_numpy_iterator():
-        yield tags.popleft(), rows[:-1], pixels[:-1]
+        yield tags.popleft(), rows[:-1], pixels[:-1]  # without the spare row
     if not isinstance(errors[0], StopIteration):
         raise errors[0]
 
@@ -57,7 +57,8 @@ def decode_chunks(
 @functools.lru_cache(8)  # tracing RandAugment takes seconds
 def _chunk_decoder(preprocessing: Preprocessing, augmentation: Augmentation) -> Callable[..., tf.data.Dataset]:
     def read(row: tf.Tensor, file: tf.Tensor, draws: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        content = tf.cond(file[0] == b"", lambda: file[1], lambda: tf.io.read_file(file[0]))
+        path, given_content = file[0], file[1]
+        content = tf.cond(path == b"", lambda: given_content, lambda: tf.io.read_file(path))
         return row, content, draws, tf_images.is_ordinary(content)
 
     def decode(row: tf.Tensor, content: tf.Tensor, draws: tf.Tensor, ordinary: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -69,7 +70,9 @@ def _chunk_decoder(preprocessing: Preprocessing, augmentation: Augmentation) -> 
     )
     def decode_chunk(files: tf.Tensor, draws: tf.Tensor) -> tf.data.Dataset:
         images = tf.data.Dataset.from_tensor_slices((tf.range(tf.shape(files)[0]), files, draws))
-        images = _map_inline(_map_inline(images, read).filter(lambda *image: image[-1]), decode).ignore_errors()
+        images = _map_inline(images, read)
+        images = images.filter(lambda row, content, draws, ordinary: ordinary)
+        images = _map_inline(images, decode).ignore_errors()
         # With a last row to spare, a chunk gives one batch even if all its images are left out.
         spare = tf.data.Dataset.from_tensors((-1, tf.zeros([preprocessing.size, preprocessing.size, 3], tf.uint8)))
         return images.concatenate(spare).batch(tf.shape(files, tf.int64)[0] + 1)
@@ -78,7 +81,7 @@ def _chunk_decoder(preprocessing: Preprocessing, augmentation: Augmentation) -> 
 
 
 def _map_inline(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
-    """`dataset.map`, with all operations on the calling thread. Handing each to a pool costs more than most take.
+    """Maps a dataset with all operations on the calling thread. Handing each to a pool costs more than most take.
 
     A condition's branch still goes to the pool, and its caller waits. So conditions must not nest: with every thread of
     the pool waiting for an inner one, none would be left to run it.
@@ -93,6 +96,5 @@ def _map_inline(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.da
         output_shapes=traced.output_shapes,
         use_inter_op_parallelism=False,
     )
-    return tf.data.experimental.from_variant(
-        mapped, tuple(map(tf.TensorSpec, traced.output_shapes, traced.output_dtypes))
-    )
+    element_spec = tuple(map(tf.TensorSpec, traced.output_shapes, traced.output_dtypes))
+    return tf.data.experimental.from_variant(mapped, element_spec)

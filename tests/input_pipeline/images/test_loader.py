@@ -1,5 +1,6 @@
 """Every decoder is held to `Preprocessing` and `Augmentation`, called on one image at a time."""
 
+import errno
 import io
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from input_pipeline.errors import InputError, StorageError
-from input_pipeline.images import augment, decoding, loader, workers
+from input_pipeline.images import augment, decoding, loader
 from input_pipeline.images.augment import Augmentation
 from input_pipeline.images.decoding import Preprocessing
 
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, of d
 
 
 class Source:
-    """Paths and contents. `opened` is what reached this process's Pillow."""
+    """Paths and contents. `opened` are those that were asked for one by one."""
 
     def __init__(self, files):
         self.files, self.opened = files, set()
@@ -89,11 +90,18 @@ def damaged(count):
 
 
 def use(decoder, monkeypatch):
-    monkeypatch.setattr(loader, "FEW", 10**9 if decoder == "threads" else 0)
-    if decoder == "processes":
+    """Makes the loader take this decoder. Returns a list that collects the indices that reach Pillow."""
+    monkeypatch.setattr(loader, "FEW", 0)
+    if decoder == "Pillow":
         monkeypatch.setattr(loader, "tensorflow", lambda: None)
-    if decoder == "tf.data":  # so that `opened` is all that it left out
-        monkeypatch.setattr(workers.Workers, "decode", lambda self, files, *_: [False] * len(files))
+    given_to_pillow, decode_row = [], loader._Loader._decode_row
+
+    def watched(self, chunk, row):
+        given_to_pillow.append(int(chunk.indices[row]))
+        return decode_row(self, chunk, row)
+
+    monkeypatch.setattr(loader._Loader, "_decode_row", watched)
+    return given_to_pillow
 
 
 def load(source, preprocessing, augmentation=None, draws=None):
@@ -113,12 +121,12 @@ def alone(file, preprocessing):
         return np.zeros((preprocessing.size, preprocessing.size, 3), int), str(error)
 
 
-DECODERS = ["threads", pytest.param("processes", marks=heavy), pytest.param("tf.data", marks=heavy)]
+DECODERS = ["Pillow", pytest.param("tf.data", marks=heavy)]
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_ordinary_odd_and_damaged_files_give_pillows_pixels_or_its_fault(decoder, tmp_path, monkeypatch):
-    use(decoder, monkeypatch)
+    given_to_pillow = use(decoder, monkeypatch)
     files, preprocessing = [*ordinary(), *odd(), *damaged(400)], Preprocessing(20, interpolation="bicubic")
     for index in range(0, len(files), 2):
         (tmp_path / f"niño {index}\udcff").write_bytes(files[index])
@@ -135,8 +143,8 @@ def test_ordinary_odd_and_damaged_files_give_pillows_pixels_or_its_fault(decoder
     assert 200 < sum(map(bool, faults)) < 450
     assert np.abs(pixels - expected).mean((1, 2, 3)).max() < (0.3 if decoder == "tf.data" else 1e-9)
     whole = len(ordinary()) + len(odd())
-    left = {"threads": range(whole), "processes": [], "tf.data": range(len(ordinary()), whole)}[decoder]
-    assert sorted(source.opened & set(range(whole))) == list(left)
+    left = {"Pillow": range(whole), "tf.data": range(len(ordinary()), whole)}[decoder]
+    assert sorted(set(given_to_pillow) & set(range(whole))) == list(left)
 
 
 @heavy
@@ -151,22 +159,22 @@ def test_ordinary_odd_and_damaged_files_give_pillows_pixels_or_its_fault(decoder
     ids=str,
 )
 def test_tf_data_resizes_as_pillow_does(preprocessing, monkeypatch):
-    use("tf.data", monkeypatch)
+    given_to_pillow = use("tf.data", monkeypatch)
     source = Source(ordinary())
     errors = np.abs(load(source, preprocessing)[0] - [preprocessing(file) for file in source.files])
-    assert not source.opened and errors.max() <= 2 and errors.mean() < 0.05
+    assert not given_to_pillow and errors.max() <= 2 and errors.mean() < 0.05
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_the_same_draws_give_the_same_augmentation(decoder, monkeypatch):
-    use(decoder, monkeypatch)
+    given_to_pillow = use(decoder, monkeypatch)
     preprocessing, augmentation = Preprocessing(32, "crop", "bicubic"), Augmentation(0.3, True, 1, 7.0)
     source = Source([saved(photo(seed, *[(60, 44), (90, 20)][seed % 5 == 0]), "JPEG") for seed in range(56)])
     draws = augmentation.draw(np.random.default_rng(0), slice(0, 56))
     draws[:, augment.RANDAUGMENT] = (np.arange(56) + 0.5) / 56  # every operation four times
     expected = [augmentation(file, preprocessing, own) for file, own in zip(source.files, draws, strict=True)]
     errors = np.abs(load(source, preprocessing, augmentation, draws)[0] - expected).mean((1, 2, 3))
-    assert errors.max() < 0.1 and bool(source.opened) == (decoder == "threads"), errors.round(2)
+    assert errors.max() < 0.1 and bool(given_to_pillow) == (decoder == "Pillow"), errors.round(2)
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
@@ -182,8 +190,31 @@ def test_errors_that_are_no_images_fault_reach_the_caller(decoder, monkeypatch):
         load(source, Preprocessing(20, interpolation="bicubic"))
 
 
-def test_a_few_images_of_any_kind_start_no_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(subprocess, "Popen", None)
+@pytest.mark.parametrize("decoder", DECODERS)
+@pytest.mark.parametrize("failure", [OSError(errno.EIO, "Input/output error"), StorageError("503")], ids=repr)
+def test_a_failing_disk_or_bucket_does_not_make_an_image_unreadable(decoder, failure, monkeypatch):
+    use(decoder, monkeypatch)
+
+    class Failing(io.BytesIO):
+        def read(self, *_):
+            raise failure
+
+    source = Source([Failing(saved(photo(0), "PNG"))])
+    source.read_many = lambda indices, limit: [None]
+    with pytest.raises(StorageError, match=failure.args[-1]):
+        load(source, Preprocessing(20, interpolation="bicubic"))
+
+
+def test_what_was_read_in_bulk_is_opened_again_only_to_name_its_fault(monkeypatch):
+    use("Pillow", monkeypatch)
+    source = Source([saved(photo(0), "PNG"), b"rubbish", saved(photo(1), "JPEG")])
+    load(source, Preprocessing(8))
+    assert source.opened == {1}
+
+
+def test_a_list_of_images_of_any_kind_is_loaded_without_tensorflow(tmp_path, monkeypatch):
+    monkeypatch.setattr(loader, "FEW", 0)
+    monkeypatch.setattr(loader, "tensorflow", None)
     photo(0).save(tmp_path / "a.png")
     given = [tmp_path / "a.png", saved(photo(0), "PNG"), photo(0), np.asarray(photo(0)), None]
     pixels, faults = zip(*loader.load_images(given, Preprocessing(8), 3), strict=True)
@@ -194,7 +225,7 @@ def test_a_few_images_of_any_kind_start_no_process(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
-def test_large_images_are_decoded_here_within_one_budget(decoder, monkeypatch):
+def test_large_images_are_decoded_within_one_budget(decoder, monkeypatch):
     use(decoder, monkeypatch)
     monkeypatch.setattr(decoding, "MAX_PIXELS", 4_000_000)
     inside, most, resize = set(), [], Image.Image.resize
@@ -216,11 +247,11 @@ def test_a_program_may_leave_tf_data_in_the_middle_of_a_pass(tmp_path):
     photo(0).save(tmp_path / "a.png")
     script = f"""
         import itertools, numpy as np
-        from input_pipeline import pairs as dataset
-        from input_pipeline.images import decoding as images, loader
+        from input_pipeline import pairs
+        from input_pipeline.images import decoding, loader
         from input_pipeline.io import columns
 
-        source = dataset.ImageFiles("a", {str(tmp_path)!r}, columns.as_text(["a.png"] * 600), 0)
+        source = pairs.ImageFiles("a", {str(tmp_path)!r}, columns.as_text(["a.png"] * 600), 0)
         for closed in True, False:
             endless = itertools.repeat(loader.Request(np.arange(50)))
             batches = loader.load_batches(source, endless, decoding.Preprocessing(8))
@@ -229,30 +260,5 @@ def test_a_program_may_leave_tf_data_in_the_middle_of_a_pass(tmp_path):
                 batches.close()
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
-    ran = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200)
+    ran = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=200)
     assert (ran.stdout, ran.stderr, ran.returncode) == ("50\n50\n", "", 0)
-
-
-@heavy
-def test_workers_need_no_main_guard_may_be_killed_and_die_with_their_parent(tmp_path):
-    photo(0).save(tmp_path / "a.png")
-    script = f"""
-        import os, sys
-        sys.path.insert(0, {str(Path(__file__).parents[2])!r})
-        from input_pipeline.images import decoding as images, loader, workers
-
-        started, start = [], workers.subprocess.Popen
-        workers.subprocess.Popen = lambda *a, **k: started.append(start(*a, **k)) or started[-1]
-        preprocessing, loader.cores = decoding.Preprocessing(8), lambda: 2
-        for number, batch in enumerate(loader.load_images(["a.png"] * 5000, preprocessing, 100)):
-            assert (batch.pixels == preprocessing("a.png")).all()
-            if number == 10:
-                started[0].kill()
-            if number == 20:
-                print(len(started), {{"jax", "tensorflow"}} & set(sys.modules), flush=True)
-                os.kill(os.getpid(), 9)
-    """
-    (tmp_path / "script.py").write_text(textwrap.dedent(script))
-    # The workers share its standard error, so this returns only when they too have ended.
-    ran = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert (ran.stdout, ran.stderr, ran.returncode) == ("2 set()\n", "", -9)

@@ -84,8 +84,8 @@ def test_exif_orientations(orientation):
     exif[0x0112] = orientation
     for format in "PNG", "TIFF":
         file = saved(stored, format, exif=exif)
-        for picture in file, Image.open(io.BytesIO(file.getvalue())), decode(file):
-            np.testing.assert_array_equal(decode(picture), NOISE)
+        for given in file, Image.open(io.BytesIO(file.getvalue())), decode(file):
+            np.testing.assert_array_equal(decode(given), NOISE)
 
 
 def test_depth_transparency_and_animation():
@@ -99,8 +99,8 @@ def test_depth_transparency_and_animation():
 
 def test_content_decides_and_every_route_agrees(tmp_path):
     (tmp_path / "a.jpg").write_bytes(saved(NOISE).getvalue())
-    for picture in (tmp_path / "a.jpg", saved(NOISE, "TIFF"), saved(NOISE, "PPM"), Image.fromarray(NOISE), NOISE):
-        np.testing.assert_array_equal(decode(picture), NOISE)
+    for given in (tmp_path / "a.jpg", saved(NOISE, "TIFF"), saved(NOISE, "PPM"), Image.fromarray(NOISE), NOISE):
+        np.testing.assert_array_equal(decode(given), NOISE)
 
 
 def test_faults_name_the_file(tmp_path, monkeypatch):
@@ -144,22 +144,22 @@ class Foreign:
 
 def test_bytes_and_foreign_arrays_are_images_and_the_given_one_is_left_alone():
     file, image = saved(np.dstack([NOISE, np.full((12, 20), 255, np.uint8)])), Image.fromarray(NOISE)
-    for picture in (file.getvalue(), bytearray(file.getvalue()), file, file, Foreign(), image):
-        np.testing.assert_array_equal(decode(picture), NOISE)
+    for given in (file.getvalue(), bytearray(file.getvalue()), file, file, Foreign(), image):
+        np.testing.assert_array_equal(decode(given), NOISE)
     assert decode(image) is not image
 
 
-@pytest.mark.parametrize("picture", [b"secret" * 9, io.BytesIO(b"secret"), "secret" * 999, "data:secret", ["secret"]])
-def test_a_message_never_holds_the_contents(picture):
+@pytest.mark.parametrize("given", [b"secret" * 9, io.BytesIO(b"secret"), "secret" * 999, "data:secret", ["secret"]])
+def test_a_message_never_holds_the_contents(given):
     with pytest.raises(InputError) as raised:
-        decode(picture)
+        decode(given)
     assert "secret" not in str(raised.value)
 
 
-@pytest.mark.parametrize("picture", [Image.new("RGB", (0, 0)), Image.new("F", (0, 3)), NOISE[:0], b"P6 0 0 255 "])
-def test_an_empty_image_is_refused(picture):
+@pytest.mark.parametrize("given", [Image.new("RGB", (0, 0)), Image.new("F", (0, 3)), NOISE[:0], b"P6 0 0 255 "])
+def test_an_empty_image_is_refused(given):
     with pytest.raises(InputError):
-        Preprocessing(4, "crop")(picture)
+        Preprocessing(4, "crop")(given)
 
 
 RAMP = np.arange(256).reshape(8, 32)
@@ -171,8 +171,8 @@ RAMP = np.arange(256).reshape(8, 32)
 )
 def test_floats_and_wide_integers_are_scaled_to_bytes(dtype, white):
     values = (RAMP * white / 255).astype(dtype)
-    for picture in Image.fromarray(values), saved(values, "TIFF"), Image.open(saved(values, "TIFF")):
-        assert np.abs(np.asarray(decode(picture))[..., 1] - RAMP).max() <= 1
+    for given in Image.fromarray(values), saved(values, "TIFF"), Image.open(saved(values, "TIFF")):
+        assert np.abs(np.asarray(decode(given))[..., 1] - RAMP).max() <= 1
 
 
 def test_unsigned_32_bits_and_overshooting_floats():
@@ -195,8 +195,8 @@ def test_an_unclear_range_is_refused(values):
 @pytest.mark.parametrize("exif", [b"rubbish!", b"II*\0\xff\xff\0\0", b"MM\0*\0\0\0\x08\0\x09\x01\x12", b"I"])
 def test_malformed_exif_gives_the_image_as_stored(format, exif):
     file = saved(NOISE, format, exif=b"Exif\0\0" + exif)
-    for picture in file, file.getvalue(), Image.open(io.BytesIO(file.getvalue())):
-        np.testing.assert_array_equal(decode(picture), Image.open(saved(NOISE, format)))
+    for given in file, file.getvalue(), Image.open(io.BytesIO(file.getvalue())):
+        np.testing.assert_array_equal(decode(given), Image.open(saved(NOISE, format)))
 
 
 def test_squash_then_crop_and_torchvisions_rounding():
