@@ -21,7 +21,7 @@ from input_pipeline.lanes import Lanes
 from input_pipeline.pairs import Pairs
 from input_pipeline.sampler import LaneSampler, MixtureSampler, Purpose, Sampler, generator
 from input_pipeline.text import packing, yfcc
-from input_pipeline.text.corpus import tokenize_all
+from input_pipeline.text.corpus import tokenize
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 
 Images = Shaped[np.ndarray, "batch ..."]  # uint8 pixels, or stored embeddings
@@ -178,9 +178,9 @@ class Texts:
     def __init__(
         self, plan: Plan, tokenizer: Tokenizer, random_windows: bool = False, tokens: RaggedTokens | None = None
     ) -> None:
-        """`tokens` are those that `tokenize_all` gives for the plan's captions, if they are at hand."""
+        """`tokens` are those that `tokenize` gives for the plan's captions, if they are at hand."""
         self.plan, self.tokenizer, self.random_windows = plan, tokenizer, random_windows
-        self.tokens = tokens or tokenize_all(tokenizer, plan.pairs.captions)
+        self.tokens = tokens or tokenize(tokenizer, plan.pairs)
         ids, token = self.tokens.ids, tokenizer.vocabulary.unknown
         unknown = sum(int(np.count_nonzero(ids[rows] == token)) for rows in columns.chunks(len(ids)))
         lengths = np.bincount(np.diff(self.tokens.offsets[:-1])).tolist()

@@ -35,11 +35,6 @@ def tokenize(tokenizer: Tokenizer, pairs: Pairs) -> RaggedTokens:
     return _join(tokenizer, _plain_chunks(tokenizer, pairs.captions))
 
 
-def tokenize_all(tokenizer: Tokenizer, captions: pa.Array) -> RaggedTokens:
-    """Returns what `tokenize` does, always by the model's own tokenizer."""
-    return _join(tokenizer, _plain_chunks(tokenizer, captions))
-
-
 def end_to_end(tokenizer: Tokenizer, parts: Sequence[RaggedTokens]) -> RaggedTokens:
     """Joins several results of `tokenize` into one, with a single empty caption at its end."""
     if len(parts) == 1:

@@ -13,7 +13,6 @@ from input_pipeline.lanes import Host, Lanes
 from input_pipeline.pairs import ImageFiles, Pairs, sources_in
 from input_pipeline.sources.loose import BucketFiles
 from input_pipeline.text import corpus
-from input_pipeline.text.tf_corpus import tokenize_in_graph
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 from lit_jax.config import Config
 from lit_jax.training import held_out
@@ -58,9 +57,9 @@ def keep_identities(pairs: Pairs, lanes: Lanes) -> None:
 
 def tokens(pairs: Pairs, digest: str, tokenizer: Tokenizer, lanes: Lanes) -> RaggedTokens:
     """A lane's tokens. They are kept under the pairs' digest, so changed captions are tokenized again."""
-    tokenize, framing = tokenize_in_graph if pairs.in_graph else corpus.tokenize_all, tokenizer.framing
+    framing = tokenizer.framing
     key = ("tokens", digest, tokenizer.vocabulary.to_bytes(), framing.cleaning, framing.prefix)
-    return RaggedTokens(*_kept(pairs, lanes).arrays(key, lambda: tokenize(tokenizer, pairs.captions)))
+    return RaggedTokens(*_kept(pairs, lanes).arrays(key, lambda: corpus.tokenize(tokenizer, pairs)))
 
 
 def with_shared_groups(pairs: Pairs) -> Pairs:

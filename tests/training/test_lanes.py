@@ -160,7 +160,7 @@ def test_a_restart_repeats_no_work_and_ends_as_an_unbroken_run(toy, folder, tmp_
 
     looked_at = []
     monkeypatch.setenv("LIT_JAX_INDEX", str(tmp_path / "a fresh machine"))
-    for owner, name in (dividing, "_blocks"), (corpus, "tokenize_all"), (precompute, "_embed"):
+    for owner, name in (dividing, "_blocks"), (corpus, "tokenize"), (precompute, "_embed"):
         monkeypatch.setattr(owner, name, never)
     monkeypatch.setattr(
         os, "stat", lambda path, *a, real=os.stat, **k: looked_at.append(str(path)) or real(path, *a, **k)
