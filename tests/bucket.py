@@ -28,8 +28,8 @@ from orbax.checkpoint._src.path import gcs_utils
 assert gcs_utils._get_bucket_info
 gcs_utils._get_bucket_info = lambda name: gcs_utils._BucketInfo()
 from input_pipeline.io import bucket
-from lit_jax.training import workdir_lock
-workdir_lock.HEARTBEAT = 0.5
+from input_pipeline.io import lock
+lock.HEARTBEAT = 0.5
 runpy.run_module(sys.argv.pop(1), None, "__main__")
 """
 

@@ -4,14 +4,12 @@ import contextlib
 import json
 import os
 import signal
-import threading
 import time
 
 import numpy as np
 import pytest
 
 import lit_jax
-from input_pipeline.io import files
 from lit_jax.modes import export
 from lit_jax.training import best, build, run, workdir_lock
 from lit_jax.training.logging import metrics_writer, monitor
@@ -119,24 +117,7 @@ def test_a_changed_config_goes_on_only_with_consent_and_only_where_the_checkpoin
 def test_a_second_run_in_a_busy_workdir_is_refused(toy, tmp_path):
     with workdir_lock.exclusive(tmp_path), pytest.raises(lit_jax.InputError, match="Another run is at work"):
         train(toy.config(), tmp_path)
-    assert list(toys.contents(tmp_path)) == [tmp_path / ".lock"]
-
-
-def test_in_a_bucket_a_living_run_holds_its_lease_and_a_dead_ones_lapses(bucket, monkeypatch):
-    monkeypatch.setattr(workdir_lock, "HEARTBEAT", 0.01)
-    workdir = files.path(f"{bucket.url}/run")
-
-    def until_renewed(_):
-        before = bucket.objects["run/.lease"][0]
-        while bucket.objects["run/.lease"][0] == before:
-            threading.Event().wait(0.01)
-
-    bucket.put("run/.lease", b"of a run that was killed")
-    with workdir_lock.exclusive(workdir), monkeypatch.context() as patch:
-        patch.setattr(workdir_lock, "sleep", until_renewed)
-        with pytest.raises(lit_jax.InputError, match="Another run is at work"), workdir_lock.exclusive(workdir):
-            pass
-    assert not bucket.objects
+    assert not toys.contents(tmp_path)
 
 
 def test_slow_input_is_measured_and_warned_of(toy, tmp_path, monkeypatch, caplog):
