@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lit_jax.models.registry import register_text_tower as register_text_tower
     from lit_jax.search.index import open_index as open_index
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _PUBLIC = {
     "train": "lit_jax.api:train",

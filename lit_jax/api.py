@@ -9,7 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from input_pipeline.io import files
-from lit_jax.config import Config, build, checks, recipe
+from lit_jax.config import Config, build, check_for_mode, recipe
 from lit_jax.model import Model, load
 from lit_jax.modes import auto
 from lit_jax.training import run
@@ -51,9 +51,10 @@ def train(
             changes[f"data.{name}"] = str(source)
         elif source is not None:
             changes[f"data.{name}"], in_memory[name] = f"<{name} pairs in memory>", source
-    built = build(recipe(os.fspath(config)) if isinstance(config, str | os.PathLike) else config, changes)
-    checks.check_towers(built)
-    checks.warn_of_unread(checks.without_effect(built), changes)
+    if isinstance(config, str | os.PathLike):
+        config = recipe(os.fspath(config))
+    built = build(config, changes)
+    check_for_mode(built, "train", config, changes)
     with contextlib.nullcontext(workdir) if workdir else tempfile.TemporaryDirectory(prefix="lit_jax_") as place:
         folder = files.path(str(place))
         if built.auto.minutes:

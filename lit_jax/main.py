@@ -18,96 +18,102 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tqdm import tqdm
 
-from input_pipeline.errors import InputError
+from input_pipeline.errors import InputError, printable
 from input_pipeline.io import files
 from lit_jax import config as configs
-from lit_jax.config import checks, recipes, reference
+from lit_jax.config import recipes, reference, roles, setting
 from lit_jax.modes.table import MODES
 from lit_jax.runtime import allocator, startup
 
-# The config's sections that these modes read. They are given a finished model, which brings all the rest.
-SECTIONS_READ = {
-    "eval": ("data", "eval", "precision", "kernels", "seed"),
-    **dict.fromkeys(("encode", "search"), ("data", "eval.hub_reference", "precision", "kernels")),
-}
+log = logging.getLogger("lit_jax.main")  # __name__ may be __main__
+
 LOST = 75  # the exit status of one of several hosts after a fault that is not in the input, such as another's death
+ON_SEVERAL_HOSTS = ("train", "embed", "sweep", "teach", "eval")
+# A training command with another --mode keeps these two. A mode that does not take one names it, and goes on.
+CARRIED_OVER = ("config", "workdir")
+FIELD = "--config."
+
+Flags = argparse.Namespace  # a flag that was not given is None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line with these flags, by default the process's own, and returns its exit status."""
     flags, changes = _parse(sys.argv[1:] if argv is None else argv)
-    # So that these too let the embedding store keep its work. nohup has SIGHUP ignored.
-    ending = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, _interrupt) for number in ending}
     try:
-        _run(flags, changes)
+        with _signals_as_interrupts():
+            _run(flags, changes)
     except (InputError, OSError) as error:
         return _fail(flags, str(error))
     except Exception as error:
         if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
             return _fail(flags, "Out of memory. Set --config.microbatch_size=auto, or ask --mode=plan what would fit.")
-        if not (flags.coordinator or flags.cluster):
-            raise
-        return _fail(flags, traceback.format_exc(), LOST)
+        if _on_several_hosts(flags):
+            return _fail(flags, traceback.format_exc(), LOST)
+        raise
     except KeyboardInterrupt as stop:
-        saved, status = getattr(stop, "saved", None), 128 + getattr(stop, "number", signal.SIGINT)
-        return _fail(flags, f"\nStopped. The same command resumes{f' from step {saved}' if saved else ''}.", status)
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        status = 128 + getattr(stop, "number", signal.SIGINT)
+        saved = getattr(stop, "saved", None)
+        if saved:
+            return _fail(flags, f"\nStopped. The same command resumes from step {saved}.", status)
+        return _fail(flags, "\nStopped. The same command resumes.", status)
     return 0
 
 
-def _run(flags: argparse.Namespace, changes: dict[str, str]) -> None:
+def program() -> NoReturn:
+    """Runs `main` as a process of its own, which is free to start itself again."""
+    allocator.restart_with_tunables()
+    sys.exit(main())
+
+
+def _run(flags: Flags, changes: dict[str, str]) -> None:
     if flags.topology:  # only the TPU compiler is wanted, which must not look for a chip or for cloud metadata
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="true")
     _show_messages(logging.WARNING)
     for file in flags.imports:
-        with recipes.users_file(Path(file)):
-            pass
-    config = configs.build(configs.recipe(flags.config) if flags.config else configs.Config(), changes)
-    if _arguments(flags.mode).get("config"):
-        if config.auto.minutes and flags.mode != "train":
-            raise InputError(f"auto chooses among several runs, and --mode={flags.mode} needs one. Name its recipe.")
-        effective = checks.as_planned(config) if flags.mode == "plan" else config
-        if flags.mode != "teach":  # whose image tower is that of --model
-            checks.check_towers(effective)
-        unread = checks.without_effect(effective, flags.mode == "sweep")
-    else:
-        read = SECTIONS_READ.get(flags.mode, ())
-        unread = {x: f"with --mode={flags.mode}" for x in changes if x not in read and x.partition(".")[0] not in read}
-    checks.warn_of_unread(unread, changes)
-    values: dict[str, Any] = vars(flags) | {"config": config, "runs": [files.path(run) for run in flags.runs or ()]}
-    paths = ("workdir",) if flags.mode == "export" else ("workdir", "output")  # an export's may be hf://
-    values |= {name: files.path(values[name]) for name in paths if values[name]}
+        recipes.run_file(Path(file))
+    recipe = configs.recipe(flags.config) if flags.config else configs.Config()
+    config = configs.build(recipe, changes)
+    arguments = _mode_arguments(flags, config, changes)
 
     _start_jax(flags)
-    values["changed"] = frozenset(changes)
+    configs.check_for_mode(config, flags.mode, recipe, changes)
+    for name in CARRIED_OVER:
+        if getattr(flags, name) and name not in arguments:
+            log.warning("--%s has no effect with --mode=%s.", name, flags.mode)
+    MODES[flags.mode](**arguments)
+
+
+def _mode_arguments(flags: Flags, config: configs.Config, changes: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the arguments for the mode's function. Where a flag was not given, the function's default applies."""
+    values = vars(flags) | {"config": config, "changed": frozenset(changes)}
     parameters = inspect.signature(MODES[flags.mode]).parameters
-    MODES[flags.mode](**{name: values[name] for name in parameters if values[name] is not None})
+    arguments = {name: values[name] for name in parameters if values[name] not in (None, "")}
+    if "workdir" in arguments:
+        arguments["workdir"] = files.path(flags.workdir)
+    if "output" in arguments and flags.mode != "export":  # an export's may be hf://
+        arguments["output"] = files.path(flags.output)
+    if "runs" in arguments:
+        arguments["runs"] = [files.path(run) for run in flags.runs]
+    return arguments
 
 
-def _arguments(mode: str) -> dict[str, bool]:
-    """A mode's flags, each with whether it must be given."""
-    parameters = inspect.signature(MODES[mode]).parameters
-    required = {name: parameter.default is parameter.empty for name, parameter in parameters.items()}
-    required.pop("changed", None)
-    return required | ({"config": False} if mode in SECTIONS_READ else {})
+def _on_several_hosts(flags: Flags) -> bool:
+    return bool(flags.coordinator or flags.cluster)
 
 
-def _start_jax(flags: argparse.Namespace) -> None:
-    startup.prepare_process(several_hosts=bool(flags.coordinator or flags.cluster))
+def _start_jax(flags: Flags) -> None:
+    startup.prepare_process(several_hosts=_on_several_hosts(flags))
     import jax
 
     from lit_jax.runtime import hosts
 
-    if flags.coordinator or flags.cluster:
+    if _on_several_hosts(flags):
         hosts.connect(flags.coordinator, flags.hosts, flags.host)
         signal.signal(signal.SIGTERM, _interrupt)  # JAX has just taken it over
     elif jax.process_count() > 1:
@@ -115,32 +121,89 @@ def _start_jax(flags: argparse.Namespace) -> None:
     _show_messages(logging.INFO if hosts.is_lead() else logging.WARNING)
 
 
-def _interrupt(number: int, _: object) -> NoReturn:
-    stop = KeyboardInterrupt()
-    stop.number = number  # type: ignore[attr-defined]
-    raise stop
+# Signals and messages
 
 
-def _fail(flags: argparse.Namespace, message: str, status: int = 1) -> int:
+class _Signalled(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _interrupt(number: int, frame: object) -> NoReturn:
+    raise _Signalled(number)
+
+
+@contextlib.contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    """Makes SIGTERM and SIGHUP act like Ctrl-C, so that they too let the embedding store keep its work."""
+    previous = {}
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup has SIGHUP ignored
+            previous[number] = signal.signal(number, _interrupt)
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _fail(flags: Flags, message: str, status: int = 1) -> int:
     with contextlib.suppress(OSError):  # the terminal may be gone
-        print(message, file=sys.stderr, flush=True)
-    if flags.coordinator or flags.cluster:  # an orderly exit would wait for hosts that are waiting for this one
+        print(printable(message), file=sys.stderr, flush=True)
+    if _on_several_hosts(flags):  # an orderly exit would wait for hosts that are waiting for this one
         os._exit(status)
     return status
 
 
-def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message = printable(record.getMessage())
+        if record.levelno > logging.INFO:
+            message = f"Warning: {message}"
+        tqdm.write(message, file=sys.stderr)
+
+
+def _show_messages(level: int) -> None:
+    for package in ("lit_jax", "input_pipeline"):
+        logger = logging.getLogger(package)
+        logger.handlers = [_AboveProgressBars()]
+        logger.propagate = False
+        logger.setLevel(level)
+
+
+# The flags
+
+
+def _parse(argv: Sequence[str]) -> tuple[Flags, dict[str, str]]:
+    """Returns the flags, and the text of each --config.NAME by that name."""
+    parser = _parser()
+    given = {word.partition("=")[0] for word in argv if word.startswith("--")}
+    for flag in sorted(given):
+        if flag.removeprefix("--") in roles.ALL:
+            _refuse(parser, f"There is no flag {flag}. Write {FIELD}{flag.removeprefix('--')}.")
+    field_flags = sorted(flag for flag in given if flag.startswith(FIELD))
+    for flag in field_flags:
+        parser.add_argument(flag, dest=flag, nargs="?", const="true", help=argparse.SUPPRESS)
+
+    flags = parser.parse_args(argv)
+    _check_mode_flags(parser, flags)
+    _check_host_flags(parser, flags)
+    return flags, {flag.removeprefix(FIELD): getattr(flags, flag) for flag in field_flags}
+
+
+def _parser() -> argparse.ArgumentParser:
+    modes = [f"  {name:<8}{mode.__doc__}" for name, mode in MODES.items()]
+    shipped = [f"  {name}" for name in configs.shipped_recipes()]
     parser = argparse.ArgumentParser(
         "lit-jax",
         description=__doc__,
-        epilog="modes:\n"
-        + "".join(f"  {name:<8}{mode.__doc__}\n" for name, mode in MODES.items())
-        + "\nrecipes:\n  "
-        + "\n  ".join(configs.shipped_recipes()),
+        epilog="\n".join(["modes:", *modes, "", "recipes:", *shipped]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
         add_help=False,
     )
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+
     parser.add_argument(
         "-h", "--help", action=_Help, nargs="?", metavar="WORD", help="this text, or the config's fields that have WORD"
     )
@@ -155,7 +218,8 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         help="run this Python file first, for what it registers",
     )
     parser.add_argument("--workdir", help="where the run keeps what it makes: a folder, or gs://")
-    parser.add_argument("--accept_changes", action="store_true", help="resume although the config has changed")
+    parser.add_argument("--accept_changes", **switch, help="resume although the config has changed")
+
     models = parser.add_argument_group("eval, encode, search, export and report")
     models.add_argument("--model", help="a model folder, a run's workdir, a hub id or a LiT .npz")
     models.add_argument("--step", help="export this checkpoint of the run --model: a number, latest or best")
@@ -164,75 +228,70 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         help="sentence_transformers, open_clip, transformers, onnx, onnx_float16, onnx_int8, savedmodel, stablehlo, "
         "npz or lit_jax",
     )
-    models.add_argument("--public", action="store_true", help="let all see an export to --output=hf://user/name")
+    models.add_argument("--public", **switch, help="let all see an export to --output=hf://user/name")
     models.add_argument("--source", help="what to encode; for search, where the images are if they have moved")
     models.add_argument("--side", choices=["images", "captions"], help="default: images, or with --update the file's")
-    models.add_argument("--update", action="store_true", help="encode only what is new or changed since --output")
+    models.add_argument("--update", **switch, help="encode only what is new or changed since --output")
     models.add_argument("--index", help="what to search: a file from --mode=encode")
     models.add_argument("--query", action="append", help="a text, or an image's file; may be repeated")
-    models.add_argument("--k", type=int, default=10, help="hits for each query; default: 10")
+    models.add_argument("--k", type=int, help="hits for each query; default: 10")
     models.add_argument("--filter", action="append", help="such as 'price<20' or 'brand=Acme'; may be repeated")
-    models.add_argument("--hub_correction", action="store_true", help="rank by the cosine less the index's hub_bias")
+    models.add_argument("--hub_correction", **switch, help="rank by the cosine less the index's hub_bias")
     models.add_argument("--runs", nargs="+", metavar="WORKDIR", help="what to compare")
     models.add_argument("--output", help="the file or folder to write")
+
     plan = parser.add_argument_group("plan")
     plan.add_argument("--topology", help="such as v5e-256, or 4xv6e-64 for four slices; default: the local devices")
-    plan.add_argument("--pictures", type=int, help="how many the data has, for what each host needs")
+    plan.add_argument("--pictures", type=int, help="how many images the data has, for what each host needs")
+
     several = parser.add_argument_group("several hosts")
-    several.add_argument("--cluster", action="store_true", help="learn the next three from the TPU pod or Slurm")
+    several.add_argument("--cluster", **switch, help="learn the next three from the TPU pod or Slurm")
     several.add_argument("--coordinator", metavar="ADDRESS:PORT", help="of host 0")
     several.add_argument("--hosts", type=int, help="how many there are; also for plan")
     several.add_argument("--host", type=int, help="which this is, from 0")
-    fields = {word.partition("=")[0] for word in argv if word.startswith("--config.")}
-    for name in fields:
-        parser.add_argument(name, dest=name, nargs="?", const="true", help=argparse.SUPPRESS)
-    defaults = configs.flatten(configs.Config())
-    for name in (word[2:].partition("=")[0] for word in argv if word.startswith("--")):
-        if name in defaults:
-            parser.exit(2, f"There is no flag --{name}. Write --config.{name}.\n")
-
-    flags = parser.parse_args(argv)
-    _check_flags(parser, flags)
-    return flags, {name.removeprefix("--config."): getattr(flags, name) for name in sorted(fields)}
-
-
-def _check_flags(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
-    taken = _arguments(flags.mode)
-    if missing := [f"--{name}" for name, required in taken.items() if required and not getattr(flags, name)]:
-        parser.exit(2, f"--mode={flags.mode} needs {' and '.join(missing)}. See --help.\n")
-    for name in sorted({name for mode in MODES for name in _arguments(mode)} - {"config", "workdir", "hosts", *taken}):
-        if getattr(flags, name) != parser.get_default(name):
-            parser.exit(2, f"--mode={flags.mode} takes no --{name}. See --help.\n")
-    given = [value is not None for value in (flags.coordinator, None if "hosts" in taken else flags.hosts, flags.host)]
-    if any(given) and not (all(given) and 0 <= flags.host < flags.hosts):
-        parser.exit(2, "--coordinator, --hosts and --host go together, and --host counts from 0.\n")
-    if (flags.coordinator or flags.cluster) and flags.mode not in ("train", "embed", "sweep", "teach", "eval"):
-        parser.exit(2, f"--mode={flags.mode} runs on one host.\n")
+    return parser
 
 
 class _Help(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, _: object, word: Any, option: str | None = None) -> NoReturn:
+        text = reference.help_text(word) if word else parser.format_help().rstrip()
         with contextlib.suppress(BrokenPipeError):  # as after `| head`
-            print(reference.help_text(word) if word else parser.format_help().rstrip(), flush=True)
+            print(text, flush=True)
         parser.exit()
 
 
-class _AboveBars(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(("Warning: " if record.levelno > logging.INFO else "") + record.getMessage(), file=sys.stderr)
+def _flags_of(mode: str) -> dict[str, bool]:
+    """Returns a mode's flags, which are its function's parameters, each with whether it must be given."""
+    parameters = inspect.signature(MODES[mode]).parameters
+    required = {name: parameter.default is parameter.empty for name, parameter in parameters.items()}
+    required.pop("changed", None)
+    if "config" in required and mode not in setting.BUILDING:  # a finished model brings all that needs a recipe
+        required["config"] = False
+    return required
 
 
-def _show_messages(level: int) -> None:
-    for package in ("lit_jax", "input_pipeline"):
-        logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_AboveBars()], False
-        logger.setLevel(level)
+def _check_mode_flags(parser: argparse.ArgumentParser, flags: Flags) -> None:
+    taken = _flags_of(flags.mode)
+    missing = [f"--{name}" for name, required in taken.items() if required and not getattr(flags, name)]
+    if missing:
+        _refuse(parser, f"--mode={flags.mode} needs {' and '.join(missing)}. See --help.")
+    of_any_mode = {name for mode in MODES for name in _flags_of(mode)}
+    for name in sorted(of_any_mode - {*taken, *CARRIED_OVER, "hosts"}):
+        if getattr(flags, name) is not None:
+            _refuse(parser, f"--mode={flags.mode} takes no --{name}. See --help.")
 
 
-def program() -> NoReturn:
-    """`main` as a process of its own, which is free to start itself again."""
-    allocator.restart_with_tunables()
-    sys.exit(main())
+def _check_host_flags(parser: argparse.ArgumentParser, flags: Flags) -> None:
+    if _on_several_hosts(flags) and flags.mode not in ON_SEVERAL_HOSTS:
+        _refuse(parser, f"--mode={flags.mode} runs on one host.")
+    hosts = None if "hosts" in _flags_of(flags.mode) else flags.hosts  # a plan only counts them
+    given = [value is not None for value in (flags.coordinator, hosts, flags.host)]
+    if any(given) and not (all(given) and 0 <= flags.host < flags.hosts):
+        _refuse(parser, "--coordinator, --hosts and --host go together, and --host counts from 0.")
+
+
+def _refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+    parser.exit(2, f"{message}\n")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from lit_jax.config.fields import (
     TextConfig,
     flatten,
 )
+from lit_jax.config.for_mode import check_for_mode
 from lit_jax.config.overrides import build
 from lit_jax.config.recipes import Computed, defaults, recipe, shipped_recipes
 
@@ -28,6 +29,7 @@ __all__ = [
     "OptimizerConfig",
     "TextConfig",
     "build",
+    "check_for_mode",
     "defaults",
     "flatten",
     "recipe",

@@ -2,7 +2,19 @@
 
 from typing import TYPE_CHECKING, Any, Literal
 
-from lit_jax.config.setting import EMBED, ENCODE, EVAL, SEARCH, STEP, TEACH, TRAINING, Condition
+from lit_jax.config.setting import (
+    AUTO,
+    DEDUP,
+    EMBED,
+    ENCODE,
+    EVAL,
+    EVERY_MODE,
+    SEARCH,
+    STEP,
+    TEACH,
+    TRAINING,
+    Condition,
+)
 
 if TYPE_CHECKING:
     from lit_jax.config.fields import Config
@@ -13,6 +25,9 @@ SIDES: tuple[Side, Side] = ("image", "text")
 TOKEN_HEADS = ("anchors", "joined")  # these read a tower's tokens
 BUILT_IN_HEADS = ("none", "linear", "mlp", *TOKEN_HEADS)
 BUILT_IN_LOSSES = ("softmax", "sigmoid", "psd", "distill", "regression")
+
+# The candidates of auto have their own start, locking, heads, length and held-out pairs, whatever the config says.
+NOT_AUTO = EVERY_MODE - AUTO
 
 
 def tower(config: "Config", side: Side) -> Any:
@@ -47,9 +62,10 @@ def has_held_out_data(config: "Config") -> bool:
 
 # The towers
 
-BESIDE_INIT = Condition("beside init", lambda config: config.init)
+BESIDE_INIT = Condition("beside init", lambda config: config.init, NOT_AUTO)
+INIT_TO_BEAT = Condition("beside init, which is the model to beat", lambda config: config.init)
 EXTERNAL = Condition("where data.train holds embeddings", has_external_embeddings)
-BOTH_LOCKED = Condition("with both towers locked", lambda config: config.locking == "LL")
+BOTH_LOCKED = Condition("with both towers locked", lambda config: config.locking == "LL", NOT_AUTO)
 
 
 def registered(side: Side) -> Condition:
@@ -57,7 +73,8 @@ def registered(side: Side) -> Condition:
 
 
 def locked(side: Side) -> Condition:
-    return Condition("on a locked tower (locking={config.locking})", lambda config: letter(config, side) == "L")
+    reason = "on a locked tower (locking={config.locking})"
+    return Condition(reason, lambda config: letter(config, side) == "L", NOT_AUTO)
 
 
 def pretrained(side: Side) -> Condition:
@@ -80,7 +97,8 @@ def not_embedded(side: Side) -> Condition:
 
 
 def no_token_head(side: Side) -> Condition:
-    return Condition("without the head anchors or joined", lambda config: tower(config, side).head not in TOKEN_HEADS)
+    reason = "without the head anchors or joined"
+    return Condition(reason, lambda config: tower(config, side).head not in TOKEN_HEADS, NOT_AUTO)
 
 
 def intermediate_features(side: Side) -> Condition:
@@ -88,7 +106,7 @@ def intermediate_features(side: Side) -> Condition:
         section = tower(config, side)
         return not config.init and bool(section.feature_blocks or section.head in TOKEN_HEADS)
 
-    return Condition(f"with {side}.feature_blocks or a head that pools tokens", holds)
+    return Condition(f"with {side}.feature_blocks or a head that pools tokens", holds, NOT_AUTO - DEDUP)
 
 
 def _is_new(config: "Config", side: Side) -> bool:
@@ -106,7 +124,9 @@ def _learns_vocabulary(config: "Config") -> bool:
     return _is_new(config, "text") and not text.init
 
 
-NEW_IMAGE_TOWER = Condition("on a random tower (locking={config.locking})", lambda config: _is_new(config, "image"))
+NEW_IMAGE_TOWER = Condition(
+    "on a random tower (locking={config.locking})", lambda config: _is_new(config, "image"), NOT_AUTO - DEDUP
+)
 NEW_TEXT_TOWER = Condition(
     "on a new tower that has a text.tokenizer", lambda config: _is_new(config, "text") and config.text.tokenizer
 )
@@ -122,13 +142,17 @@ def _has_no_dense_head(config: "Config") -> bool:
     return not config.init and {config.image.head, config.text.head} <= {"none", *TOKEN_HEADS}
 
 
-NO_DENSE_HEAD = Condition("without a linear or mlp head", _has_no_dense_head)
+NO_DENSE_HEAD = Condition("without a linear or mlp head", _has_no_dense_head, NOT_AUTO)
 NO_KERNEL_TRAINS = Condition(
-    "with locked towers and no linear or mlp head", lambda config: config.locking == "LL" and _has_no_dense_head(config)
+    "with locked towers and no linear or mlp head",
+    lambda config: config.locking == "LL" and _has_no_dense_head(config),
+    NOT_AUTO,
 )
 JOINED_HEADS = Condition("on joined heads, which are always fitted", lambda config: config.text.head == "joined")
 NO_CLOSED_FORM = Condition(
-    "without head_init=closed_form", lambda config: config.head_init != "closed_form" and config.text.head != "joined"
+    "without head_init=closed_form",
+    lambda config: config.head_init != "closed_form" and config.text.head != "joined",
+    NOT_AUTO,
 )
 
 
@@ -147,14 +171,14 @@ def _ends_before_profile(config: "Config") -> bool:
     return config.steps is not None and (config.profile_step or 0) > config.steps
 
 
-NO_STEPS = Condition("with steps=0", lambda config: config.steps == 0, TRAINING)
+NO_STEPS = Condition("with steps=0", lambda config: config.steps == 0, TRAINING - AUTO)
 NOT_PSD = loss_is_not("psd")
 REGRESSION = Condition("with loss.name=regression", lambda config: config.loss.name == "regression")
 TEACHERS_SCALE = Condition("where the model takes the teacher's scale", REGRESSION.holds, TEACH)
 CONSTANT_ALPHA = Condition("with loss.alpha_schedule=constant", lambda config: config.loss.alpha_schedule == "constant")
 ADAFACTOR = Condition("with optimizer.name=adafactor", lambda config: config.optimizer.name == "adafactor")
 NO_RANDAUGMENT = Condition("without augment.randaugment_ops", lambda config: not config.augment.randaugment_ops)
-ENDS_BEFORE_PROFILE = Condition("in a run of {config.steps} steps", _ends_before_profile)
+ENDS_BEFORE_PROFILE = Condition("in a run of {config.steps} steps", _ends_before_profile, NOT_AUTO)
 PATIENCE = Condition("with patience, which always keeps the best model", lambda config: config.patience)
 
 
@@ -167,7 +191,7 @@ def _stores_nothing(config: "Config") -> bool:
 
 YFCC = Condition("with data.yfcc, whose epochs visit each image once", lambda config: config.data.yfcc)
 STORE_OFF = Condition("with data.store=off", lambda config: config.data.store == "off")
-NOTHING_LOCKED = Condition("without a locked tower (locking={config.locking})", _stores_nothing, STEP)
+NOTHING_LOCKED = Condition("without a locked tower (locking={config.locking})", _stores_nothing, STEP - AUTO)
 NO_STORE_NAMED = Condition("without data.store", lambda config: not config.data.store, ENCODE)
 TRAINING_PAIRS_UNREAD = Condition(
     "with --mode=eval and no data.eval_share", lambda config: not config.data.eval_share, EVAL
@@ -177,9 +201,11 @@ NO_HUB_REFERENCE = Condition("without eval.hub_reference", lambda config: not co
 
 # The scores
 
-NO_HELD_OUT_DATA = Condition("without held-out data", lambda config: not has_held_out_data(config))
-NO_HELD_OUT_PAIRS = Condition("without data.eval or data.eval_share", lambda config: not has_held_out_pairs(config))
-NO_EVAL_SHARE = Condition("without data.eval_share", lambda config: not config.data.eval_share)
+NO_HELD_OUT_DATA = Condition("without held-out data", lambda config: not has_held_out_data(config), NOT_AUTO)
+NO_HELD_OUT_PAIRS = Condition(
+    "without data.eval or data.eval_share", lambda config: not has_held_out_pairs(config), NOT_AUTO
+)
+NO_EVAL_SHARE = Condition("without data.eval_share", lambda config: not config.data.eval_share, NOT_AUTO)
 NO_QUERIES = Condition("without data.queries", lambda config: not config.data.queries)
 NO_ZERO_SHOT = Condition("without data.zero_shot", lambda config: not config.data.zero_shot)
 NO_TASKS = Condition("without eval.tasks", lambda config: not config.eval.tasks)

@@ -21,6 +21,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from lit_jax.config import conditions as when
 from lit_jax.config.setting import (
     AUTO,
+    BUILDING,
     DEDUP,
     EMBED,
     ENCODE,
@@ -387,7 +388,7 @@ class AutoConfig:
     minutes: Positive | None = setting(None, FREE, TRAIN | AUTO, in_auto=CHOSEN)
     """The time in which to find the best model. None: train this config as it is."""
     published: str | None = setting(
-        "google/siglip-base-patch16-224", CONSENT, AUTO, unless=[when.BESIDE_INIT, when.EXTERNAL], in_auto=CHOSEN
+        "google/siglip-base-patch16-224", CONSENT, AUTO, unless=[when.INIT_TO_BEAT, when.EXTERNAL], in_auto=CHOSEN
     )
     """The published model to beat."""
 
@@ -407,7 +408,7 @@ class Config:
     """The pairs that a device runs at once, to save memory. auto finds a size that fits. None: all."""
     fsdp: PositiveInt = setting(1, FREE, STEP)
     """The most devices that share one copy of the weights and the optimizer's state."""
-    locking: Locking = setting("LU", FIXED, (IMAGE_TOWER | TEXT_TOWER) - AUTO, in_auto=CHOSEN)
+    locking: Locking = setting("LU", FIXED, BUILDING - AUTO, in_auto=CHOSEN)
     """Two letters, image tower then text tower: L (pretrained, locked), U (pretrained, trained), u (random)."""
     init: str | None = setting(None, FIXED_DIGEST, IMAGE_TOWER, in_auto=CHOSEN)
     """A finished model to go on from. Its towers, heads and scale stand in for the fields that make them."""
@@ -494,3 +495,6 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
         else:
             flat[name] = value
     return flat
+
+
+DEFAULTS = flatten(Config())

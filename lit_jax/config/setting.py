@@ -27,6 +27,7 @@ TRAINING = ON_IMAGES | TEACH
 STEP = TRAINING | PLAN  # these build a training step
 IMAGE_TOWER = ON_IMAGES | PLAN | EMBED | DEDUP  # these build an image tower from the config
 TEXT_TOWER = TRAINING | PLAN | EMBED
+BUILDING = IMAGE_TOWER | TEXT_TOWER
 SCORING = ON_IMAGES | EVAL  # these score a model on images
 HELD_OUT = SCORING | EMBED | DEDUP  # these open the held-out images
 SOURCES = HELD_OUT | ENCODE | SEARCH  # these open any source of images

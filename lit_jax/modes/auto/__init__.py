@@ -21,7 +21,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
 from lit_jax import formats, sharding
-from lit_jax.config import Config, checks
+from lit_jax.config import Config, roles
 from lit_jax.evaluation.scores import RECALLS
 from lit_jax.models import two_tower
 from lit_jax.modes import sweep
@@ -43,8 +43,8 @@ HELD_OUT, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.2, 100, 1000  # a share of the grou
 FEWEST_GROUPS = 10
 MAX_UNREADABLE = 0.25  # in a candidate, whose held-out set may be so small that one bad file is 5% of it
 # These are for the winner alone, so that the choice never sees the test data.
-_FOR_THE_WINNER = ("data.eval", "data.zero_shot", "data.templates", "searches", "baseline", "best_score")
-_NOT_PASSED_ON = (*_FOR_THE_WINNER, *checks.CHOSEN_BY_AUTO, "init")
+_FOR_THE_WINNER = tuple(name for name, role in roles.ALL.items() if role.in_auto is roles.InAuto.WINNER)
+_NOT_PASSED_ON = tuple(name for name, role in roles.ALL.items() if role.in_auto is not roles.InAuto.PASSED)
 
 Row = dict[str, Any]  # a candidate's entry in auto.json
 
