@@ -16,7 +16,7 @@ from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.text import packing, vocabulary
 from input_pipeline.text.learn_vocabulary import learn_sentencepiece, learn_wordpiece
 from input_pipeline.text.tokenizer import Framing, Tokenizer
-from lit_jax.formats import Bundle
+from lit_jax.formats import Bundle, local_paths
 from lit_jax.formats.export import fast_tokenizer
 from lit_jax.models import sizes, two_tower
 from lit_jax.models.custom import CustomTextSpec
@@ -44,7 +44,7 @@ SHAPES = [(64, 48), (48, 64), (40, 40), (300, 200), (20, 30), (256, 256), (90, 4
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
-def pictures(folder):
+def images(folder):
     paths = [folder / f"{number}.png" for number in range(len(SHAPES))]
     for seed, (path, shape) in enumerate(zip(paths, SHAPES, strict=True)):
         Image.fromarray(np.random.default_rng(seed).integers(0, 256, (7, 7, 3), np.uint8)).resize(shape).save(path)
@@ -68,7 +68,7 @@ def text_tower(name):
         pieces = byte_pairs() if name == "clip" else learn_wordpiece(TEXTS[:6], 120)
     framing = Framing(12, pieces.start, pieces.end)
     if name == "multilingual":  # its vocabulary comes as a Unigram tokenizer.json
-        proto = fast_tokenizer._proto(Tokenizer(pieces, framing))
+        proto = local_paths.sentencepiece_proto(pieces)
         pieces, name = vocabulary.HuggingFaceVocabulary(fast_tokenizer._unigram(proto)), "minilm"
     bert = {"post_norm": True, "input_norm": True, "norm_epsilon": 1e-12}
     t5 = {"qkv_bias": False, "other_biases": False, "rms_norm": True, "scaled_logits": False, "gated_mlp": True}
@@ -129,6 +129,7 @@ MODELS = {
         crop_share=0.8,
     ),
     "vit": lambda: model(ViTSpec(encoder(activation="gelu", norm_epsilon=1e-2), 16, 8), "bert", "linear", bias=True),
+    "sigmoid": lambda: model(ViTSpec(encoder(depth=1, activation="gelu"), 16, 8), "bert", logit_bias=True),
     "lit": lambda: model(ViTSpec(encoder(), 16, 8), "lit", "linear", interpolation="bicubic"),
     "clip": lambda: model(
         ViTSpec(encoder(activation="quick_gelu", input_norm=True), 16, 8, patch_bias=False),
@@ -180,6 +181,12 @@ def embed(model, paths, texts):
 
     text = packing.one_to_a_row(model.tokenizer(texts), model.tokenizer.framing.max_tokens)
     return jax.device_get(both(model.weights, np.stack([model.preprocessing(path) for path in paths]), text))
+
+
+def without_xla_flags(monkeypatch):
+    """TensorFlow's own XLA aborts on a flag that only JAX's knows. JAX has read them once it has compiled."""
+    jax.jit(lambda: 0)()
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
 
 
 def run_card(folder):

@@ -29,7 +29,7 @@ _POSITIONS = names.VIT.names["positions"]
 
 
 def read_image_tower(path: Path) -> ImageTower:
-    """From a classifier, or a whole model."""
+    """Reads the image tower of a classifier or of a whole model."""
     if _is_our_export(path):
         return read_model(path).image
     theirs = _arrays(path)
@@ -38,7 +38,7 @@ def read_image_tower(path: Path) -> ImageTower:
 
 
 def read_model(path: Path) -> Bundle:
-    """The vocabulary lies beside the file, under the same name: .txt for BERT, and .model for SentencePiece."""
+    """Reads a whole model. Its vocabulary lies beside it as NAME.txt for BERT, or NAME.model for SentencePiece."""
     theirs = _arrays(path)
     if _is_our_export(path):
         model = model_folder.read(path.parent, weights=False)
@@ -62,15 +62,17 @@ def read_model(path: Path) -> Bundle:
 def model_spec(source: object, theirs: Weights) -> TwoTowerSpec:
     if not under("txt/", theirs):
         raise InputError(f"{source} has no text tower, so it is not a whole model. An image tower goes in image.init.")
-    image, text = _image_spec(source, under("img/", theirs)), _text_spec(source, under("txt/", theirs))
-    heads = _head(theirs, "img", image.width), _head(theirs, "txt", text.width)
-    if heads[0].outputs != heads[1].outputs:
-        raise InputError(f"In {source}, images come out {heads[0].outputs} wide and texts {heads[1].outputs}.")
-    return TwoTowerSpec(image, text, *heads, logit_bias="b" in theirs)
+    image = _image_spec(source, under("img/", theirs))
+    text = _text_spec(source, under("txt/", theirs))
+    image_head = _head(theirs, "img", image.width)
+    text_head = _head(theirs, "txt", text.width)
+    if image_head.outputs != text_head.outputs:
+        raise InputError(f"In {source}, images come out {image_head.outputs} wide and texts {text_head.outputs}.")
+    return TwoTowerSpec(image, text, image_head, text_head, logit_bias="b" in theirs)
 
 
 def model_weights(model: Bundle) -> Weights:
-    """The arrays of an .npz. The file records no activation, pooling or preprocessing: `read_model` assumes LiT's."""
+    """Returns the arrays of an .npz, which records no activation, pooling or preprocessing. A reader assumes LiT's."""
     return layout.write(model.weights, names.model_places(model.spec))
 
 
@@ -82,7 +84,8 @@ def tokenizer(spec: TextSpec, vocab: vocabulary.Vocabulary) -> Tokenizer:
     """LiT's BERT reads 16 tokens and no [SEP]. Its plain transformer reads the end token in every spare slot."""
     if spec.encoder.post_norm:
         return Tokenizer(vocab, Framing(min(16, spec.positions), vocab.start))
-    return Tokenizer(vocab, Framing(spec.positions, (), vocab.end, fill=(0, *vocab.end)[-1], cleaning="lower"))
+    fill = vocab.end[-1] if vocab.end else 0
+    return Tokenizer(vocab, Framing(spec.positions, (), vocab.end, fill=fill, cleaning="lower"))
 
 
 def preprocessing(spec: ImageSpec) -> Preprocessing:
@@ -90,19 +93,21 @@ def preprocessing(spec: ImageSpec) -> Preprocessing:
 
 
 def _is_our_export(path: Path) -> bool:
-    """True for an .npz that lit_jax exported, which has its settings beside it."""
+    """Tells whether lit_jax exported the .npz, which then has its settings beside it."""
     return path.name == EXPORT and model_folder.is_one(path.parent)
 
 
 def _arrays(path: Path) -> Weights:
-    """The weights in float32, without an optimizer's state, and with scanned blocks taken apart."""
+    """Reads the weights in float32, without an optimizer's state, and with scanned blocks taken apart."""
     try:
         with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as file:
-            root = next((root for root in ("params/", "opt/target/") if under(root, dict.fromkeys(file))), "")
+            root = _weights_root(file.files)
             stored = {name.removeprefix(root): file[name] for name in file if name.startswith(root)}
         arrays: Weights = {}
         for name, array in stored.items():
-            array = (array.view(ml_dtypes.bfloat16) if array.dtype == "V2" else array).astype(np.float32, copy=False)
+            if array.dtype == "V2":  # how NumPy stores a type that it does not know
+                array = array.view(ml_dtypes.bfloat16)
+            array = array.astype(np.float32, copy=False)
             if "/encoderblock/" in name:
                 arrays |= {name.replace("/encoderblock/", f"/encoderblock_{i}/"): x for i, x in enumerate(array)}
             else:
@@ -110,6 +115,14 @@ def _arrays(path: Path) -> Weights:
     except (OSError, ValueError, AttributeError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} cannot be read as weights: {getattr(error, 'strerror', None) or error}.") from None
     return arrays
+
+
+def _weights_root(stored: list[str]) -> str:
+    """Returns the prefix of the weights' names, which a checkpoint with an optimizer's state has."""
+    for root in ("params/", "opt/target/"):
+        if any(name.startswith(root) for name in stored):
+            return root
+    return ""
 
 
 def _image_weights(path: Path, theirs: Weights, spec: ImageSpec) -> Weights:
@@ -121,7 +134,8 @@ def _image_weights(path: Path, theirs: Weights, spec: ImageSpec) -> Weights:
 
 
 def _text_weights(path: Path, theirs: Weights, spec: TextSpec) -> Weights:
-    table, second = names.text_layout(spec), "Encoder_0/pos_embedding"  # some models add positions twice
+    table = names.text_layout(spec)
+    second = "Encoder_0/pos_embedding"  # some models add positions twice
     theirs = table.select(theirs)
     if second in theirs and theirs[second].shape == np.shape(theirs.get("pos_embedding", ())):
         theirs["pos_embedding"] = theirs["pos_embedding"] + theirs.pop(second)
@@ -144,7 +158,7 @@ class _Shapes:
         return self.arrays[name].shape
 
     def count(self, stem: str) -> int:
-        """How many numbers follow `stem`."""
+        """Counts the numbered layers whose names start with `stem`."""
         return len({match[1] for name in self.arrays if (match := re.match(rf"{stem}(\d+)/", name))})
 
     def encoder(self, stem: str) -> TransformerSpec:
@@ -162,7 +176,8 @@ def _image_spec(source: object, theirs: Weights) -> ImageSpec:
 
 
 def _vit(shape: _Shapes) -> ViTSpec:
-    patch, grid = shape("embedding/kernel", 4)[0], math.isqrt(shape(_POSITIONS, 3)[1])
+    patch = shape("embedding/kernel", 4)[0]
+    grid = math.isqrt(shape(_POSITIONS, 3)[1])
     spec = ViTSpec(shape.encoder("Transformer"), grid * patch, patch, resize_as="big_vision")
     if "cls" in shape.arrays:
         return spec
@@ -191,7 +206,10 @@ def _text_spec(source: object, theirs: Weights) -> TextSpec:
     if under("BertEncoder_0/", theirs):
         return _bert(_Shapes(source, theirs))
     shape = _Shapes(source, names.PLAIN_TEXT.select(theirs))
-    return TextSpec(shape.encoder("Encoder_0"), shape("Embed_0/embedding", 2)[0], shape("pos_embedding", 3)[1], "last")
+    encoder = shape.encoder("Encoder_0")
+    vocab_size, _ = shape("Embed_0/embedding", 2)
+    _, positions, _ = shape("pos_embedding", 3)
+    return TextSpec(encoder, vocab_size, positions, "last")
 
 
 def _bert(shape: _Shapes) -> TextSpec:
@@ -206,6 +224,7 @@ def _bert(shape: _Shapes) -> TextSpec:
 
 
 def _head(theirs: Weights, side: str, width: int) -> HeadSpec:
-    if (kernel := theirs.get(f"{side}/head/kernel")) is None or not kernel.ndim:
+    kernel = theirs.get(f"{side}/head/kernel")
+    if kernel is None or not kernel.ndim:
         return HeadSpec("none", width, width)
     return HeadSpec("linear", width, kernel.shape[-1], bias=f"{side}/head/bias" in theirs)

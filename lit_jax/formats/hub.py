@@ -23,21 +23,27 @@ _TOKENIZER += ["added_tokens.json", "special_tokens_map.json"]
 _SETTINGS = ["*config.json", "modules.json", "config_sentence_transformers.json", *_TOKENIZER]
 _SETTINGS += ["model.json", "seen.safetensors"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.npz"]
+# A folder that has one of these is a model. A workdir has a config.json too.
+_MARKERS = ["model.json", "model.safetensors", "model.safetensors.index.json", "open_clip_model.safetensors"]
 
 
 def locate(name: str, weights: bool = True, file: str | None = None) -> Path:
-    """The local folder of the model `name`, fetched if need be. A run's workdir stands for its model.
+    """Returns the local folder of the model `name`, which is fetched if need be.
 
-    `file` is the name of the weights, if it is not a usual one.
+    Args:
+        name: A folder, one of its main files, a run's workdir or a hub id.
+        weights: Whether to fetch the weights too.
+        file: The name of the weights, if it is not a usual one.
     """
-    path, wanted = files.path(name), _SETTINGS + ([file] if file else _WEIGHTS) * weights
+    wanted = list(_SETTINGS)
+    if weights:
+        wanted += [file] if file else _WEIGHTS
     wanted += [f"[0-9]*_*/{pattern}" for pattern in wanted]  # Sentence Transformers' modules, such as 2_Dense
-    if path.name in ("model.safetensors", "model.npz", "model.json", "config.json") and path.is_file():
-        path = path.parent
-    if path.is_dir():
-        if not (path / "model.json").is_file() and (path / "model/model.json").is_file():
-            path /= "model"
-        return _copy(path, wanted) if files.is_remote(path) else path
+
+    path = files.path(name)
+    folder = _folder_meant(path)
+    if folder is not None:
+        return _copy(folder, wanted) if files.is_remote(folder) else folder
     if path.exists():
         raise InputError(f"{name} is not a model. Name a folder that holds a model.safetensors, an .npz or a hub id.")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
@@ -50,13 +56,34 @@ def locate(name: str, weights: bool = True, file: str | None = None) -> Path:
         ) from None
 
 
+def _folder_meant(path: Path) -> Path | None:
+    """Returns the model's folder that a path stands for, or None if it is neither a folder nor a model's file."""
+    if path.is_file():
+        if path.name in [*_MARKERS, "model.npz"]:
+            return path.parent
+        if path.name == "config.json":
+            return _folder_meant(path.parent)
+    if not path.is_dir():
+        return None
+    if not (path / "model/model.json").is_file():
+        return path
+    for marker in _MARKERS:
+        if (path / marker).is_file():
+            raise InputError(
+                f"{path} is a model, and holds another in model/. "
+                f"Name {path / marker} for the first, or {path / 'model'} for the second."
+            )
+    return path / "model"
+
+
 def reason(error: Exception) -> str:
-    """An error of the hub's client, on one line."""
-    return getattr(error, "server_message", None) or str(error).strip().partition("\n")[0] or type(error).__name__
+    """Returns an error of the hub's client as one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return getattr(error, "server_message", None) or first_line or type(error).__name__
 
 
 def _fetch(name: str, wanted: list[str]) -> Path:
-    """A hub's model in the cache, fetched file by file as Transformers does: some mirrors serve no snapshots."""
+    """Brings a hub's model into the cache, file by file as Transformers does: some mirrors serve no snapshots."""
     try:
         info = huggingface_hub.model_info(name, timeout=30)
     except Exception:  # offline, the cache serves
@@ -65,7 +92,8 @@ def _fetch(name: str, wanted: list[str]) -> Path:
         raise
     folder = None
     for file in _matching([sibling.rfilename for sibling in info.siblings or ()], wanted):
-        if not isinstance(path := huggingface_hub.try_to_load_from_cache(name, file, revision=info.sha), str):
+        path = huggingface_hub.try_to_load_from_cache(name, file, revision=info.sha)
+        if not isinstance(path, str):
             large = file.endswith((".safetensors", ".npz"))  # worth a bar, which shows only for a real download
             path = huggingface_hub.hf_hub_download(name, file, tqdm_class=None if large else _NoBar)
         folder = Path(path).parents[file.count("/")]
@@ -84,7 +112,7 @@ def _matching(names: Iterable[str], patterns: list[str]) -> list[str]:
 
 
 def _copy(folder: Path, wanted: list[str]) -> Path:
-    """A bucket's folder in the cache, fetched once for each version."""
+    """Brings a bucket's folder into the cache, once for each version."""
     listing = {name: stamp for name, stamp in files.listing(folder).items() if name.count("/") < 2}
     copy = files.cache_folder("models") / hashlib.sha256(f"{folder} {listing}".encode()).hexdigest()[:24]
     copy.mkdir(exist_ok=True)
@@ -96,7 +124,7 @@ def _copy(folder: Path, wanted: list[str]) -> Path:
 
 
 def read_weights(folder: Path, name: str = "model.safetensors") -> Weights:
-    """The folder's safetensors, in float32."""
+    """Reads the folder's safetensors, in float32."""
     shards = list(folder.glob(name)) or sorted(folder.glob("model-*.safetensors"))
     if not shards:
         raise InputError(

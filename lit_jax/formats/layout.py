@@ -63,15 +63,23 @@ class Layout:
     respellings: tuple[tuple[str, str], ...] = ()  # from the names in older files to those in the table
 
     def places(self, part: str, spec: two_tower.Part, prefix: str = "") -> Places:
-        """Where the weights of one part of a model go. Their names start with `prefix`."""
-        rows, found = list(self.names), []
+        """Returns where the weights of one part of a model go. Their names start with `prefix`."""
+        rows = list(self.names)
+        found = []
         for ours, like in two_tower.part_shapes(part, spec).items():
             pattern, numbers = _pattern(ours.removeprefix(f"{part}."))
             layer, _, leaf = pattern.rpartition(".")
-            row, suffix = (pattern, "") if pattern in self.names else (layer, self.style.leaves[leaf])
-            form = self.forms[pattern](like.shape, spec) if pattern in self.forms else like.shape
-            axes = self.style.kernel_axes.get(len(form)) if leaf == "kernel" else None
-            piece = Piece(ours, like.shape, form, axes or tuple(range(len(form))))
+            if pattern in self.names:
+                row, suffix = pattern, ""
+            else:
+                row, suffix = layer, self.style.leaves[leaf]
+            form = like.shape
+            if pattern in self.forms:
+                form = self.forms[pattern](like.shape, spec)
+            axes = tuple(range(len(form)))
+            if leaf == "kernel":
+                axes = self.style.kernel_axes.get(len(form), axes)
+            piece = Piece(ours, like.shape, form, axes)
             found.append((rows.index(row), prefix + self.names[row].format(**numbers) + suffix, piece))
         places: Places = {}
         for _, theirs, piece in sorted(found):
@@ -79,7 +87,7 @@ class Layout:
         return places
 
     def select(self, theirs: Weights) -> Weights:
-        """The tower's own weights in a checkpoint, spelled as in the table."""
+        """Returns the tower's own weights in a checkpoint, spelled as in the table."""
         if any(name.startswith(self.root) for name in theirs):
             theirs = under(self.root, theirs)
         for old, new in self.respellings:
@@ -91,7 +99,7 @@ class Layout:
 
 
 def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
-    """Rows of a table that share the start of their names."""
+    """Returns rows of a table whose names start alike."""
     return {ours + our: theirs + their for our, their in names.items()}
 
 
@@ -107,7 +115,7 @@ def write(ours: Weights, places: Places) -> Weights:
     theirs = {}
     for name, pieces in places.items():
         parts = [np.asarray(ours[piece.name]).reshape(piece.form).transpose(piece.axes) for piece in pieces]
-        theirs[name] = np.asarray(np.concatenate(parts) if parts[1:] else parts[0], order="C")
+        theirs[name] = np.asarray(np.concatenate(parts) if len(parts) > 1 else parts[0], order="C")
     return theirs
 
 
@@ -116,7 +124,7 @@ def read(source: object, theirs: Weights, places: Places) -> Weights:
     check_weights(source, theirs, their_shapes(places))
     ours = {}
     for name, pieces in places.items():
-        parts = np.split(theirs[name], len(pieces)) if pieces[1:] else [theirs[name]]
+        parts = np.split(theirs[name], len(pieces)) if len(pieces) > 1 else [theirs[name]]
         for piece, part in zip(pieces, parts, strict=True):
             ours[piece.name] = np.asarray(part.transpose(np.argsort(piece.axes)).reshape(piece.shape), order="C")
     return ours
@@ -126,7 +134,9 @@ def their_shapes(places: Places) -> Weights:
     shapes = {}
     for name, pieces in places.items():
         shape = [pieces[0].form[axis] for axis in pieces[0].axes]
-        shapes[name] = jax.ShapeDtypeStruct([len(pieces) * side for side in shape[:1]] + shape[1:], np.float32)
+        if len(pieces) > 1:
+            shape[0] *= len(pieces)
+        shapes[name] = jax.ShapeDtypeStruct(shape, np.float32)
     return shapes
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from input_pipeline.io import checksums
 from lit_jax import __version__
 from lit_jax.formats.bundle import Bundle
@@ -51,9 +53,25 @@ _SOURCES = {
 }
 _SETTINGS = {"locking": "Locking", "loss.name": "Loss", "batch_size": "Batch size", "seed": "Seed"}
 _GAINS = {"before": "Gain over the start", "baseline": "Gain over the baseline"}
+_OPTIMISTIC = "These scores are optimistic: they come from the same pairs that chose this model."
 
 _CHECKSUM = "\n<!-- checksum {} -->\n"  # ends a card, and shows whether anyone has edited it
 _PATH = re.compile(r"""(?<![\w./<])(?:\w+:/|~)?/[^\s'"]*[^\s'".,;:)]""")  # an absolute path, or an address
+
+
+def facts_of(config: Mapping[str, Any], results: Mapping[str, Any]) -> Facts:
+    """Returns the facts of a finished run, from the contents of its config.json and results.json."""
+    caveats = list(results.get("caveats") or ())
+    if results.get("optimistic") and not any("optimistic" in caveat for caveat in caveats):
+        caveats.append(_OPTIMISTIC)
+    return {
+        "config": config,
+        "step": results.get("model_step", results["step"]),
+        "scores": results["scores"],
+        "intervals": results.get("intervals"),
+        "gains": {"before": results.get("gain_over_start"), "baseline": results.get("gain")},
+        "caveats": caveats,
+    }
 
 
 def render(
@@ -121,7 +139,13 @@ def _architecture(model: Bundle) -> list[list[str]]:
             ["Images", f"{images.size} x {images.size} RGB: {images.resize}, {images.interpolation}"],
         ]
     texts = f"the first {tokenizer.framing.max_tokens} tokens, from a vocabulary of {tokenizer.vocabulary.size:,}"
-    return [*rows, ["Text tower", _tower(spec, "text")], ["Texts", texts]]
+    rows += [["Text tower", _tower(spec, "text")], ["Texts", texts]]
+    if "log_scale" in model.weights:  # some libraries give only cosines
+        logit = f"{np.exp(np.float64(model.weights['log_scale'])):.6g} x cosine"
+        if spec.logit_bias:
+            logit += f" {float(model.weights['logit_bias']):+.6g}"
+        rows.append(["Logits", logit])
+    return rows
 
 
 def _tower(spec: two_tower.TwoTowerSpec, side: str) -> str:

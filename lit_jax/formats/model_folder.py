@@ -28,7 +28,7 @@ from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.io import checksums, files
 from input_pipeline.text import vocabulary
 from input_pipeline.text.tokenizer import Framing, Tokenizer
-from lit_jax.formats import hub, model_card, staging
+from lit_jax.formats import hub, local_paths, model_card, staging
 from lit_jax.formats.bundle import Bundle, check_weights
 from lit_jax.models import two_tower
 
@@ -69,7 +69,7 @@ def write(model: Bundle, folder: Path, facts: model_card.Facts | None = None) ->
         InputError: if a file of the user's is in the way, or the disk is full.
     """
     with staging.folder_for(folder, "the model") as staged:
-        write_settings(model, staged)
+        write_settings(local_paths.removed_from(model), staged)
         weights = {name: np.asarray(weight, np.float32) for name, weight in model.weights.items()}
         save_weights(weights, staged / WEIGHTS, {_ARRAYS_CHECKSUM: checksums.of_arrays(weights)})
         if model.seen is not None:

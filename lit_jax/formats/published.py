@@ -52,12 +52,15 @@ def is_npz(name: str) -> bool:
 
 
 def locate(name: str, vocabulary: bool) -> Path:
-    """The .npz on disk and, if asked for and it has one, its vocabulary beside it."""
-    if lit := _lit_name(name):
+    """Returns the .npz on disk. With `vocabulary`, its vocabulary is brought beside it, if it has one."""
+    lit = _lit_name(name)
+    if lit:
         if vocabulary:
-            _fetch(f"vit_models/lit/{lit}{big_vision.vocabulary_suffix(built_in(LIT[lit].text))}")
+            suffix = big_vision.vocabulary_suffix(built_in(LIT[lit].text))
+            _fetch(f"vit_models/lit/{lit}{suffix}")
         return _fetch(f"vit_models/lit/{lit}.npz")
-    if public := _PUBLIC.fullmatch(name):
+    public = _PUBLIC.fullmatch(name)
+    if public:
         return _fetch(public[1])
     path = files.path(name)
     if not path.is_file():
@@ -70,18 +73,24 @@ def locate(name: str, vocabulary: bool) -> Path:
 
 
 def outline_model(name: str) -> Bundle | None:
-    """A released model without its weights, from its name alone."""
-    if not (lit := _lit_name(name)):
+    """Returns a released model without its weights, from its name alone. Any other name gives None."""
+    lit = _lit_name(name)
+    if not lit:
         return None
-    spec, text = LIT[lit], built_in(LIT[lit].text)
-    vocab = Placeholder(text.vocab_size, *(((101,), (102,)) if text.encoder.post_norm else ((), (1,))))
+    spec = LIT[lit]
+    text = built_in(spec.text)
+    if text.encoder.post_norm:
+        vocab = Placeholder(text.vocab_size, start=(101,), end=(102,))  # BERT's [CLS] and [SEP]
+    else:
+        vocab = Placeholder(text.vocab_size, end=(1,))
     return Bundle(spec, {}, big_vision.preprocessing(spec.image), big_vision.tokenizer(text, vocab))
 
 
 def outline_image_tower(name: str) -> ImageTower | None:
-    """A published tower without its weights, from its name alone."""
+    """Returns a published tower without its weights, from its name alone. Any other name gives None."""
     spec: ImageSpec
-    if model := outline_model(name):
+    model = outline_model(name)
+    if model:
         return model.image
     if not _PUBLIC.fullmatch(name):
         return None
@@ -97,7 +106,7 @@ def outline_image_tower(name: str) -> ImageTower | None:
 
 
 def _lit_name(name: str) -> str | None:
-    """The released model that `name` stands for. A file or folder of that name comes first."""
+    """Returns the released model that `name` stands for. A file or folder of that name comes first."""
     if public := _PUBLIC.fullmatch(name):
         name = public[1].removeprefix("vit_models/lit/").removesuffix(".npz")
     elif Path(name).exists():
@@ -106,8 +115,9 @@ def _lit_name(name: str) -> str | None:
 
 
 def _fetch(key: str) -> Path:
-    """Over plain HTTPS, which needs no credentials. Published files do not change, so a cached one needs no network."""
-    path, url = files.cache_folder("published") / key, f"{STORAGE}/{key}"
+    """Fetches over plain HTTPS, without credentials. Published files never change, so a cached one will do."""
+    path = files.cache_folder("published") / key
+    url = f"{STORAGE}/{key}"
     if path.exists():
         return path
     try:

@@ -26,11 +26,20 @@ from input_pipeline.io import files
 MAX_BYTES = 1 << 24  # 22,000 class names with their descriptions take a fifth of this
 IGNORE = "LIT_JAX_IGNORE_SETTINGS"  # keys that the user vouches for, with commas between
 _NEEDED: Any = object()
+_MOST_SHOWN = 8  # keys in one message
 
 
 def _one_or(count: int) -> BeforeValidator:
-    """A single value, bare or in a list, stands for `count` equal ones."""
-    return BeforeValidator(lambda x: (x * count if len(x) == 1 else x) if isinstance(x, list) else [x] * count)
+    """Lets a single value, bare or in a list, stand for `count` equal ones."""
+
+    def repeat(value: Any) -> Any:
+        if not isinstance(value, list):
+            return [value] * count
+        if len(value) == 1:
+            return value * count
+        return value
+
+    return BeforeValidator(repeat)
 
 
 def _square(sides: list[int]) -> int:
@@ -40,7 +49,7 @@ def _square(sides: list[int]) -> int:
 
 
 def whole(least: int, most: int) -> Any:
-    """The type of a whole number in this range, which may be written as 2.0."""
+    """Returns the type of a whole number in this range, which may be written as 2.0."""
     as_int = BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)
     return Annotated[int, Field(ge=least, le=most), as_int]
 
@@ -53,7 +62,7 @@ Index: Any = whole(0, 1 << 24)
 Side: Any = whole(1, 4096)
 Flag: Any = Annotated[bool, BeforeValidator(lambda x: bool(x) if x in (0, 1) else x)]
 Positive: Any = Annotated[float, Field(ge=1e-30, le=1e12)]
-Share: Any = Annotated[float, Field(ge=0.25, le=4)]
+CropFraction: Any = Annotated[float, Field(ge=0.25, le=4)]
 Sides: Any = Annotated[list[Side], Field(min_length=2, max_length=2), _one_or(2)]
 Square: Any = Annotated[Sides, AfterValidator(_square)]
 Mean: Any = Annotated[list[Annotated[float, Field(ge=-1e6, le=1e6)]], Field(min_length=3, max_length=3), _one_or(3)]
@@ -67,7 +76,8 @@ class Settings:
     def __init__(self, path: Path, values: Any, within: str = "") -> None:
         if not isinstance(values, dict):
             raise InputError(f"{path} has {reprlib.repr(values)} where {within.rstrip('.') or 'settings'} should be.")
-        self.path, self._within = path, within
+        self.path = path
+        self._within = within
         self._values = {key: value for key, value in values.items() if value is not None}
         self._nulls = values.keys() - self._values.keys()
         self._seen: set[str] = set()
@@ -76,16 +86,21 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path, optional: bool = False) -> Self:
-        return cls(path, {} if optional and not path.exists() else read_json(path))
+        if optional and not path.exists():
+            return cls(path, {})
+        return cls(path, read_json(path))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        if not error and (unknown := self._left_over()):
-            keys = ",".join(key[:60] for key, _ in unknown[:8])
+        if error:
+            return
+        unknown = self._left_over()[:_MOST_SHOWN]
+        if unknown:
+            keys = ",".join(key[:60] for key, _ in unknown)
             raise InputError(
-                f"{self.path} has {', '.join(shown for _, shown in unknown[:8])}, which lit_jax does not follow. "
+                f"{self.path} has {', '.join(shown for _, shown in unknown)}, which lit_jax does not follow. "
                 f"If that cannot change the model's output, set {IGNORE}={keys}."
             )
 
@@ -96,18 +111,21 @@ class Settings:
         return list(self._values)
 
     def get(self, key: str, kind: Any, default: Any = _NEEDED) -> Any:
-        """The value of `key`, which must be of the type `kind`. Without a default, it must be there."""
+        """Returns the value of `key`, which must be of the type `kind`. Without a default, it must be there."""
         self._seen.add(key)
         if key not in self._values:
             if default is _NEEDED:
                 raise InputError(f"{self.path} does not give {self._within}{key}.")
-            return False if kind is Flag and default is True and key in self._nulls else default
+            if kind is Flag and default is True and key in self._nulls:
+                return False
+            return default
         try:
             return _adapter(kind).validate_python(self._values[key], strict=True)
         except ValueError as error:
             self.refuse(key, error.errors()[0]["msg"].removeprefix("Value error, ").lower())  # type: ignore[attr-defined]
 
     def one_of(self, key: str, known: Collection[Any], default: Any = _NEEDED) -> Any:
+        """Returns the value of `key`, which must be among those `known`."""
         value = self.get(key, Flag if isinstance(default, bool) else Any, default)
         if value not in list(known):
             self.refuse(key, f"here lit_jax reads {', '.join(map(str, known))}")
@@ -123,9 +141,10 @@ class Settings:
         self._harmless += patterns.split()
 
     def section(self, key: str) -> "Settings":
-        """A nested object, or an empty one. Its keys are held to the same rule."""
-        self._sections.append(Settings(self.path, self.get(key, Any, {}), f"{self._within}{key}."))
-        return self._sections[-1]
+        """Returns a nested object, or an empty one. Its keys are held to the same rule."""
+        section = Settings(self.path, self.get(key, Any, {}), f"{self._within}{key}.")
+        self._sections.append(section)
+        return section
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         raise InputError(f"{self.path} has {self._show(key)}, but {reason}.")
@@ -136,10 +155,18 @@ class Settings:
         return json.dumps(f"{self._within}{key[:60]}={shown}")[1:-1]  # on one line, and safe to print
 
     def _left_over(self) -> list[tuple[str, str]]:
-        unread = (key for key, value in self._values.items() if key not in self._seen and value not in ([], {}))
-        unknown = (key for key in unread if not any(fnmatchcase(key, pattern) for pattern in self._harmless))
-        mine = [(key, self._show(key)) for key, _ in zip(unknown, range(8), strict=False)]
-        return mine + [each for section in self._sections for each in section._left_over()]
+        """Returns the first keys that nobody read or called harmless, each with its text for a message."""
+        unknown = []
+        for key, value in self._values.items():
+            if key in self._seen or value in ([], {}):
+                continue
+            if not any(fnmatchcase(key, pattern) for pattern in self._harmless):
+                unknown.append((key, self._show(key)))
+            if len(unknown) == _MOST_SHOWN:
+                break
+        for section in self._sections:
+            unknown += section._left_over()
+        return unknown
 
 
 def read_json(path: Path) -> Any:

@@ -15,7 +15,19 @@ from lit_jax.formats.huggingface import harmless
 from lit_jax.formats.huggingface.names import BIT_UNIT, BLOCK, UNIT, VIT_FORMS
 from lit_jax.formats.huggingface.processor import INTERPOLATIONS
 from lit_jax.formats.layout import PATCHES, Layout, within
-from lit_jax.formats.settings import Depth, Deviation, Flag, Mean, Settings, Share, Side, Square, Stages, Width, whole
+from lit_jax.formats.settings import (
+    CropFraction,
+    Depth,
+    Deviation,
+    Flag,
+    Mean,
+    Settings,
+    Side,
+    Square,
+    Stages,
+    Width,
+    whole,
+)
 from lit_jax.models import sizes
 from lit_jax.models.mixer import MixerSpec
 from lit_jax.models.resnet import ResNetSpec
@@ -73,7 +85,10 @@ BIT = Layout(
 
 _VIT_SIZES = {"tiny": "Ti", "small": "S", "base": "B", "large": "L", "huge": "H"}
 _VIT_NAME = (
-    r"vit_(tiny|small|base|large|huge)_patch(\d\d?)_(?:(clip_)(quickgelu_)?)?(\d+|(reg4_)?dinov2)(?:_in21k|_dino)?"
+    r"vit_(?P<size>tiny|small|base|large|huge)_patch(?P<patch>\d\d?)_"
+    r"(?:(?P<clip>clip_)(?P<quick_gelu>quickgelu_)?)?"
+    r"(?:\d+|(?P<registers>reg4_)?(?P<dinov2>dinov2))"
+    r"(?:_in21k|_dino)?"
 )
 _ACTIVATIONS: list[Any] = ["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 _HARMLESS = "num_classes num_features label* do_pooling"
@@ -94,13 +109,16 @@ def read_image_tower(folder: Path, weights: bool = True) -> ImageTower:
         config.ignore(f"{harmless.MODEL} {_HARMLESS}")
         data = config.section("pretrained_cfg") if "pretrained_cfg" in config else config  # older files are flat
         data.ignore(_HARMLESS_DATA)
-        preprocessing, args = _preprocessing(data), config.section("model_args")
+        preprocessing = _preprocessing(data)
+        args = config.section("model_args")
         args.ignore(_HARMLESS_ARGS)
         args.require(in_chans=3)
         spec, names = architecture(config, args, args.get("img_size", Square, preprocessing.size))
-        for each in config, args:  # a ViT's other poolings move its last norm
-            each.require(global_pool="token" if spec.kind == "vit" else "avg")
-        mean, std = data.get("mean", Mean, sizes.IMAGENET_MEAN), data.get("std", Deviation, sizes.IMAGENET_STD)
+        pooling = "token" if spec.kind == "vit" else "avg"  # a ViT's other poolings move its last norm
+        config.require(global_pool=pooling)
+        args.require(global_pool=pooling)
+        mean = data.get("mean", Mean, sizes.IMAGENET_MEAN)
+        std = data.get("std", Deviation, sizes.IMAGENET_STD)
         spec = dataclasses.replace(spec, mean=tuple(mean), std=tuple(std))
     if not weights:
         return ImageTower(spec, {}, preprocessing)
@@ -114,28 +132,25 @@ def _preprocessing(data: Settings) -> Preprocessing:
     shape = data.get("input_size", list[Side], [3, 224, 224])
     if len(shape) != 3 or shape[0] != 3 or shape[1] != shape[2]:
         data.refuse("input_size", "lit_jax's towers take squares in three colours")
-    size, interpolation = shape[1], data.one_of("interpolation", INTERPOLATIONS.values(), "bicubic")
-    share = size / max(1, int(size / data.get("crop_pct", Share, 0.875)))
+    size = shape[1]
+    interpolation = data.one_of("interpolation", INTERPOLATIONS.values(), "bicubic")
+    resized = max(1, int(size / data.get("crop_pct", CropFraction, 0.875)))
     if data.one_of("crop_mode", ["center", "squash"], "center") == "center":
-        return Preprocessing(size, "crop", interpolation, share, crop_rounding="even")
-    if share == 1:
+        return Preprocessing(size, "crop", interpolation, size / resized, crop_rounding="even")
+    if resized == size:
         return Preprocessing(size, "squash", interpolation)
-    return Preprocessing(size, "squash_crop", interpolation, share, crop_rounding="even")
+    return Preprocessing(size, "squash_crop", interpolation, size / resized, crop_rounding="even")
 
 
 def architecture(config: Settings, args: Settings, size: int) -> tuple[ViTSpec | MixerSpec | ResNetSpec, Layout]:
-    """The tower that timm builds from the name in `config` and from `args`, with the table of its weights' names."""
+    """Returns the tower that timm builds from the name in `config` and from `args`, and its table of weight names."""
     name = config.get("architecture", str).partition(".")[0]  # a tag may follow
     if match := re.fullmatch(_VIT_NAME, name):
         return _vit(match, args, size), VIT
     if (match := re.fullmatch(r"mixer_([sbl])(16|32)_224", name)) and size >= int(match[2]):
         return dataclasses.replace(sizes.mixer(match[1].upper(), int(match[2]), size), activation="gelu"), MIXER
     if match := re.fullmatch(r"resnet(18|34|26|50|101|152|200)", name):
-        spec = sizes.resnet(int(match[1]))
-        depths = args.get("layers", Annotated[Stages, Field(min_length=4, max_length=4)], spec.depths)
-        factor = 4 if spec.bottleneck else 1
-        channels = args.get("channels", Annotated[list[Width], Field(min_length=4, max_length=4)], [64, 128, 256, 512])
-        return dataclasses.replace(spec, depths=tuple(depths), widths=tuple(factor * x for x in channels)), RESNET
+        return _resnet(int(match[1]), args), RESNET
     if match := re.fullmatch(r"resnetv2_(50|101|152)x([1-4])_bit", name):
         return sizes.bit(int(match[1]), int(match[2])), BIT
     return config.refuse(
@@ -145,25 +160,36 @@ def architecture(config: Settings, args: Settings, size: int) -> tuple[ViTSpec |
     )
 
 
+def _resnet(layers: int, args: Settings) -> ResNetSpec:
+    spec = sizes.resnet(layers)
+    four = Field(min_length=4, max_length=4)
+    depths = args.get("layers", Annotated[Stages, four], spec.depths)
+    channels = args.get("channels", Annotated[list[Width], four], [64, 128, 256, 512])
+    expansion = 4 if spec.bottleneck else 1
+    return dataclasses.replace(spec, depths=tuple(depths), widths=tuple(expansion * count for count in channels))
+
+
 def _vit(name: re.Match[str], args: Settings, size: int) -> ViTSpec:
-    base, clip = sizes.SIZES[_VIT_SIZES[name[1]]], bool(name[3])
-    width, input_norm = args.get("embed_dim", Width, base.width), args.get("pre_norm", Flag, clip)
+    base = sizes.SIZES[_VIT_SIZES[name["size"]]]
+    is_clip = bool(name["clip"])
+    width = args.get("embed_dim", Width, base.width)
+    input_norm = args.get("pre_norm", Flag, is_clip)
+    mlp_ratio = args.get("mlp_ratio", Annotated[float, Field(gt=0, le=64)], 4)
     encoder = TransformerSpec(
         width=width,
         depth=args.get("depth", Depth, base.depth),
         heads=args.get("num_heads", Width, base.heads),
-        mlp_width=max(1, int(width * args.get("mlp_ratio", Annotated[float, Field(gt=0, le=64)], 4))),
-        activation=args.one_of("act_layer", _ACTIVATIONS, "quick_gelu" if name[4] else "gelu"),
-        norm_epsilon=1e-5 if clip else 1e-6,
+        mlp_width=max(1, int(width * mlp_ratio)),
+        activation=args.one_of("act_layer", _ACTIVATIONS, "quick_gelu" if name["quick_gelu"] else "gelu"),
+        norm_epsilon=1e-5 if is_clip else 1e-6,
         input_norm=input_norm,
-        layer_scale=bool(args.get("init_values", float, name[5].endswith("dinov2"))),
+        layer_scale=bool(args.get("init_values", float, name["dinov2"])),
         qkv_bias=args.get("qkv_bias", Flag, True),
     )
-    patch, registers = (
-        args.get("patch_size", Square, int(name[2])),
-        args.get("reg_tokens", whole(0, 256), 4 * bool(name[6])),
-    )
-    if not args.get("no_embed_class", Flag, bool(name[6])) and registers:
+    patch = args.get("patch_size", Square, int(name["patch"]))
+    registers = args.get("reg_tokens", whole(0, 256), 4 if name["registers"] else 0)
+    no_embed_class = args.get("no_embed_class", Flag, bool(name["registers"]))
+    if registers and not no_embed_class:
         args.refuse("reg_tokens", "lit_jax's registers have no positions, as with no_embed_class")
     if width % encoder.heads:
         args.refuse("num_heads", f"that does not divide the width, {width}")

@@ -56,7 +56,7 @@ def _facts(model: Path) -> model_card.Facts | None:
     if not ((workdir / "results.json").exists() and (workdir / "config.json").exists()):
         return None
     config, results = map(files.read_json, (workdirs.trained_in(workdir) / "config.json", workdir / "results.json"))
-    return {"config": config, "scores": results["scores"], "step": results.get("model_step", results["step"])}
+    return model_card.facts_of(config, results)
 
 
 def _best_step(workdir: Path, checkpoints: Checkpoints, best_score: str | None) -> int | None:

@@ -27,7 +27,7 @@ from input_pipeline.sources import Options, parallel
 from lit_jax import formats, sharding
 from lit_jax.config import Config, ImageConfig, checks, flatten
 from lit_jax.evaluation.tasks.embedder import Cache, Embedder
-from lit_jax.formats import Bundle, model_folder
+from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.model import Model
 from lit_jax.runtime import hosts
 from lit_jax.training import build, workdir_lock
@@ -76,7 +76,7 @@ def run(
         results |= {name: _recalls(found[name]) for name in ("scores_teacher", "scores_before", "scores")}
         if hosts.is_lead():
             told = dataclasses.replace(config, loss=dataclasses.replace(config.loss, teacher=model))
-            facts = {"config": dataclasses.asdict(told), "scores": results["scores"], "step": results["model_step"]}
+            facts = model_card.facts_of(dataclasses.asdict(told), results)
             model_folder.write(join(teacher.bundle, trained), workdir / "model", facts)
             files.write_json(workdir / "results.json", results)
             _show(results, workdir)

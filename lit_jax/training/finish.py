@@ -11,7 +11,7 @@ from input_pipeline.embeddings.store import Store
 from input_pipeline.io import files
 from lit_jax.evaluation import alignment, metrics
 from lit_jax.evaluation.results import Evaluation
-from lit_jax.formats import model_folder
+from lit_jax.formats import model_card, model_folder
 from lit_jax.model import Model
 from lit_jax.reports import report
 from lit_jax.runtime import hosts
@@ -89,8 +89,7 @@ def write(workdir: Path, model: Model, outcome: Outcome, more: Results, config: 
         **more,
     }
     if hosts.is_lead():
-        facts = {"config": config, "scores": outcome.evaluation.scores, "step": outcome.model_step}
-        model_folder.write(model.bundle, workdir / "model", facts)
+        model_folder.write(model.bundle, workdir / "model", model_card.facts_of(config, results))
         if ranks := outcome.evaluation.ranks.get("retrieval"):
             files.write_csv(workdir / RANKS, [("row", "group", "rank"), *ranks])
         report.write(workdir, results, outcome.evaluation, config, lines)

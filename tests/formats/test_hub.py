@@ -1,6 +1,7 @@
 """Uploads and downloads by huggingface_hub itself, against a stand-in for the hub on the loopback interface."""
 
 import base64
+import dataclasses
 import hashlib
 import json
 import re
@@ -154,9 +155,39 @@ def test_open_clip_and_sentence_transformers_load_an_upload_by_its_id(hub, model
     import open_clip
     from sentence_transformers import SentenceTransformer
 
-    _, texts = exported.embed(model, exported.pictures(tmp_path), exported.TEXTS)
+    _, texts = exported.embed(model, exported.images(tmp_path), exported.TEXTS)
     export(model, "open_clip", "hf://me/clip")
     theirs, tokenizer = open_clip.create_model("hf-hub:me/clip").eval(), open_clip.get_tokenizer("hf-hub:me/clip")
     np.testing.assert_allclose(theirs.encode_text(tokenizer(exported.TEXTS), True).detach(), texts, atol=1e-4)
     export(model, "sentence_transformers", "hf://me/sentences")
     np.testing.assert_allclose(SentenceTransformer("me/sentences").encode(exported.TEXTS), texts, atol=1e-4)
+
+
+# Nothing of these may reach the exported model but its class.
+PUBLIC_CONFIGS = {
+    "google-bert/bert-base-uncased": {"model_type": "bert", "pad_token_id": 0},
+    "google/mt5-small": {"model_type": "mt5", "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("text", "traits"),
+    [("minilm", {}), ("t5", {"activation": "gelu"}), ("t5", {"activation": "gelu_tanh", "gated_mlp": False})],
+)
+def test_open_clip_loads_a_moved_folder_by_its_path_alone(hub, model, text, traits, tmp_path):
+    import open_clip
+
+    for name, config in PUBLIC_CONFIGS.items():
+        hub.repos[name] = {"private": False, "files": {"config.json": json.dumps(config).encode()}}
+    model = exported.model(model.spec.image, text, logit_bias=True)
+    tower = dataclasses.replace(model.spec.text, encoder=dataclasses.replace(model.spec.text.encoder, **traits))
+    model = exported.with_weights(dataclasses.replace(model.spec, text=tower), model.tokenizer)
+    _, texts = exported.embed(model, exported.images(tmp_path), exported.TEXTS)
+    export(model, "open_clip", tmp_path / "first")
+    name = f"local-dir:{(tmp_path / 'first').rename(tmp_path / 'moved')}"
+
+    theirs, tokenizer = open_clip.create_model(name).eval(), open_clip.get_tokenizer(name)
+    np.testing.assert_allclose(theirs.encode_text(tokenizer(exported.TEXTS), True).detach(), texts, atol=1e-5)
+    assert theirs.logit_scale.item() == model.weights["log_scale"]
+    assert theirs.logit_bias.item() == model.weights["logit_bias"]

@@ -171,23 +171,23 @@ def test_random_whole_models_equal_transformers_and_go_back_unchanged(toy, tmp_p
     if kind == "Siglip":
         (folder / "spiece.model").write_bytes(learn_sentencepiece(TEXTS, 60).to_bytes())
         tokenizer = transformers.SiglipTokenizer(str(folder / "spiece.model"), model_input_names=["input_ids"])
-        pictures = transformers.SiglipImageProcessorPil(size={"height": 32, "width": 32})
+        resizer = transformers.SiglipImageProcessorPil(size={"height": 32, "width": 32})
     else:
         letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         pieces = [*letters, *(letter + "</w>" for letter in letters), "ca", "<|startoftext|>", "<|endoftext|>"]
         tokenizer = transformers.CLIPTokenizer({piece: i for i, piece in enumerate(pieces)}, [("c", "a")])
-        pictures = transformers.CLIPImageProcessorPil(size={"shortest_edge": 36}, crop_size=32)
+        resizer = transformers.CLIPImageProcessorPil(size={"shortest_edge": 36}, crop_size=32)
     config = getattr(transformers, f"{kind}Config")(
         text_config=tower | {"vocab_size": 520, "max_position_embeddings": 16, "eos_token_id": tokenizer.eos_token_id},
         vision_config=tower | {"image_size": 32, "patch_size": 8},
         projection_dim=12,
     )
-    for part in (towers.disturb(getattr(transformers, f"{kind}Model")(config)), tokenizer, pictures):
+    for part in (towers.disturb(getattr(transformers, f"{kind}Model")(config)), tokenizer, resizer):
         part.save_pretrained(folder)
 
     def processor(texts):
         tokens = tokenizer(texts, padding="max_length", truncation=True, max_length=16, return_tensors="pt")
-        return tokens | pictures(towers.STRIPES, return_tensors="pt")
+        return tokens | resizer(towers.STRIPES, return_tensors="pt")
 
     bundle = formats.load_model(str(folder))
     model_folder.write(bundle, tmp_path / "ours")  # which must keep the cleaning of texts

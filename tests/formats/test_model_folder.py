@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 import shutil
 
 import markdown_it
@@ -154,6 +155,20 @@ def test_a_file_of_the_users_under_one_of_our_names_is_refused(models, tmp_path,
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "{}"}
 
 
+def test_a_model_that_holds_another_is_not_guessed_at(models, tmp_path):
+    model_folder.write(models[0], folder := tmp_path / "outer")
+    model_folder.write(models[1], folder / "model")
+    for load in formats.load_model, formats.load_image_tower, formats.load_text_tower:
+        with pytest.raises(InputError, match="is a model, and holds another") as caught:
+            load(str(folder))
+    advised = re.search("Name (.*) for the first, or (.*) for the second", str(caught.value)).groups()
+    assert [digest(formats.load_model(name).weights) for name in advised] == [digest(x.weights) for x in models[:2]]
+
+    (folder / "model.json").unlink()  # as in another library's folder
+    with pytest.raises(InputError, match="is a model, and holds another"):
+        formats.load_model(str(folder))
+
+
 def rows(card, tmp_path):
     (tmp_path / "card.html").write_text(markdown_it.MarkdownIt("commonmark").enable("table").render(card))
     page = markup.Page(tmp_path / "card.html")
@@ -175,20 +190,37 @@ def test_the_card_gives_the_runs_facts_and_no_private_path(models, tmp_path):
 
 
 def test_the_card_gives_intervals_gains_and_caveats_beside_the_scores(models, tmp_path):
-    facts = {
-        "config": {"data": {"eval": "/home/ann/my secret/val.tsv"}},
+    config = {"data": {"eval": "/home/ann/my secret/val.tsv"}}
+    results = {
+        "step": 300,
         "scores": {"top1": 0.5, "top5": 0.75},
         "intervals": {"top1": [0.4, 0.6]},
-        "gains": {"baseline": {"top1": [-0.01, -0.05, 0.03]}, "before": {"top1": [0.3, 0.2, 0.4]}},
+        "gain": {"top1": [-0.01, -0.05, 0.03]},
+        "gain_over_start": {"top1": [0.3, 0.2, 0.4]},
         "caveats": ["3 of /home/ann/my secret/val.tsv are in /home/ann/a.tsv, and/or (gs://secret/b.tsv?secret=1)."],
     }
-    card = model_card.render(models[0], facts)
+    card = model_card.render(models[0], model_card.facts_of(config, results))
     found = rows(card, tmp_path)
     assert found["top1"] == ["0.500", "0.400 to 0.600", "+0.300 (+0.200 to +0.400)", "-0.010 (-0.050 to +0.030)"]
     assert found["Measure"][2:] == ["Gain over the start (95% interval)", "Gain over the baseline (95% interval)"]
     assert found["top5"] == ["0.750"]
     assert "3 of val.tsv are in a.tsv, and/or (b.tsv)." in card.partition("## Scores")[2]
     assert "/home" not in card and "secret" not in card
+
+
+@pytest.mark.parametrize(
+    ("more", "count"),
+    [
+        ({}, 0),
+        ({"optimistic": False}, 0),
+        ({"optimistic": True}, 1),
+        ({"optimistic": True, "caveats": ["The scores are optimistic."]}, 1),
+    ],
+)
+def test_the_card_says_optimistic_where_the_results_do(more, count, models):
+    results = {"step": 300, "scores": {"top1": 0.5}} | more
+    card = model_card.render(models[0], model_card.facts_of({}, results))
+    assert card.partition("## Scores")[2].count("optimistic") == count
 
 
 @pytest.mark.parametrize(

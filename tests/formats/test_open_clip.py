@@ -53,7 +53,7 @@ def test_we_embed_as_open_clip_does(name, tmp_path):
     theirs, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{tmp_path}", pretrained_text=False)
     safetensors.torch.save_file(towers.disturb(theirs).state_dict(), tmp_path / "open_clip_model.safetensors")
 
-    paths = exported.pictures(tmp_path)
+    paths = exported.images(tmp_path)
     with torch.inference_mode():
         images = theirs.encode_image(torch.stack([preprocess(Image.open(path)) for path in paths]), normalize=True)
         texts = theirs.encode_text(open_clip.get_tokenizer(f"local-dir:{tmp_path}")(TEXTS), normalize=True)
@@ -97,6 +97,17 @@ def test_what_we_do_not_follow_is_refused_by_name(folder, section, key, value, t
     towers.edit(tmp_path / "open_clip_config.json", **settings)
     with pytest.raises(lit_jax.InputError, match="pool_type=eos" if key == "eos_id" else key):
         formats.load_model(str(tmp_path))
+
+
+def test_an_override_of_the_text_towers_config_is_refused_unless_it_changes_nothing(tmp_path):
+    export(exported.MODELS["dinov2"](), "open_clip", tmp_path)
+    settings = json.loads((tmp_path / "open_clip_config.json").read_bytes())
+    settings["model_cfg"]["text_cfg"]["hf_model_config"] |= {"hidden_dropout_prob": 0.3, "hidden_act": "relu"}
+    towers.edit(tmp_path / "open_clip_config.json", **settings)
+    with pytest.raises(lit_jax.InputError, match=r"hf_model_config\.hidden_act=relu"):
+        formats.load_model(str(tmp_path))
+    towers.edit(tmp_path / "config.json", hidden_act="relu")
+    assert formats.load_model(str(tmp_path)).spec.text.encoder.activation == "relu"
 
 
 def test_pickled_weights_are_not_opened(folder, tmp_path):

@@ -68,10 +68,10 @@ def test_random_mixers_and_resnets_equal_timm(timm, tmp_path, name, size):
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
 def test_real_resnets_equal_timm_from_an_image(timm, name):
     tower, model = formats.load_image_tower(name), timm.create_model(f"hf-hub:{name}", True, num_classes=0).eval()
-    picture = towers.STRIPES.crop((0, 0, 452, 301))
+    image = towers.STRIPES.crop((0, 0, 452, 301))
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    theirs = model(transform(picture)[None])
-    np.testing.assert_allclose(towers.features(tower, tower.preprocessing(picture)[None]), theirs.detach(), atol=1e-4)
+    theirs = model(transform(image)[None])
+    np.testing.assert_allclose(towers.features(tower, tower.preprocessing(image)[None]), theirs.detach(), atol=1e-4)
 
 
 @pytest.mark.slow

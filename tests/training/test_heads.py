@@ -156,7 +156,7 @@ def test_another_fit_on_a_filled_store_runs_no_tower(trained, tmp_path, monkeypa
 
 @pytest.mark.parametrize("format", ["onnx", "stablehlo"])
 def test_graph_exports_hold_joined_heads(trained, tmp_path, format):
-    model, paths = lit_jax.load(trained[1]).bundle, exported.pictures(tmp_path)
+    model, paths = lit_jax.load(trained[1]).bundle, exported.images(tmp_path)
     export.export(model, format, tmp_path / "out")
     wanted = exported.embed(model, paths, exported.TEXTS)
     assert exported.largest_difference(exported.consumer(format, tmp_path / "out"), paths, wanted) < 1e-4

@@ -1,6 +1,5 @@
 """A model that Transformers loads without remote code: a VisionTextDualEncoderModel, or else a SiglipModel."""
 
-import logging
 from pathlib import Path
 
 from input_pipeline.io import files
@@ -8,12 +7,10 @@ from lit_jax.formats import layout, model_folder
 from lit_jax.formats.bundle import Bundle, built_in
 from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
 from lit_jax.formats.export.settings import require_known
-from lit_jax.formats.export.target import require
+from lit_jax.formats.export.target import Notes, require
 from lit_jax.formats.export.transformers_towers import Config
 from lit_jax.formats.layout import Layout
 from lit_jax.models.two_tower import Weights
-
-log = logging.getLogger(__name__)
 
 USAGE = """```python
 import torch
@@ -40,33 +37,40 @@ def check(model: Bundle) -> None:
     _towers(model)
 
 
-def write(model: Bundle, folder: Path, home: str) -> None:
-    image, text = _towers(model)
-    siglip = text[0]["model_type"] == "siglip_text_model"
-    weights, config = (_siglip if siglip else _dual_encoder)(model, *image, *text)
+def write(model: Bundle, folder: Path, hub_id: str | None) -> Notes:
+    (image, image_table), (text, text_table) = _towers(model)
+    if text["model_type"] == "siglip_text_model":
+        weights, config = _siglip(model, image, image_table, text, text_table)
+        processor = {"processor_class": "SiglipProcessor"}
+    else:
+        weights, config = _dual_encoder(model, image, image_table, text, text_table)
+        processor = {"processor_class": "VisionTextDualEncoderProcessor"}
     files.write_json(folder / "config.json", config | {"dtype": "float32"})
     model_folder.save_weights(weights, folder / "model.safetensors", {"format": "pt"})
-    processor = {"processor_class": "SiglipProcessor" if siglip else "VisionTextDualEncoderProcessor"}
     files.write_json(folder / "preprocessor_config.json", transformers_towers.image_processor(model) | processor)
     fast_tokenizer.write(model.tokenizer, folder, **processor)
-    if model.spec.logit_bias and not siglip:
-        log.warning("The dual encoder has no logit bias. Add the one in export.json to its logits.")
+    return Notes(transformers_towers.crop_caveat(model))
 
 
 def _towers(model: Bundle) -> tuple[tuple[Config, Layout], tuple[Config, Layout]]:
     spec = model.spec
     require_known(spec)
     fast_tokenizer.check(model.tokenizer)
-    image = transformers_towers.image_tower(model)
-    text = transformers_towers.text_tower(built_in(spec.text), model.tokenizer)
-    kind, pooling = text[0]["model_type"], built_in(spec.text).pooling
-    probed = image[0]["model_type"] == "siglip_vision_model"
-    require(kind != "mt5", "its text tower is a T5, which has no pooler")
-    require(kind != "bert" or pooling == "first", f"its text tower has {pooling} pooling, where BERT's is first")
-    require(not probed or not heads.has_bias(model, "image"), "its image head has a bias")
-    if kind == "siglip_text_model":
-        require(probed and spec.image_head.kind == "none", "a text tower without a mask needs SigLIP's image tower")
-    return image, text
+    image, image_table = transformers_towers.image_tower(model)
+    text, text_table = transformers_towers.text_tower(built_in(spec.text), model.tokenizer)
+    pooling = built_in(spec.text).pooling
+    siglip_image = image["model_type"] == "siglip_vision_model"
+    require(text["model_type"] != "mt5", "its text tower is a T5, which has no pooler")
+    if text["model_type"] == "bert":
+        require(pooling == "first", f"its text tower has {pooling} pooling, where BERT's is first")
+    if siglip_image:
+        require(not heads.has_bias(model, "image"), "its image head has a bias")
+    if text["model_type"] == "siglip_text_model":
+        fits = siglip_image and spec.image_head.kind == "none"
+        require(fits, "a text tower without a mask needs SigLIP's image tower")
+    else:
+        require(not spec.logit_bias, "it has a logit bias, which Transformers' dual encoder would drop")
+    return (image, image_table), (text, text_table)
 
 
 def _dual_encoder(model: Bundle, image: Config, image_table: Layout, text: Config, text_table: Layout) -> Files:

@@ -43,30 +43,35 @@ class Graph(NamedTuple):
 
 
 def check(model: Bundle) -> None:
-    """A traced graph holds any tower, and its preprocessing is our own code. Only the framing is written out again."""
+    """Checks only the framing, which prepare.py follows. A graph holds any tower, and takes our own preprocessing."""
     require_known(model.tokenizer.framing, "framing")
 
 
 def check_finite(model: Bundle) -> None:
     """Raises `InputError` unless the weights, the logit scale and the embeddings of random inputs are all finite."""
-    rng, largest = np.random.default_rng(0), np.finfo(np.float32).max
-
-    def embeds(graph: Graph) -> bool:
-        most = {"ids": model.tokenizer.vocabulary.size, "lengths": model.tokenizer.framing.max_tokens + 1}
-        inputs = [rng.integers(1, most.get(name, 256), (2, *x.shape[1:]), np.int32) for name, x in graph.inputs.items()]
-        inputs = [x.astype(like.dtype) for x, like in zip(inputs, graph.inputs.values(), strict=True)]
-        # An overflow before the last normalisation gives zeros.
-        return np.allclose(np.linalg.norm(jax.jit(graph.function)(graph.weights, *inputs), axis=1), 1, atol=0.01)
-
+    largest = np.finfo(np.float32).max
     # A weight whose square overflows may lie in a token's row that no random input reads.
-    small = all(np.abs(weight).max(initial=0) < np.sqrt(largest) for weight in model.weights.values())
-    if not (small and model.weights["log_scale"] < np.log(largest) and all(map(embeds, towers(model).values()))):
+    weights_fit = all(np.abs(weight).max(initial=0) < np.sqrt(largest) for weight in model.weights.values())
+    scale_fits = model.weights["log_scale"] < np.log(largest)
+    if not (weights_fit and scale_fits and all(_gives_unit_vectors(model, graph) for graph in towers(model).values())):
         raise InputError("The model's weights or embeddings are not finite, or overflow. Export an earlier checkpoint.")
 
 
+def _gives_unit_vectors(model: Bundle, graph: Graph) -> bool:
+    """Runs a tower on random inputs. An overflow before the last normalisation gives zeros, and not infinities."""
+    rng = np.random.default_rng(0)
+    limits = {"ids": model.tokenizer.vocabulary.size, "lengths": model.tokenizer.framing.max_tokens + 1}
+    inputs = []
+    for name, like in graph.inputs.items():
+        values = rng.integers(1, limits.get(name, 256), (2, *like.shape[1:]), np.int32)
+        inputs.append(values.astype(like.dtype))
+    embeddings = jax.jit(graph.function)(graph.weights, *inputs)
+    return np.allclose(np.linalg.norm(embeddings, axis=1), 1, atol=0.01)
+
+
 def towers(model: Bundle) -> dict[str, Graph]:
-    spec, size, width = model.spec, model.preprocessing.size, model.tokenizer.framing.max_tokens
-    (batch,) = jax.export.symbolic_shape("batch")
+    """Returns the graphs of the `image` and the `text` side."""
+    spec = model.spec
     external = spec.image.kind == "external"
 
     def image(weights: Weights, pixels: Array) -> Array:
@@ -80,12 +85,19 @@ def towers(model: Bundle) -> dict[str, Graph]:
     def weights_of(side: str) -> Weights:
         return {name: np.asarray(x, np.float32) for name, x in sorted(model.weights.items()) if name.startswith(side)}
 
-    like = jax.ShapeDtypeStruct
-    pixels, features = like((batch, size, size, 3), np.uint8), like((batch, spec.image.width), np.float32)
-    tokens = {"ids": like((batch, width), np.int32), "lengths": like((batch,), np.int32)}
+    (batch,) = jax.export.symbolic_shape("batch")
+    size = model.preprocessing.size
+    if external:
+        image_inputs = {"features": jax.ShapeDtypeStruct((batch, spec.image.width), np.float32)}
+    else:
+        image_inputs = {"pixels": jax.ShapeDtypeStruct((batch, size, size, 3), np.uint8)}
+    text_inputs = {
+        "ids": jax.ShapeDtypeStruct((batch, model.tokenizer.framing.max_tokens), np.int32),
+        "lengths": jax.ShapeDtypeStruct((batch,), np.int32),
+    }
     return {
-        "image": Graph(image, weights_of("image"), {"features": features} if external else {"pixels": pixels}),
-        "text": Graph(text, weights_of("text"), tokens),
+        "image": Graph(image, weights_of("image"), image_inputs),
+        "text": Graph(text, weights_of("text"), text_inputs),
     }
 
 
@@ -94,17 +106,18 @@ def write_companions(model: Bundle, folder: Path, example: str) -> None:
     vocabulary = model.tokenizer.vocabulary
     (folder / vocabulary.file_name).write_bytes(vocabulary.to_bytes())
     examples = importlib.resources.files("lit_jax.formats.export.examples")
-    for source, name in (("prepare.py", "prepare.py"), (example, "example.py")):
-        (folder / name).write_bytes((examples / source).read_bytes())
+    (folder / "prepare.py").write_bytes((examples / "prepare.py").read_bytes())
+    (folder / "example.py").write_bytes((examples / example).read_bytes())
     # The one definition of preprocessing, freed of the two imports that an export lacks.
-    code = inspect.getsource(decoding).replace(
-        "from input_pipeline.errors import InputError", "InputError = ValueError"
-    )
-    code = re.sub(r"from jaxtyping import .*\n", "", re.sub(r'\w+\[np\.ndarray, ".*?"\]', "np.ndarray", code))
+    code = inspect.getsource(decoding)
+    code = code.replace("from input_pipeline.errors import InputError", "InputError = ValueError")
+    code = re.sub(r"from jaxtyping import .*\n", "", code)
+    code = re.sub(r'\w+\[np\.ndarray, ".*?"\]', "np.ndarray", code)
     (folder / "preprocessing.py").write_bytes(code.encode())
 
 
 def _one_to_a_row(ids: Int[Array, "batch width"], lengths: Int[Array, " batch"]) -> PackedText:
-    rows, width = jnp.arange(ids.shape[0]), ids.shape[1]
+    rows = jnp.arange(ids.shape[0])
+    width = ids.shape[1]
     real = jnp.arange(width) < lengths[:, None]
     return PackedText(jnp.where(real, ids, 0), jnp.where(real, rows[:, None], -1), rows * width, lengths)  # type: ignore[arg-type]

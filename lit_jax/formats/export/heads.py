@@ -4,16 +4,18 @@ import numpy as np
 from jaxtyping import Float
 
 from lit_jax.formats.bundle import Bundle
+from lit_jax.models.transformer import TransformerSpec
 from lit_jax.models.two_tower import Weights
 
 Kernel = Float[np.ndarray, "inputs outputs"]
 
 
 def linear(model: Bundle, side: str) -> tuple[Kernel, Float[np.ndarray, " outputs"]]:
-    """One side's head as a kernel and a bias: the identity where there is no head, and zeros where it has no bias."""
-    head, weights = getattr(model.spec, f"{side}_head"), model.weights
-    kernel = np.eye(head.inputs) if head.kind == "none" else weights[f"{side}_head.out.kernel"]
-    return np.asarray(kernel), np.asarray(weights.get(f"{side}_head.out.bias", np.zeros(head.outputs)))
+    """Returns one side's head as a kernel and a bias. No head gives the identity, and no bias gives zeros."""
+    head = getattr(model.spec, f"{side}_head")
+    kernel = np.eye(head.inputs) if head.kind == "none" else model.weights[f"{side}_head.out.kernel"]
+    bias = model.weights.get(f"{side}_head.out.bias", np.zeros(head.outputs))
+    return np.asarray(kernel), np.asarray(bias)
 
 
 def has_bias(model: Bundle, side: str) -> bool:
@@ -30,10 +32,18 @@ def without_bias(model: Bundle, side: str) -> tuple[Weights, Kernel]:
     kernel, bias = linear(model, side)
     if not has_bias(model, side):
         return model.weights, kernel
-    encoder = getattr(model.spec, side).encoder
-    last = f"blocks.{encoder.depth - 1}.mlp_norm" if encoder.depth else "input_norm"
-    norm = f"{side}.encoder.{last if encoder.post_norm else 'output_norm'}"
-    scale, shift = (np.asarray(model.weights[f"{norm}.{leaf}"], np.float64) for leaf in ("scale", "bias"))
+    norm = f"{side}.encoder.{_last_norm(getattr(model.spec, side).encoder)}"
+    scale = np.asarray(model.weights[f"{norm}.scale"], np.float64)
+    shift = np.asarray(model.weights[f"{norm}.bias"], np.float64)
     scaled = scale[:, None] * kernel
     folded = scaled + (shift @ kernel + bias - scaled.sum(axis=0)) / len(kernel)
-    return model.weights | {f"{norm}.{leaf}": np.ones_like(scale) for leaf in ("scale", "bias")}, folded
+    ones = np.ones_like(scale)
+    return model.weights | {f"{norm}.scale": ones, f"{norm}.bias": ones}, folded
+
+
+def _last_norm(encoder: TransformerSpec) -> str:
+    if not encoder.post_norm:
+        return "output_norm"
+    if encoder.depth:
+        return f"blocks.{encoder.depth - 1}.mlp_norm"
+    return "input_norm"

@@ -41,7 +41,8 @@ def write(graph: Graph, path: Path) -> None:
     builder.nodes.append(helper.make_node("Identity", [result], ["embeddings"]))
     needed = {"embeddings"}  # a fused operator leaves the nodes that it stands for unread
     for node in reversed(builder.nodes):
-        needed.update(node.input if node.output[0] in needed else ())
+        if node.output[0] in needed:
+            needed.update(node.input)
     constants = [tensor for tensor in builder.constants.values() if tensor.name in needed]
 
     def declare(name: str, like: Any) -> onnx.ValueInfoProto:
@@ -64,7 +65,8 @@ def _write_weights(graph: Graph, path: Path) -> list[onnx.TensorProto]:
     with path.open("wb") as file:
         for name, weight in graph.weights.items():
             file.write(bytes(-file.tell() % _PAGE))
-            place = {"location": path.name, "offset": file.tell(), "length": file.write(weight.tobytes())}
+            place = {"location": path.name, "offset": file.tell(), "length": weight.nbytes}
+            file.write(weight.tobytes())
             tensor = onnx.TensorProto(name=name, dims=weight.shape, data_type=_type(weight.dtype))
             tensor.data_location = onnx.TensorProto.EXTERNAL
             for key, value in place.items():
@@ -79,7 +81,8 @@ class Builder:
     def __init__(self, first_input: str, batch: Any) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[object, onnx.TensorProto] = {}
-        self._batch, self._shapes = batch, dict[object, str]()
+        self._batch = batch
+        self._shapes: dict[object, str] = {}
         self._batch_size = self("Shape", first_input, end=1)
 
     def __call__(self, operator: str, *inputs: str, **attributes: Any) -> str:
@@ -88,10 +91,11 @@ class Builder:
         return name
 
     def run(self, traced: core.ClosedJaxpr, arguments: Sequence[str]) -> list[str]:
+        """Adds the nodes of a traced function, and returns the names of its results."""
         jaxpr = traced.jaxpr
-        names = dict(
-            zip([*jaxpr.constvars, *jaxpr.invars], [*map(self.constant, traced.consts), *arguments], strict=True)
-        )
+        names = dict(zip(jaxpr.invars, arguments, strict=True))
+        for variable, constant in zip(jaxpr.constvars, traced.consts, strict=True):
+            names[variable] = self.constant(constant)
 
         def value(atom: Any) -> Value:
             like = atom.aval
@@ -100,7 +104,9 @@ class Builder:
 
         makers = {result: equation for equation in jaxpr.eqns for result in equation.outvars}
         for equation in jaxpr.eqns:
-            primitive, inputs, params = equation.primitive.name, list(map(value, equation.invars)), equation.params
+            primitive = equation.primitive.name
+            inputs = [value(atom) for atom in equation.invars]
+            params = equation.params
             if primitive in ("jit", "custom_jvp_call", "custom_vjp_call"):
                 results = self.run(params.get("jaxpr") or params["call_jaxpr"], [x.name for x in inputs])
             elif fused := onnx_fusions.fuse(self, equation.outvars[0], makers, lambda atom: value(atom).name):
@@ -121,12 +127,13 @@ class Builder:
         return self.constants[key].name
 
     def sizes(self, shape: Shape) -> str:
-        """An int64 vector, in which each size is `slope * batch + offset`."""
+        """Returns an int64 vector, in which each size is `slope * batch + offset`."""
         slopes = [0 if isinstance(size, int | np.integer) else int(size // self._batch) for size in shape]
         offsets = [int(size - slope * self._batch) for size, slope in zip(shape, slopes, strict=True)]
         if not any(slopes):
             return self.constant(offsets, np.int64)
-        if (key := (*slopes, *offsets)) not in self._shapes:
+        key = (*slopes, *offsets)
+        if key not in self._shapes:
             scaled = self("Mul", self._batch_size, self.constant(slopes, np.int64))
             self._shapes[key] = self("Add", scaled, self.constant(offsets, np.int64))
         return self._shapes[key]
@@ -168,21 +175,25 @@ def _select(op: Builder, out: Any, which: Value, no: Value, yes: Value, *_: Valu
 
 
 def _dot(op: Builder, out: Any, x: Value, y: Value, *, dimension_numbers: Any, **_: Any) -> str:
-    """A `dot_general` as a MatMul, which runtimes do far better than an Einsum."""
+    """Writes a `dot_general` as a MatMul, which runtimes do far better than an Einsum."""
     (x_inner, y_inner), (x_batch, y_batch) = dimension_numbers
 
     def matrices(z: Value, batch: Shape, inner: Shape, left: bool) -> tuple[str, Shape]:
         free = [axis for axis in range(len(z.shape)) if axis not in (*batch, *inner)]
-        groups = [*([axis] for axis in batch), *((free, inner) if left else (inner, free))]
-        axes, shape = list(itertools.chain(*groups)), [math.prod(z.shape[axis] for axis in group) for group in groups]
+        groups: list[Shape] = [[axis] for axis in batch]
+        groups += [free, inner] if left else [inner, free]
+        axes = list(itertools.chain(*groups))
+        shape = [math.prod(z.shape[axis] for axis in group) for group in groups]
         return op.reshape(op.transpose(z.name, axes), [z.shape[axis] for axis in axes], shape), shape
 
-    (left, rows), (right, columns) = matrices(x, x_batch, x_inner, True), matrices(y, y_batch, y_inner, False)
-    return op.reshape(op("MatMul", left, right), [*rows[:-1], columns[-1]], out.shape)
+    left, left_shape = matrices(x, x_batch, x_inner, left=True)
+    right, right_shape = matrices(y, y_batch, y_inner, left=False)
+    return op.reshape(op("MatMul", left, right), [*left_shape[:-1], right_shape[-1]], out.shape)
 
 
 def _gather(op: Builder, out: Any, x: Value, at: Value, *, dimension_numbers: Any, slice_sizes: Shape, **_: Any) -> str:
-    axes, collapsed = dimension_numbers.start_index_map, dimension_numbers.collapsed_slice_dims
+    axes = dimension_numbers.start_index_map
+    collapsed = dimension_numbers.collapsed_slice_dims
     require(not dimension_numbers.operand_batching_dims, "lit_jax does not translate batched gathers")
     if not collapsed and len(at.shape) == 1:  # how JAX slices an array of symbolic shape
         starts = op("Cast", at.name, to=onnx.TensorProto.INT64)
@@ -220,19 +231,26 @@ def _pad(op: Builder, out: Any, x: Value, fill: Value, *, padding_config: Any) -
 
 
 def _convolve(op: Builder, out: Any, x: Value, kernel: Value, *, dimension_numbers: Any, **params: Any) -> str:
-    inputs = op.transpose(x.name, dimension_numbers.lhs_spec), op.transpose(kernel.name, dimension_numbers.rhs_spec)
-    require(
-        {*params["lhs_dilation"], params["batch_group_count"]} == {1}, "lit_jax translates no transposed convolution"
+    is_plain = set(params["lhs_dilation"]) == {1} and params["batch_group_count"] == 1
+    require(is_plain, "lit_jax translates no transposed convolution")
+    maps = op(
+        "Conv",
+        op.transpose(x.name, dimension_numbers.lhs_spec),
+        op.transpose(kernel.name, dimension_numbers.rhs_spec),
+        pads=_pads(params["padding"]),
+        group=params["feature_group_count"],
+        strides=params["window_strides"],
+        dilations=params["rhs_dilation"],
     )
-    window = {"strides": params["window_strides"], "dilations": params["rhs_dilation"]}
-    maps = op("Conv", *inputs, pads=_pads(params["padding"]), group=params["feature_group_count"], **window)
     return op.transpose(maps, np.argsort(dimension_numbers.out_spec).tolist())
 
 
 def _max_pool(op: Builder, out: Any, x: Value, *, window_dimensions: Shape, padding: Any, **params: Any) -> str:
-    ones = window_dimensions[::3], params["window_strides"][::3], params["base_dilation"], params["window_dilation"]
-    require(out.ndim == 4 and set().union(*ones) == {1}, "lit_jax translates only max pooling of [n, y, x, c]")
-    window = {"kernel_shape": window_dimensions[1:3], "strides": params["window_strides"][1:3]}
+    strides = params["window_strides"]
+    dilations = {*params["base_dilation"], *params["window_dilation"]}
+    is_spatial = out.ndim == 4 and {window_dimensions[0], window_dimensions[3], strides[0], strides[3]} == {1}
+    require(is_spatial and dilations == {1}, "lit_jax translates only max pooling of [n, y, x, c]")
+    window = {"kernel_shape": window_dimensions[1:3], "strides": strides[1:3]}
     maps = op("MaxPool", op.transpose(x.name, (0, 3, 1, 2)), pads=_pads(padding[1:3]), **window)
     return op.transpose(maps, (0, 2, 3, 1))
 

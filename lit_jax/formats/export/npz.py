@@ -12,6 +12,7 @@ from lit_jax.formats import big_vision, model_folder
 from lit_jax.formats.bundle import Bundle, built_in
 from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import require, require_traits
+from lit_jax.models.text import TextSpec
 
 USAGE = """```python
 import lit_jax
@@ -26,7 +27,7 @@ sizes, pooling, preprocessing and framing of captions that `model.json` states."
 def check(model: Bundle) -> None:
     spec = model.spec
     require_known(spec)
-    image, text = spec.image, built_in(spec.text)
+    image = spec.image
     require(image.kind in ("vit", "mixer", "bit"), f"the layout has no {image.kind} image tower")
     if image.kind == "vit":
         require_traits("image", image.encoder)
@@ -37,26 +38,37 @@ def check(model: Bundle) -> None:
     if image.kind == "bit":
         require(image.groups == 32 and image.kernel_epsilon == 1e-10, "its normalisation is not that of Google's BiT")
 
-    masked = model.tokenizer.framing.fill is None
+    _check_text(built_in(spec.text), masked=model.tokenizer.framing.fill is None)
+
+
+def _check_text(text: TextSpec, masked: bool) -> None:
     if text.encoder.post_norm:
         require(text.pooling == "first", f"its text tower has {text.pooling} pooling, and LiT's BERT the first token")
         require(masked and text.segments and text.encoder.head_width == 64, "its text tower is not Google's BERT")
+        require_traits("text", text.encoder, post_norm=True, input_norm=True, norm_epsilon=1e-12)
     else:
         require(not masked and not text.causal, "its text tower has a mask, and big_vision's has none")
-    bert = {"post_norm": True, "input_norm": True, "norm_epsilon": 1e-12}
-    require_traits("text", text.encoder, **(bert if text.encoder.post_norm else {}))
+        require_traits("text", text.encoder)
 
 
-def write(model: Bundle, folder: Path, home: str) -> None:
-    heads = {name: head for name in ("image_head", "text_head") if (head := getattr(model.spec, name)).kind == "linear"}
-    # Every head of big_vision's has a bias.
-    spec = dataclasses.replace(model.spec, **{name: dataclasses.replace(h, bias=True) for name, h in heads.items()})
-    zeros = {f"{name}.out.bias": np.zeros(head.outputs, np.float32) for name, head in heads.items()}
-    model = dataclasses.replace(model, spec=spec, weights=zeros | model.weights)
+def write(model: Bundle, folder: Path, hub_id: str | None) -> None:
+    model = _with_head_biases(model)
     np.savez(folder / "model.npz", **big_vision.model_weights(model))
     model_folder.write_settings(model, folder)
     vocabulary = model.tokenizer.vocabulary
     if vocabulary.file_name == "sentencepiece.model":
         (folder / "model.model").write_bytes(vocabulary.to_bytes())
-    elif built_in(spec.text).encoder.post_norm:
+    elif built_in(model.spec.text).encoder.post_norm:
         (folder / "model.txt").write_bytes("".join(f"{token}\n" for token in vocabulary.pieces()).encode())
+
+
+def _with_head_biases(model: Bundle) -> Bundle:
+    """Gives a bias of zeros to each linear head that has none, since all of big_vision's have one."""
+    spec = model.spec
+    weights = dict(model.weights)
+    for name in ("image_head", "text_head"):
+        head = getattr(spec, name)
+        if head.kind == "linear" and not head.bias:
+            spec = dataclasses.replace(spec, **{name: dataclasses.replace(head, bias=True)})
+            weights[f"{name}.out.bias"] = np.zeros(head.outputs, np.float32)
+    return dataclasses.replace(model, spec=spec, weights=weights)

@@ -17,7 +17,7 @@ python example.py photo.jpg "a dog on a beach" "a cat"
 check = graphs.check
 
 
-def write(model: Bundle, folder: Path, home: str) -> None:
+def write(model: Bundle, folder: Path, hub_id: str | None) -> None:
     from lit_jax.formats.export import jaxpr_to_onnx
 
     for side, graph in graphs.towers(model).items():

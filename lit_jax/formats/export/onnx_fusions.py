@@ -29,23 +29,36 @@ _GELU = ("mul", ("div", "x", 2.0), ("add", 1.0, ("erf", ("mul", "x", 0.5**0.5)))
 
 def fuse(op: Any, result: core.Var, makers: dict[core.Var, core.JaxprEqn], name: Callable[[Any], str]) -> str | None:
     """Adds the operator that computes `result` to the builder `op`, if there is one. `name` is a value's in ONNX."""
-    found: Atoms
-    if _matches(_LAYER_NORM, result, makers, found := {}):
-        x, scale, bias, count, epsilon = (found[key] for key in ("x", "scale", "bias", "count", "epsilon"))
-        if _matches(float(x.aval.shape[-1]), count, makers, {}) and isinstance(epsilon, core.Literal):
+    found = _match(_LAYER_NORM, result, makers)
+    if found:
+        x, scale, bias, epsilon = found["x"], found["scale"], found["bias"], found["epsilon"]
+        divides_by_width = _matches(float(x.aval.shape[-1]), found["count"], makers, {})
+        if divides_by_width and isinstance(epsilon, core.Literal):
             return str(op("LayerNormalization", name(x), name(scale), name(bias), epsilon=float(epsilon.val)))
-    if _matches(_SOFTMAX, result, makers, found := {}):
+    found = _match(_SOFTMAX, result, makers)
+    if found:
         return str(op("Softmax", name(found["x"])))
-    if _matches(_GELU, result, makers, found := {}):  # in the one spelling that ONNX Runtime turns into its Gelu
-        x, (root, one, half) = name(found["x"]), (op.constant(y, found["x"].aval.dtype) for y in (2**0.5, 1, 0.5))
-        return str(op("Mul", op("Mul", x, op("Add", op("Erf", op("Div", x, root)), one)), half))
+    found = _match(_GELU, result, makers)
+    if found:  # in the one spelling that ONNX Runtime turns into its Gelu
+        x = name(found["x"])
+        root, one, half = (op.constant(value, found["x"].aval.dtype) for value in (2**0.5, 1, 0.5))
+        gate = op("Add", op("Erf", op("Div", x, root)), one)
+        return str(op("Mul", op("Mul", x, gate), half))
     return None
 
 
+def _match(pattern: Pattern, result: core.Var, makers: dict[core.Var, core.JaxprEqn]) -> Atoms | None:
+    """Returns what the names in `pattern` stand for, or None if `result` is not computed that way."""
+    found: Atoms = {}
+    return found if _matches(pattern, result, makers, found) else None
+
+
 def _matches(pattern: Pattern, atom: Any, makers: dict[core.Var, core.JaxprEqn], found: Atoms) -> bool:
-    if isinstance(pattern, str):
+    if isinstance(pattern, str):  # a name stands for the same value wherever it occurs
         first = found.setdefault(pattern, atom)
-        return first is atom or (isinstance(first, core.Literal) and _matches(float(first.val), atom, makers, found))
+        if first is atom:
+            return True
+        return isinstance(first, core.Literal) and _matches(float(first.val), atom, makers, found)
     if isinstance(atom, core.Literal):
         return isinstance(pattern, float) and math.isclose(float(atom.val), pattern, rel_tol=1e-7)
     if atom in makers and _kind(makers[atom]) == "stop_gradient":  # which older JAX puts into a softmax
@@ -56,7 +69,7 @@ def _matches(pattern: Pattern, atom: Any, makers: dict[core.Var, core.JaxprEqn],
 
 
 def _kind(equation: Any) -> str:
-    """The primitive's name, or a name of our own for a sum or broadcast that goes along the last axis."""
+    """Returns the primitive's name, or a name of our own for a sum or broadcast that goes along the last axis."""
     primitive: str = equation.primitive.name
     if primitive in ("reduce_sum", "broadcast_in_dim"):
         old, new = equation.invars[0].aval.shape, equation.outvars[0].aval.shape

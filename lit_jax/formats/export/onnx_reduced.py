@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 SAMPLES = 32
 _DOUBTFUL = 0.98  # a mean cosine below this draws a warning
+_BROKEN = 0.9  # and one below this is refused
 
 
 @dataclasses.dataclass
@@ -32,34 +33,39 @@ class Reduced:
     def check(self, model: Bundle) -> None:
         onnx.check(model)
 
-    def write(self, model: Bundle, folder: Path, home: str) -> Notes:
+    def write(self, model: Bundle, folder: Path, hub_id: str | None) -> Notes:
         from lit_jax.formats.export import jaxpr_to_onnx
 
-        samples, agreement = _samples(model), {}
+        samples = _samples(model)
+        agreement = {}
         for side, graph in graphs.towers(model).items():
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                exact, reduced = Path(scratch) / f"{side}.onnx", folder / f"{side}.onnx"
+                exact = Path(scratch) / f"{side}.onnx"
+                reduced = folder / f"{side}.onnx"
                 jaxpr_to_onnx.write(graph, exact)
                 self.convert(exact, reduced)
                 inputs = {name: samples[name] for name in graph.inputs}
                 cosines = _cosines(_embed(exact, inputs), _embed(reduced, inputs))
             require(np.isfinite(cosines).all(), f"its {side} tower overflows in {self.precision}")
-            agreement[side] = {"mean_cosine": float(cosines.mean()), "least_cosine": float(cosines.min())}
+            mean = float(cosines.mean())
+            require(mean >= _BROKEN, f"in {self.precision} its {side}s' mean cosine with float32 is only {mean:.2f}")
+            agreement[side] = {"mean_cosine": mean, "least_cosine": float(cosines.min())}
         graphs.write_companions(model, folder, "with_onnxruntime.py")
 
-        figures = (
-            f"{x['mean_cosine']:.4f} for {side}s (least {x['least_cosine']:.4f})" for side, x in agreement.items()
-        )
+        figures = []
+        for side, found in agreement.items():
+            figures.append(f"{found['mean_cosine']:.4f} for {side}s (least {found['least_cosine']:.4f})")
         notice = f"On {SAMPLES} samples, {self.precision}'s mean cosine with float32 is {' and '.join(figures)}."
-        if min(x["mean_cosine"] for x in agreement.values()) < _DOUBTFUL:
-            log.warning("%s That may cost recall: compare the two on your own data.", notice)
+        if any(found["mean_cosine"] < _DOUBTFUL for found in agreement.values()):
+            notice += " That may cost recall: compare the two on your own data."
+            log.warning("%s", notice)
         else:
             log.info("%s", notice)
         return Notes(notice, {"agreement": agreement})
 
 
 def _to_int8(source: Path, target: Path) -> None:
-    """Dynamic quantisation of the blocks' products and the table of tokens. It needs no calibration data."""
+    """Quantises the blocks' products and the table of tokens dynamically, which needs no calibration data."""
     import onnx
     from onnxruntime import quantization
 
@@ -69,7 +75,8 @@ def _to_int8(source: Path, target: Path) -> None:
     large = re.compile(r"text\.tokens|text\..*blocks\..*|image\..*blocks\.[1-9].*")
     exact = [node.name for node in graph.node if not any(map(large.fullmatch, node.input))]
     root = logging.getLogger()  # the tool logs advice there, which would also install a handler
-    handlers, root.handlers = root.handlers, [logging.NullHandler()]
+    handlers = root.handlers
+    root.handlers = [logging.NullHandler()]
     try:
         quantization.quantize_dynamic(
             source,
@@ -86,7 +93,7 @@ def _to_int8(source: Path, target: Path) -> None:
 
 
 def _to_float16(source: Path, target: Path) -> None:
-    """Weights and activations in float16. The inputs and the embeddings keep their types."""
+    """Converts weights and activations to float16. The inputs and the embeddings keep their types."""
     from onnxruntime.transformers import float16, onnx_model
 
     model = onnx_model.OnnxModel(float16.convert_float_to_float16(str(source), keep_io_types=True))
@@ -94,14 +101,14 @@ def _to_float16(source: Path, target: Path) -> None:
 
 
 def text_inputs(model: Bundle, texts: Sequence[str]) -> dict[str, np.ndarray]:
-    """What the text graph takes."""
+    """Returns the inputs of the text graph."""
     ids, lengths = model.tokenizer(texts)
     padded = np.pad(ids, [(0, 0), (0, model.tokenizer.framing.max_tokens - ids.shape[1])])
     return {"ids": padded.astype(np.int32), "lengths": lengths.astype(np.int32)}
 
 
 def _samples(model: Bundle) -> dict[str, np.ndarray]:
-    """Inputs for both graphs: emoji and their names, the only real pairs that every installation has."""
+    """Returns inputs for both graphs: emoji and their names, the only real pairs that every installation has."""
     pairs = demo.read("demo:emoji/val")
     return text_inputs(model, pairs.captions[:SAMPLES].to_pylist()) | {
         "pixels": np.stack([model.preprocessing(pairs.pictures.open(index)) for index in range(SAMPLES)]),
@@ -124,4 +131,5 @@ def _cosines(left: Float[np.ndarray, "n width"], right: Float[np.ndarray, "n wid
         return np.sum(left * right, axis=1) / np.linalg.norm(left, axis=1) / np.linalg.norm(right, axis=1)
 
 
-FLOAT16, INT8 = Reduced("float16", _to_float16), Reduced("int8", _to_int8)
+FLOAT16 = Reduced("float16", _to_float16)
+INT8 = Reduced("int8", _to_int8)

@@ -14,7 +14,7 @@ import numpy as np
 from input_pipeline.io import files
 from lit_jax.formats import layout, model_folder, timm
 from lit_jax.formats.bundle import Bundle, built_in
-from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers, upload
+from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
 from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import Notes, Unrepresentable, require, require_traits
 from lit_jax.formats.export.transformers_towers import Config
@@ -36,7 +36,7 @@ import open_clip
 import torch
 from PIL import Image
 
-folder = "."
+folder = "."  # this code needs no network
 with open(f"{folder}/open_clip_config.json") as file:
     text_cfg = json.load(file)["model_cfg"]["text_cfg"]
 if "hf_model_name" in text_cfg:
@@ -51,6 +51,11 @@ with torch.inference_mode():
 ```"""
 
 
+# open_clip takes a BERT's or T5's config from a path or a hub id, and not from the folder that it loads. A path would
+# be private, and wrong after a move. So we name a public model of the same class, and override its settings with ours.
+_PUBLIC_CONFIGS = {"bert": "google-bert/bert-base-uncased", "mt5": "google/mt5-small"}
+
+
 class Tower(NamedTuple):
     config: Config
     weights: Callable[[], Weights]
@@ -61,57 +66,62 @@ def check(model: Bundle) -> None:
     _towers(model)
 
 
-def write(model: Bundle, folder: Path, home: str) -> Notes:
-    image, text, quick = _towers(model)
-    hub_id = upload.repository(home)
+def write(model: Bundle, folder: Path, hub_id: str | None) -> Notes:
+    image, text, quick_gelu = _towers(model)
     text_config = text.config | {"context_length": model.tokenizer.framing.max_tokens}
-    text_config["hf_tokenizer_name"] = hub_id or "."
+    text_config["hf_tokenizer_name"] = hub_id or "."  # under local-dir:, open_clip reads the folder's own
     if text.transformers_config:
-        text_config["hf_model_name"] = hub_id or ("." if files.is_remote(home) else home)
+        text_config["hf_model_name"] = hub_id or _PUBLIC_CONFIGS[text.transformers_config["model_type"]]
+        text_config["hf_model_config"] = text.transformers_config
         files.write_json(folder / "config.json", text.transformers_config)
     config = {
         "embed_dim": model.spec.text_head.outputs,
         "custom_text": True,
-        "quick_gelu": quick,
+        "quick_gelu": quick_gelu,
         "vision_cfg": image.config | {"image_size": model.preprocessing.size},
         "text_cfg": text_config,
     }
     weights = image.weights() | text.weights() | {"logit_scale": model.weights["log_scale"]}
     if model.spec.logit_bias:
-        config["init_logit_bias"] = weights["logit_bias"] = float(model.weights["logit_bias"])
+        weights["logit_bias"] = model.weights["logit_bias"]
+        config["init_logit_bias"] = float(model.weights["logit_bias"])
     files.write_json(folder / SETTINGS, {"model_cfg": config, "preprocess_cfg": _preprocessing(model)})
     model_folder.save_weights(weights, folder / WEIGHTS, {"format": "pt"})
     fast_tokenizer.write(model.tokenizer, folder)
+
+    notice = _how_to_load(hub_id, text_config.get("hf_model_name"))
     if model.preprocessing.resize == "crop" and model.preprocessing.crop_rounding != "even":
-        log.warning("open_clip rounds a crop's centre in another way: for some images it lies one pixel further on.")
-    return Notes(_notice(hub_id, bool(text.transformers_config)))
+        caveat = "open_clip rounds a crop's centre in another way: for some images it lies one pixel further on."
+        log.warning("%s", caveat)
+        notice += f" {caveat}"
+    return Notes(notice)
 
 
-def _notice(hub_id: str | None, wrapped: bool) -> str:
-    """open_clip looks for a BERT's or T5's config, and for a hub model's tokenizer, only where its own config says."""
+def _how_to_load(hub_id: str | None, config_source: str | None) -> str:
     if hub_id:
         return f"open_clip loads this model and its tokenizer as `hf-hub:{hub_id}`."
-    if wrapped:
-        return (
-            "After moving this folder, load it by the code below, or put its new path in `hf_model_name` in "
-            "`open_clip_config.json`. After uploading it, put its hub id there and in `hf_tokenizer_name`."
-        )
-    return "After uploading this folder, put its hub id in `hf_tokenizer_name` in `open_clip_config.json`."
+    notice = "open_clip loads this folder, wherever it is, as `local-dir:PATH`."
+    if config_source:
+        notice += f" It then fetches the `config.json` of {config_source}, which the code below does without."
+    return f"{notice} After uploading it, put its hub id in `hf_tokenizer_name` in `open_clip_config.json`."
 
 
 def _towers(model: Bundle) -> tuple[Tower, Tower, bool]:
-    """The image tower, the text tower, and whether QuickGELU is on: one switch for both of open_clip's own towers."""
+    """Returns the image tower, the text tower and `quick_gelu`, one switch for both of open_clip's own towers."""
     require_known(model.spec)
     fast_tokenizer.check(model.tokenizer)
     _preprocessing(model)
-    image, encoder = model.spec.image, built_in(model.spec.text).encoder
-    own_text = not encoder.post_norm and not encoder.relative_buckets
-    text, quick = (_own_text if own_text else _transformers_text)(model), encoder.activation == "quick_gelu"
+    text_encoder = built_in(model.spec.text).encoder
+    text_is_wrapped = text_encoder.post_norm or text_encoder.relative_buckets
+    text = _transformers_text(model) if text_is_wrapped else _own_text(model)
+    text_is_quick = text_encoder.activation == "quick_gelu"
+
+    image = model.spec.image
     if isinstance(image, ViTSpec) and image.class_token and image.pooling != "attention":
-        image_quick = image.encoder.activation == "quick_gelu"
-        if image_quick == quick or not own_text:
-            return _own_image(model, image), text, image_quick
-    return _timm_image(model), text, quick
+        image_is_quick = image.encoder.activation == "quick_gelu"
+        if text_is_wrapped or image_is_quick == text_is_quick:
+            return _own_image(model, image), text, image_is_quick
+    return _timm_image(model), text, text_is_quick
 
 
 def _preprocessing(model: Bundle) -> Config:
@@ -134,8 +144,10 @@ def _preprocessing(model: Bundle) -> Config:
 
 
 def _mlp_ratio(encoder: TransformerSpec) -> float:
-    """The MLP's width as a ratio. open_clip takes int(width * ratio), so a fractional one is nudged up."""
-    return (encoder.mlp_width + 0.5 * bool(encoder.mlp_width % encoder.width)) / encoder.width
+    """Returns the MLP's width as a ratio. open_clip takes int(width * ratio), so a fractional one is nudged up."""
+    if encoder.mlp_width % encoder.width:
+        return (encoder.mlp_width + 0.5) / encoder.width
+    return encoder.mlp_width / encoder.width
 
 
 def _own_encoder(side: str, encoder: TransformerSpec, *free: str) -> Config:
@@ -156,8 +168,9 @@ def _own_image(model: Bundle, spec: ViTSpec) -> Tower:
         ours, kernel = heads.without_bias(model, "image")
         theirs = layout.write(ours, IMAGE.places("image", spec, "visual.")) | {"visual.proj": kernel}
         if spec.patch_bias:  # its convolution has none, so the patches' positions carry ours
-            is_patch = np.arange(spec.length)[:, None] > 0
-            theirs["visual.positional_embedding"] = ours["image.positions"] + is_patch * theirs.pop("visual.conv1.bias")
+            positions = np.array(ours["image.positions"])
+            positions[1:] += theirs.pop("visual.conv1.bias")
+            theirs["visual.positional_embedding"] = positions
         return theirs
 
     config = {
@@ -170,7 +183,8 @@ def _own_image(model: Bundle, spec: ViTSpec) -> Tower:
 
 
 def _own_text(model: Bundle) -> Tower:
-    spec, framing = built_in(model.spec.text), model.tokenizer.framing
+    spec = built_in(model.spec.text)
+    framing = model.tokenizer.framing
 
     def weights() -> Weights:
         theirs = layout.write(model.weights, TEXT.places("text", spec, "text."))
@@ -191,15 +205,15 @@ def _own_text(model: Bundle) -> Tower:
 def _transformers_text(model: Bundle) -> Tower:
     spec = built_in(model.spec.text)
     config, table = transformers_towers.text_tower(spec, model.tokenizer)
-    t5 = config["model_type"] == "mt5"
+    is_t5 = config["model_type"] == "mt5"
     require(spec.pooling != "last", "its text tower has last pooling, where open_clip's BERT and T5 have first or mean")
-    require(not t5 or not heads.has_bias(model, "text"), "the head of its T5 has a bias")
+    require(not is_t5 or not heads.has_bias(model, "text"), "the head of its T5 has a bias")
     require(config["pad_token_id"] not in model.tokenizer.framing.end, "its vocabulary has no token to pad with")
 
     def weights() -> Weights:
         ours, kernel = heads.without_bias(model, "text")
         theirs = transformers_towers.text_weights(spec, ours, table, "")
-        if t5:  # open_clip keeps only the encoder
+        if is_t5:  # open_clip keeps only the encoder
             theirs = layout.under("encoder.", theirs) | {"embed_tokens.weight": theirs["shared.weight"]}
         return {f"text.transformer.{name}": x for name, x in theirs.items()} | {"text.proj.weight": kernel.T}
 
@@ -244,8 +258,9 @@ def _vit(spec: ViTSpec) -> tuple[str, Config, Layout]:
 
 def _resnet(spec: ResNetSpec) -> tuple[str, Config, Layout]:
     require(spec.stem_width == 64, f"its ResNet's stem is {spec.stem_width} wide, and timm's 64")
-    channels = [width // 4 if spec.bottleneck else width for width in spec.widths]
-    return "resnet50" if spec.bottleneck else "resnet18", {"layers": spec.depths, "channels": channels}, timm.RESNET
+    if spec.bottleneck:
+        return "resnet50", {"layers": spec.depths, "channels": [width // 4 for width in spec.widths]}, timm.RESNET
+    return "resnet18", {"layers": spec.depths, "channels": spec.widths}, timm.RESNET
 
 
 def _bit(spec: ResNetSpec) -> tuple[str, Config, Layout]:

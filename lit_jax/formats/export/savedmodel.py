@@ -1,6 +1,7 @@
 """A TensorFlow SavedModel that takes raw strings and resized pixels, for TF Serving."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,15 @@ python example.py photo.jpg "a dog on a beach" "a cat"
 
 def check(model: Bundle) -> None:
     graphs.check(model)
-    _refusing(tf_tokenizer.check, model)
+    with _refusing():
+        tf_tokenizer.check(model.tokenizer)
 
 
-def write(model: Bundle, folder: Path, home: str) -> None:
-    tokenizer = _refusing(tf_tokenizer.GraphTokenizer, model)
-    tf, towers = tokenizer.tf, graphs.towers(model)
+def write(model: Bundle, folder: Path, hub_id: str | None) -> None:
+    with _refusing():
+        tokenizer = tf_tokenizer.GraphTokenizer(model.tokenizer)
+    tf = tokenizer.tf
+    towers = graphs.towers(model)
     from jax.experimental import jax2tf
 
     module = tf.Module()
@@ -50,16 +54,19 @@ def write(model: Bundle, folder: Path, home: str) -> None:
         return tf.function(lambda *inputs: converted(module.weights[side], *inputs), autograph=False, jit_compile=True)
 
     ((name, like),) = towers["image"].inputs.items()
-    pixels, texts = tf.TensorSpec([None, *like.shape[1:]], like.dtype, name), tf.TensorSpec([None], tf.string, "texts")
+    pixels = tf.TensorSpec([None, *like.shape[1:]], like.dtype, name)
+    texts = tf.TensorSpec([None], tf.string, "texts")
     image, text = tower("image"), tower("text")
     module.encode_images = tf.function(lambda batch: image(batch), [pixels], autograph=False)
     module.encode_texts = tf.function(lambda batch: text(*tokenizer(batch)), [texts], autograph=False)
 
     def compare(pixels: Any, texts: Any) -> dict[str, Any]:
-        left, right = module.encode_images(pixels), module.encode_texts(texts)
-        scale, bias = tf.exp(float(model.weights["log_scale"])), float(model.weights.get("logit_bias", 0))
-        logits = scale * tf.matmul(left, right, transpose_b=True) + bias
-        return {"image_embeddings": left, "text_embeddings": right, "logits": logits}
+        image_embeddings = module.encode_images(pixels)
+        text_embeddings = module.encode_texts(texts)
+        scale = tf.exp(float(model.weights["log_scale"]))
+        bias = float(model.weights.get("logit_bias", 0))
+        logits = scale * tf.matmul(image_embeddings, text_embeddings, transpose_b=True) + bias
+        return {"image_embeddings": image_embeddings, "text_embeddings": text_embeddings, "logits": logits}
 
     signatures = {
         "image": tf.function(lambda batch: {"embeddings": module.encode_images(batch)}, [pixels], autograph=False),
@@ -73,8 +80,10 @@ def write(model: Bundle, folder: Path, home: str) -> None:
     graphs.write_companions(model, folder, "with_tensorflow.py")
 
 
-def _refusing(step: Callable[[Any], Any], model: Bundle) -> Any:
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """Refuses the model if tensorflow-text lacks its tokenizer."""
     try:
-        return step(model.tokenizer)
+        yield
     except tf_tokenizer.NoTwinError as error:
         raise Unrepresentable(str(error).rstrip(".")) from None

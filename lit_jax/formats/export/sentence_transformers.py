@@ -29,8 +29,10 @@ if "image" in model.modalities:
 It needs `sentence-transformers>=6`, and no remote code. One call of `encode` takes texts or images, not both."""
 
 _TYPES = {
-    **{kind: f"sentence_transformers.base.modules.{kind.lower()}.{kind}" for kind in ("Transformer", "Dense")},
-    **{kind: f"sentence_transformers.base.modules.{kind.lower()}.{kind}" for kind in ("Router", "Normalize")},
+    "Transformer": "sentence_transformers.base.modules.transformer.Transformer",
+    "Dense": "sentence_transformers.base.modules.dense.Dense",
+    "Router": "sentence_transformers.base.modules.router.Router",
+    "Normalize": "sentence_transformers.base.modules.normalize.Normalize",
     "Pooling": "sentence_transformers.sentence_transformer.modules.pooling.Pooling",
 }
 _POOLINGS = {"first": "cls", "mean": "mean", "last": "lasttoken"}
@@ -48,16 +50,11 @@ def check(model: Bundle) -> None:
     _text_tower(model)
 
 
-def check_whole(model: Bundle) -> None:
-    """As `check`, but also refuses a model of which only the text side would be written."""
-    _text_tower(model)
-    transformers_towers.image_tower(model)
-
-
-def write(model: Bundle, folder: Path, home: str) -> Notes:
-    routes, notice = {"text": _text(model) + _head(model, "text")}, ""
+def write(model: Bundle, folder: Path, hub_id: str | None) -> Notes:
+    routes = {"text": _text(model) + _head(model, "text")}
     try:
         routes["image"] = _image(model) + _head(model, "image")
+        notice = transformers_towers.crop_caveat(model)
     except Unrepresentable as reason:
         notice = f"This export embeds only texts, since {reason}. Embed the images with lit_jax or its onnx export."
         log.warning("%s", notice)
@@ -66,32 +63,39 @@ def write(model: Bundle, folder: Path, home: str) -> Notes:
     types = {}
     for route, modules in routes.items():
         for place, module in enumerate(modules):
-            (path := folder / f"{route}_{place}_{module.kind}").mkdir()
-            structure[route].append(path.name)
-            types[path.name] = _TYPES[module.kind]
-            for name, settings in module.settings.items():
-                files.write_json(path / name, settings)
-            if module.weights:
-                model_folder.save_weights(module.weights, path / "model.safetensors", {"format": "pt"})
+            name = f"{route}_{place}_{module.kind}"
+            _write_module(module, folder / name)
+            structure[route].append(name)
+            types[name] = _TYPES[module.kind]
     fast_tokenizer.write(model.tokenizer, folder / structure["text"][0])
 
     router = {"types": types, "structure": structure, "parameters": {"default_route": "text"}}
     files.write_json(folder / "router_config.json", router)
-    (folder / "1_Normalize").mkdir()
-    files.write_json(folder / "1_Normalize/config.json", {})
-    outer = enumerate([("", "Router"), ("1_Normalize", "Normalize")])
-    listed = [{"idx": place, "name": str(place), "path": path, "type": _TYPES[kind]} for place, (path, kind) in outer]
+    _write_module(Module("Normalize", {"config.json": {}}), folder / "1_Normalize")
+    listed = [
+        {"idx": 0, "name": "0", "path": "", "type": _TYPES["Router"]},
+        {"idx": 1, "name": "1", "path": "1_Normalize", "type": _TYPES["Normalize"]},
+    ]
     files.write_json(folder / "modules.json", listed)
     whole = {"model_type": "SentenceTransformer", "similarity_fn_name": "cosine"}
     files.write_json(folder / "config_sentence_transformers.json", whole)
     return Notes(notice)
 
 
+def _write_module(module: Module, folder: Path) -> None:
+    folder.mkdir()
+    for name, settings in module.settings.items():
+        files.write_json(folder / name, settings)
+    if module.weights:
+        model_folder.save_weights(module.weights, folder / "model.safetensors", {"format": "pt"})
+
+
 def _text_tower(model: Bundle) -> tuple[Config, Layout]:
     spec = model.spec
-    for side, head in ("image", spec.image_head), ("text", spec.text_head):
-        require(head.kind in _HEADS, f"it has {side}_head.kind={head.kind}")
-    require(not (taps := getattr(spec.image, "taps", None)), f"it has image.taps={taps}")
+    require(spec.image_head.kind in _HEADS, f"it has image_head.kind={spec.image_head.kind}")
+    require(spec.text_head.kind in _HEADS, f"it has text_head.kind={spec.text_head.kind}")
+    taps = getattr(spec.image, "taps", None)
+    require(not taps, f"it has image.taps={taps}")
     require_known(spec, unchecked=("image", "image_head.kind", "text_head.kind"))
     fast_tokenizer.check(model.tokenizer)
     require(model.tokenizer.framing.fill is None, "its text tower reads its padding, as SigLIP's does")
@@ -99,7 +103,8 @@ def _text_tower(model: Bundle) -> tuple[Config, Layout]:
 
 
 def _text(model: Bundle) -> list[Module]:
-    spec, (config, table) = built_in(model.spec.text), _text_tower(model)
+    spec = built_in(model.spec.text)
+    config, table = _text_tower(model)
     weights = transformers_towers.text_weights(spec, model.weights, table, "")
     if config["model_type"] == "bert":  # it is never read, but Transformers reports one that is missing
         weights |= transformers_towers.pooler("", spec.width)
@@ -129,13 +134,15 @@ def _transformer(modality: str, config: Config, reads: str, gives: str) -> dict[
 
 
 def _head(model: Bundle, side: str) -> list[Module]:
-    head, modules = getattr(model.spec, f"{side}_head"), []
+    head = getattr(model.spec, f"{side}_head")
+    modules = []
     for layer, activation in _HEADS[head.kind].items():
         ours = layout.under(f"{side}_head.{layer}.", model.weights)
         inputs, outputs = ours["kernel"].shape
         config = {"in_features": inputs, "out_features": outputs, "bias": head.bias}
-        weights = {"linear.weight": ours["kernel"].T} | ({"linear.bias": ours["bias"]} if head.bias else {})
-        modules.append(
-            Module("Dense", {"config.json": config | {"activation_function": f"torch.nn.{activation}"}}, weights)
-        )
+        config["activation_function"] = f"torch.nn.{activation}"
+        weights = {"linear.weight": ours["kernel"].T}
+        if head.bias:
+            weights["linear.bias"] = ours["bias"]
+        modules.append(Module("Dense", {"config.json": config}, weights))
     return modules

@@ -66,7 +66,8 @@ def require_known(settings: Any, name: str = "", unchecked: Collection[str] = ()
     require(kind != "external", "it has no image tower")
     require(type(settings) in KNOWN, f"its {name} is of the kind {kind}")
     for field in dataclasses.fields(settings):
-        value, path = getattr(settings, field.name), f"{name}.{field.name}".lstrip(".")
+        value = getattr(settings, field.name)
+        path = f"{name}.{field.name}".lstrip(".")
         if path in unchecked:
             continue
         default = field.default if field.default_factory is MISSING else field.default_factory()

@@ -21,7 +21,7 @@ Each takes the dict in its `.safetensors` file first.
 check = graphs.check
 
 
-def write(model: Bundle, folder: Path, home: str) -> None:
+def write(model: Bundle, folder: Path, hub_id: str | None) -> None:
     for side, graph in graphs.towers(model).items():
         exported = jax.export.export(jax.jit(graph.function), platforms=graphs.PLATFORMS)(*graph.arguments)
         (folder / f"{side}.stablehlo").write_bytes(exported.serialize())

@@ -24,8 +24,8 @@ class Target(Protocol):
     def check(self, model: Bundle) -> None:
         """Raises `Unrepresentable`. It is quick, and needs no weights."""
 
-    def write(self, model: Bundle, folder: Path, home: str) -> Notes | None:
-        """Fills the empty `folder`, which will then move to `home`: a path, gs:// or hf://."""
+    def write(self, model: Bundle, folder: Path, hub_id: str | None) -> Notes | None:
+        """Fills the empty `folder`, which must work wherever it is moved. `hub_id` is set if it goes to the hub."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -35,6 +35,8 @@ def require(condition: object, reason: str) -> None:
 
 def require_traits(side: str, encoder: TransformerSpec, *free: str, **fixed: object) -> None:
     """Requires a plain transformer of any size, except that it may differ in the `free` traits and has the `fixed`."""
-    plain = vars(TransformerSpec(encoder.width, encoder.depth, encoder.heads, encoder.mlp_width)) | fixed
+    plain = TransformerSpec(encoder.width, encoder.depth, encoder.heads, encoder.mlp_width)
+    wanted = vars(plain) | fixed
     for trait, value in vars(encoder).items():
-        require(trait in free or value == plain[trait], f"its {side} tower has {trait}={value}, not {plain[trait]}")
+        if trait not in free:
+            require(value == wanted[trait], f"its {side} tower has {trait}={value}, not {wanted[trait]}")

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 
 from input_pipeline.errors import InputError
 from lit_jax.formats import hub
+from lit_jax.formats.staging import temporary_folder
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +19,11 @@ SCHEME = "hf://"
 
 
 def repository(output: Path | str) -> str | None:
-    """The hub id that `output` names, or None for a folder."""
+    """Returns the hub id that `output` names, or None for a folder."""
     if not str(output).startswith(SCHEME):
         return None
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name := str(output).removeprefix(SCHEME).rstrip("/")):
+    name = str(output).removeprefix(SCHEME).rstrip("/")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise InputError(f"{output} names no model on the hub. Write {SCHEME}user/name.")
     return name
 
@@ -35,17 +36,18 @@ def check(name: str, public: bool) -> None:
         info = huggingface_hub.HfApi().model_info(name)
         if any(file.rfilename != ".gitattributes" for file in info.siblings or ()):
             raise InputError(f"{SCHEME}{name} already has files, and an export overwrites nothing. Name a new model.")
-        if bool(info.private) == public:
-            state, change = ("private", "Leave out") if public else ("public", "Add")
-            raise InputError(f"{SCHEME}{name} exists, and is {state}. {change} --public, or name a new model.")
+        if info.private and public:
+            raise InputError(f"{SCHEME}{name} exists, and is private. Leave out --public, or name a new model.")
+        if not info.private and not public:
+            raise InputError(f"{SCHEME}{name} exists, and is public. Add --public, or name a new model.")
 
 
 @contextlib.contextmanager
 def staging(name: str, public: bool) -> Iterator[Path]:
-    """An empty local folder. If the block succeeds, the repository gets all of its files in one commit."""
-    with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder)
-        _send(Path(folder), name, public)
+    """Yields an empty local folder. If the block succeeds, the repository gets all of its files in one commit."""
+    with temporary_folder("the export") as folder:
+        yield folder
+        _send(folder, name, public)
 
 
 def _send(folder: Path, name: str, public: bool) -> None:

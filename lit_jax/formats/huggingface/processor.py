@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from input_pipeline.images.decoding import Preprocessing
 from lit_jax.formats.huggingface import harmless
-from lit_jax.formats.settings import Deviation, Flag, Mean, Positive, Settings, Share, Side, Sides
+from lit_jax.formats.settings import CropFraction, Deviation, Flag, Mean, Positive, Settings, Side, Sides
 from lit_jax.models.pixels import Colour
 from lit_jax.models.sizes import CLIP_MEAN, CLIP_STD, IMAGENET_MEAN, IMAGENET_STD
 
@@ -39,20 +39,29 @@ _USUAL = {"dinov2": "Bit", "dinov3": "DINOv3ViT", "resnet": "ConvNext"} | {name.
 
 
 def read(folder: Path, model_type: str) -> tuple[Preprocessing, Colour, Colour]:
-    """The preprocessing, and the mean and deviation of pixels that run from 0 to 1."""
+    """Returns the preprocessing, and the mean and deviation of pixels that run from 0 to 1."""
     with Settings.read(folder / "processor_config.json", optional=True) as both:
         both.ignore(harmless.PROCESSOR)
-        nested = "image_processor" in both
-        with (
-            both.section("image_processor") if nested else Settings.read(folder / "preprocessor_config.json") as config
-        ):
+        if "image_processor" in both:
+            config = both.section("image_processor")
+        else:
+            config = Settings.read(folder / "preprocessor_config.json")
+        with config:
             config.ignore(harmless.PROCESSOR)
-            key = "image_processor_type" if "image_processor_type" in config else "feature_extractor_type"
-            name = config.get(key, str, _USUAL[model_type.partition("_")[0]])
-            name = re.sub("(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", name)
-            if name not in _CLASSES:
-                config.refuse(key, f"lit_jax follows only the image processors of {', '.join(_CLASSES)}")
-            return _preprocessing(config, name), *_normalisation(config, _CLASSES[name])
+            name = _class(config, model_type)
+            preprocessing = _preprocessing(config, name)
+            mean, std = _normalisation(config, _CLASSES[name])
+    return preprocessing, mean, std
+
+
+def _class(config: Settings, model_type: str) -> str:
+    """Returns the processor's class, by its name in `_CLASSES`."""
+    key = "image_processor_type" if "image_processor_type" in config else "feature_extractor_type"
+    name = config.get(key, str, _USUAL[model_type.partition("_")[0]])
+    name = re.sub("(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", name)
+    if name not in _CLASSES:
+        config.refuse(key, f"lit_jax follows only the image processors of {', '.join(_CLASSES)}")
+    return name
 
 
 def _preprocessing(config: Settings, name: str) -> Preprocessing:
@@ -68,21 +77,23 @@ def _preprocessing(config: Settings, name: str) -> Preprocessing:
             config.refuse("size", "ConvNext's processor takes a shortest_edge")
         if size >= 384:
             return Preprocessing(size, "squash", interpolation)
-        return Preprocessing(
-            size, "crop", interpolation, size / max(1, int(size / config.get("crop_pct", Share, 0.875)))
-        )
-    kept = _size(config, "crop_size", (224, 224), square=True) if crops else size
-    if isinstance(kept, int) or kept[0] != kept[1]:
+        resized = max(1, int(size / config.get("crop_pct", CropFraction, 0.875)))
+        return Preprocessing(size, "crop", interpolation, size / resized)
+
+    final = _size(config, "crop_size", (224, 224), square=True) if crops else size
+    if isinstance(final, int) or final[0] != final[1]:
         config.refuse("crop_size" if crops else "size", "lit_jax's towers take squares, by size or by do_center_crop")
+    side = final[0]
     if isinstance(size, int):
-        return Preprocessing(kept[0], "crop", interpolation, kept[0] / size)
-    if size == kept:
-        return Preprocessing(kept[0], "squash", interpolation)
-    return Preprocessing(kept[0], "squash_crop", interpolation, kept[0] / size[0], aspect=size[1] / size[0])
+        return Preprocessing(side, "crop", interpolation, side / size)
+    if size == final:
+        return Preprocessing(side, "squash", interpolation)
+    height, width = size
+    return Preprocessing(side, "squash_crop", interpolation, side / height, aspect=width / height)
 
 
 def _size(config: Settings, key: str, default: int | tuple[int, int], square: bool) -> int | tuple[int, int]:
-    """The shorter side, or the height and width."""
+    """Returns the shorter side, or the height and width."""
     match config.get(key, Any, None):
         case None:
             return default
@@ -98,11 +109,15 @@ def _size(config: Settings, key: str, default: int | tuple[int, int], square: bo
 
 
 def _normalisation(config: Settings, usual: _Defaults) -> tuple[Any, Any]:
-    """Towers always divide by 255, so any other rescaling goes into the mean and the deviation."""
+    """Returns the mean and the deviation. Towers always divide by 255, so any other rescaling goes into these."""
     config.ignore("rescale_factor image_mean image_std")  # when they are switched off
-    white = 255 * (config.get("rescale_factor", Positive, 1 / 255) if config.get("do_rescale", Flag, True) else 1)
-    white = 1 if math.isclose(white, 1) else white
+    white = 255
+    if config.get("do_rescale", Flag, True):
+        white *= config.get("rescale_factor", Positive, 1 / 255)
+    if math.isclose(white, 1):
+        white = 1
     mean, std = (0, 0, 0), (1, 1, 1)
     if config.get("do_normalize", Flag, True):
-        mean, std = config.get("image_mean", Mean, usual.mean), config.get("image_std", Deviation, usual.std)
+        mean = config.get("image_mean", Mean, usual.mean)
+        std = config.get("image_std", Deviation, usual.std)
     return tuple(x / white for x in mean), tuple(x / white for x in std)

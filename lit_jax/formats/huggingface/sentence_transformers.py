@@ -24,6 +24,8 @@ _POOLINGS: dict[str, tuple[Any, str]] = {
     "lasttoken": ("last", "lasttoken"),
 }
 _ACTIVATIONS = ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU")
+# The modules that may come first, second, and later.
+_ORDER = [["Transformer"], ["Pooling", "Normalize"], ["Dense", "LayerNorm", "Normalize", "Dropout"]]
 
 
 class Module(NamedTuple):
@@ -32,30 +34,35 @@ class Module(NamedTuple):
 
 
 def modules(folder: Path) -> list[Module]:
-    """What modules.json lists, with a transformer first. Any other folder counts as one transformer."""
+    """Returns what modules.json lists, with a transformer first. Any other folder counts as one transformer."""
     path = folder / "modules.json"
     if not path.exists():
-        pooling = folder / "1_Pooling"
-        return [Module("Transformer", folder)] + [Module("Pooling", pooling)] * (pooling / "config.json").exists()
-    listed, found = read_json(path), []
+        found = [Module("Transformer", folder)]
+        if (folder / "1_Pooling/config.json").exists():
+            found.append(Module("Pooling", folder / "1_Pooling"))
+        return found
+    listed = read_json(path)
     if not isinstance(listed, list) or not 1 <= len(listed) <= 16:
         raise InputError(f"{path} does not list from 1 to 16 modules.")
-    for place, entry in enumerate(listed):
-        with Settings(path, entry, f"{place}.") as module:
-            module.ignore("idx name kwargs")  # the last only names what a caller may pass on
-            name, inside = module.get("type", str), module.get("path", str, "")
-            known = [["Transformer"], ["Pooling", "Normalize"], ["Dense", "LayerNorm", "Normalize", "Dropout"]]
-            kind, allowed = name.rpartition(".")[2], known[min(place, 2)]
-            if not name.startswith("sentence_transformers.") or kind not in allowed:
-                module.refuse("type", f"in that place lit_jax follows only Sentence Transformers' {', '.join(allowed)}")
-            if not inside.isprintable() or len(inside) > 100 or inside.startswith("/") or ".." in inside:
-                module.refuse("path", "a module must lie within the model's folder")
-            found.append(Module(kind, folder / inside))
-    return found
+    return [_module(path, entry, place) for place, entry in enumerate(listed)]
+
+
+def _module(path: Path, entry: Any, place: int) -> Module:
+    with Settings(path, entry, f"{place}.") as module:
+        module.ignore("idx name kwargs")  # the last only names what a caller may pass on
+        name = module.get("type", str)
+        kind = name.rpartition(".")[2]
+        allowed = _ORDER[min(place, 2)]
+        if not name.startswith("sentence_transformers.") or kind not in allowed:
+            module.refuse("type", f"in that place lit_jax follows only Sentence Transformers' {', '.join(allowed)}")
+        inside = module.get("path", str, "")
+        if not inside.isprintable() or len(inside) > 100 or inside.startswith("/") or ".." in inside:
+            module.refuse("path", "a module must lie within the model's folder")
+        return Module(kind, path.parent / inside)
 
 
 def transformer_options(folder: Path) -> dict[str, Any]:
-    """The `most` tokens of a text and whether to `lower` it, from sentence_bert_config.json or its older names."""
+    """Reads the `most` tokens of a text and whether to `lower` it, from sentence_bert_config.json or an older name."""
     path = min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json")
     with Settings.read(path, optional=True) as config:
         config.ignore("unpad_inputs query_length document_length module_output_name backend")
@@ -70,8 +77,9 @@ def transformer_options(folder: Path) -> dict[str, Any]:
 
 
 def extend(tower: TextTower, folder: Path, following: list[Module], weights: bool) -> TextTower:
-    """`tower` with the modules that follow it, and with the default prompt of the model in `folder` as its prefix."""
-    spec, ours = built_in(tower.spec), dict(tower.weights)
+    """Adds the modules that follow a tower, and makes the default prompt of the model in `folder` its prefix."""
+    spec = built_in(tower.spec)
+    ours = dict(tower.weights)
     following = [module for module in following if module.kind != "Dropout"]
     while following and following[-1].kind == "Normalize":  # a tower's head ends in unit length anyway
         following.pop()
@@ -92,8 +100,9 @@ def extend(tower: TextTower, folder: Path, following: list[Module], weights: boo
         prompts.ignore("*")  # the others are for callers who name one
         default = config.one_of("default_prompt_name", [None, "query", "document", *prompts.keys()[:32]], None)
         prefix = "" if default is None else prompts.get(default, str, "")
-        if (kept := config.get("truncate_dim", Width, spec.width)) < spec.width:
-            truncation = ProjectionSpec("truncate", spec.width, kept)
+        width = config.get("truncate_dim", Width, spec.width)
+        if width < spec.width:
+            truncation = ProjectionSpec("truncate", spec.width, width)
             spec = dataclasses.replace(spec, projections=(*spec.projections, truncation))
     return TextTower(spec, ours, tower.tokenizer).with_prefix(prefix)
 
@@ -103,9 +112,11 @@ def _pooling(config: Settings, spec: TextSpec) -> TextSpec:
     flagged = [mode for mode, (_, flag) in _POOLINGS.items() if config.get(f"pooling_mode_{flag}", Flag, False)]
     mode: Any = Literal[tuple(_POOLINGS)]
     modes = config.get("pooling_mode", mode | list[mode], flagged or "mean")
-    if isinstance(modes, list) and not 1 <= len(modes) <= len(_POOLINGS):
+    if isinstance(modes, str):
+        modes = [modes]
+    if not 1 <= len(modes) <= len(_POOLINGS):
         config.refuse("pooling_mode", f"it should name from 1 to {len(_POOLINGS)} modes")
-    first, *more = (_POOLINGS[mode][0] for mode in ([modes] if isinstance(modes, str) else modes))
+    first, *more = [_POOLINGS[name][0] for name in modes]
     unpooled = None if config.get("include_prompt", Flag, True) else 0
     return dataclasses.replace(spec, pooling=first, more_poolings=tuple(more), unpooled_prefix=unpooled)
 
@@ -122,21 +133,25 @@ def _projection(config: Settings, kind: str, width: int) -> ProjectionSpec:
     activation: Any = path.rpartition(".")[2]
     if not path.startswith("torch.nn.") or activation not in _ACTIVATIONS:
         config.refuse("activation_function", f"a Dense module here takes PyTorch's {', '.join(_ACTIVATIONS)}")
-    bias, residual = config.get("bias", Flag, True), config.get("use_residual", Flag, False)
+    bias = config.get("bias", Flag, True)
+    residual = config.get("use_residual", Flag, False)
     return ProjectionSpec("dense", width, config.get("out_features", Width), bias, activation.lower(), residual)
 
 
 def _weights(folder: Path, spec: ProjectionSpec, prefix: str) -> Weights:
-    matrix, vector = (spec.inputs, spec.outputs), (spec.outputs,)
-    table: Any = {"norm.weight": ("norm.scale", vector), "norm.bias": ("norm.bias", vector)}
+    def vector(name: str) -> list[Piece]:
+        return [Piece(prefix + name, (spec.outputs,), (spec.outputs,), (0,))]
+
+    def matrix(name: str) -> list[Piece]:
+        shape = spec.inputs, spec.outputs
+        return [Piece(prefix + name, shape, shape, (1, 0))]
+
     if spec.kind == "dense":
-        table = {"linear.weight": ("dense.kernel", matrix)}
-        table |= {"linear.bias": ("dense.bias", vector)} if spec.bias else {}
-        table |= (
-            {"residual.weight": ("shortcut.kernel", matrix)} if spec.residual and spec.inputs != spec.outputs else {}
-        )
-    places = {
-        theirs: [Piece(prefix + ours, shape, shape, tuple(reversed(range(len(shape)))))]
-        for theirs, (ours, shape) in table.items()
-    }
+        places = {"linear.weight": matrix("dense.kernel")}
+        if spec.bias:
+            places["linear.bias"] = vector("dense.bias")
+        if spec.residual and spec.inputs != spec.outputs:
+            places["residual.weight"] = matrix("shortcut.kernel")
+    else:
+        places = {"norm.weight": vector("norm.scale"), "norm.bias": vector("norm.bias")}
     return read(folder, hub.read_weights(folder), places)

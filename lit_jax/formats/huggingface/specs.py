@@ -4,6 +4,7 @@ A default here is Transformers' own, since a file may leave out whatever equals 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -53,7 +54,7 @@ _SIGLIP: dict[str, Any] = {"activation": "gelu_pytorch_tanh", "norm_epsilon": 1e
 
 
 def _sizes(config: Settings, keys: dict[str, tuple[str, Any]] = _BERT, **defaults: Any) -> dict[str, Any]:
-    """The fields of a `TransformerSpec` that every architecture states."""
+    """Reads the fields of a `TransformerSpec` that every architecture states."""
     found = {}
     for field, (key, default) in keys.items():
         default = defaults.get(field, default)
@@ -62,7 +63,8 @@ def _sizes(config: Settings, keys: dict[str, tuple[str, Any]] = _BERT, **default
         else:
             kind = {"depth": Depth, "norm_epsilon": Positive}.get(field, Width)
             found[field] = config.get(key, kind, default)
-            if (alias := _BERT[field][0]) != key and field != "norm_epsilon":  # Transformers also takes BERT's name
+            alias, _ = _BERT[field]  # Transformers also takes BERT's names for the sizes
+            if alias != key and field != "norm_epsilon":
                 found[field] = config.get(alias, kind, found[field])
     if keys is not _T5 and found["width"] % found["heads"]:
         config.refuse(keys["heads"][0], f"that does not divide the width, {found['width']}")
@@ -78,6 +80,7 @@ def _patches(config: Settings, encoder: TransformerSpec, patch: int, **traits: A
 
 
 def _without_bias(config: Settings, **keys: tuple[str, bool]) -> Any:
+    """Returns the layers that have no bias. `keys` gives each layer's key, and that key's default."""
     return tuple(layer for layer, (key, default) in keys.items() if not config.get(key, Flag, default))
 
 
@@ -91,21 +94,26 @@ def _vit(config: Settings) -> tuple[ViTSpec, Layout]:
     return _patches(config, encoder, 16), names.VIT
 
 
+def gated_mlp_width(plain_width: int) -> int:
+    """Returns the width of DINOv2's gated MLP: two thirds of a plain one's, rounded up to a multiple of 8."""
+    return 8 * math.ceil(2 * plain_width // 3 / 8)
+
+
 def _dinov2(config: Settings) -> tuple[ViTSpec, Layout]:
-    sizes, gated = _sizes(config, norm_epsilon=1e-6), config.get("use_swiglu_ffn", Flag, False)
+    sizes = _sizes(config, norm_epsilon=1e-6)
+    gated = config.get("use_swiglu_ffn", Flag, False)
     sizes["mlp_width"] = int(sizes["width"] * config.get("mlp_ratio", Positive, 4))
     if not 2 <= sizes["mlp_width"] <= 1 << 16:
         config.refuse("mlp_ratio", "no MLP is that wide")
     if gated:
-        sizes |= {"mlp_width": -(-(2 * sizes["mlp_width"] // 3) // 8) * 8, "activation": "silu"}
+        sizes |= {"mlp_width": gated_mlp_width(sizes["mlp_width"]), "activation": "silu"}
     encoder = TransformerSpec(**sizes, layer_scale=True, gated_mlp=gated, qkv_bias=config.get("qkv_bias", Flag, True))
     table = names.GATED_DINOV2 if gated else names.DINOV2
     if config.get("model_type", str) == "dinov2":
         return _patches(config, encoder, 14), table
     config.require(interpolate_antialias=True, interpolate_offset=0)  # which is timm's rule
-    spec = _patches(
-        config, encoder, 16, resize_as="timm", registers=config.get("num_register_tokens", whole(0, 256), 4)
-    )
+    registers = config.get("num_register_tokens", whole(0, 256), 4)
+    spec = _patches(config, encoder, 16, resize_as="timm", registers=registers)
     return spec, dataclasses.replace(table, root="dinov2_with_registers.")
 
 
@@ -119,7 +127,8 @@ def _dinov3(config: Settings) -> tuple[ViTSpec, Layout]:
         rotary_base=config.get("rope_theta", Positive, 100.0),
     )
     _check_rotary(config, encoder, axes=2)
-    return _patches(config, encoder, 16, registers=config.get("num_register_tokens", whole(0, 256), 0)), names.DINOV3
+    registers = config.get("num_register_tokens", whole(0, 256), 0)
+    return _patches(config, encoder, 16, registers=registers), names.DINOV3
 
 
 def _clip_image(config: Settings) -> tuple[ViTSpec, Layout]:
@@ -170,8 +179,9 @@ def _bert(config: Settings) -> tuple[TextSpec, Layout]:
     encoder = TransformerSpec(**_sizes(config), post_norm=True, input_norm=True)
     config.require(embedding_size=encoder.width)
     traits = {"causal": config.get("is_decoder", Flag, False), "segments": config.get("type_vocab_size", Width, 2)}
-    spec = _text(config, encoder, 50_265 if kind == "roberta" else 30_522, 512, pooling="first", **traits)
-    return spec, names.BERT if kind == "bert" else names.ROBERTA
+    vocab_size = 50_265 if kind == "roberta" else 30_522
+    table = names.BERT if kind == "bert" else names.ROBERTA
+    return _text(config, encoder, vocab_size, 512, pooling="first", **traits), table
 
 
 def _distilbert(config: Settings) -> tuple[TextSpec, Layout]:
@@ -188,41 +198,46 @@ def _mpnet(config: Settings) -> tuple[TextSpec, Layout]:
 def _modernbert(config: Settings) -> tuple[TextSpec, Layout]:
     config.ignore("layer_norm_eps position_embedding_type max_position_embeddings masked_prediction")  # never read
     config.require(is_causal=False, causal_mask=False)
-    sizes, every = (
-        _sizes(config, _MODERNBERT, depth=22, mlp_width=1152),
-        config.get("global_attn_every_n_layers", Count, 3),
-    )
+    sizes = _sizes(config, _MODERNBERT, depth=22, mlp_width=1152)
+    every = config.get("global_attn_every_n_layers", Count, 3)
     usual = ["sliding_attention" if block % every else "full_attention" for block in range(sizes["depth"])]
     blocks = config.get("layer_types", list[Literal["sliding_attention", "full_attention"]], usual)
     if len(blocks) != len(usual):
         config.refuse("layer_types", f"there are {len(usual)} layers")
-    rotary, bases = config.section("rope_parameters"), []
-    for kind, old_key, base in ("full", "global_rope_theta", 160_000.0), ("sliding", "local_rope_theta", 10_000.0):
-        own = rotary.section(f"{kind}_attention")
-        own.require(rope_type="default")
-        bases.append(own.get("rope_theta", Positive, config.get(old_key, Positive, base)))
+    rotary = config.section("rope_parameters")
+    global_base = _rotary_base(rotary.section("full_attention"), config.get("global_rope_theta", Positive, 160_000.0))
+    local_base = _rotary_base(rotary.section("sliding_attention"), config.get("local_rope_theta", Positive, 10_000.0))
     biases = dict.fromkeys(["query", "key", "value", "out"], ("attention_bias", False))
     encoder = TransformerSpec(
         **sizes,
         input_norm=True,
         gated_mlp=True,
         without_bias=_without_bias(config, **biases, mlp=("mlp_bias", False), norm=("norm_bias", False)),
-        rotary_base=bases[0],
+        rotary_base=global_base,
         local_blocks=tuple(block for block, kind in enumerate(blocks) if kind == "sliding_attention"),
         window=config.get("sliding_window", Index, config.get("local_attention", Index, 128) // 2),
-        local_rotary_base=bases[1],
+        local_rotary_base=local_base,
         first_attention_norm=False,
     )
     _check_rotary(config, encoder, axes=1)
     return TextSpec(encoder, config.get("vocab_size", Count, 50_368), 0, "first"), names.MODERNBERT
 
 
+def _rotary_base(parameters: Settings, default: float) -> float:
+    parameters.require(rope_type="default")
+    return float(parameters.get("rope_theta", Positive, default))
+
+
 def _t5(config: Settings) -> tuple[TextSpec, Layout]:
-    multilingual = config.get("model_type", str) == "mt5"
     config.ignore("is_decoder")
-    sizes = _sizes(config, _T5, **{"depth": 8, "heads": 6, "mlp_width": 1024} if multilingual else {})
+    if config.get("model_type", str) == "mt5":
+        sizes = _sizes(config, _T5, depth=8, heads=6, mlp_width=1024)
+        usual_mlp, usual_vocab_size = "gated-gelu", 250_112
+    else:
+        sizes = _sizes(config, _T5)
+        usual_mlp, usual_vocab_size = "relu", 32_128
     mlps = [*ACTIVATIONS, *(f"gated-{name}" for name in ACTIVATIONS)]
-    mlp = config.one_of("feed_forward_proj", mlps, "gated-gelu" if multilingual else "relu")
+    mlp = config.one_of("feed_forward_proj", mlps, usual_mlp)
     activation = "gelu_new" if mlp == "gated-gelu" else mlp.removeprefix("gated-")
     buckets = config.get("relative_attention_num_buckets", whole(4, 256), 32)
     encoder = TransformerSpec(
@@ -237,7 +252,7 @@ def _t5(config: Settings) -> tuple[TextSpec, Layout]:
         relative_buckets=buckets,
         relative_reach=config.get("relative_attention_max_distance", whole(buckets // 4 + 1, 1 << 24), 128),
     )
-    spec = TextSpec(encoder, config.get("vocab_size", Count, 250_112 if multilingual else 32_128), 0, "mean")
+    spec = TextSpec(encoder, config.get("vocab_size", Count, usual_vocab_size), 0, "mean")
     return spec, names.GATED_T5 if encoder.gated_mlp else names.T5
 
 
@@ -254,19 +269,22 @@ def _siglip_text(config: Settings) -> tuple[TextSpec, Layout]:
 
 
 def _tower(config: Settings, side: str) -> Settings:
-    """One tower's settings, from a whole model's or its own."""
+    """Returns one tower's settings, from a whole model's or its own."""
     if config.get("model_type", str) in WHOLE_MODELS:
         config.ignore("text_config* vision_config*")
-        config = config.section(f"{side}_config_dict" if f"{side}_config_dict" in config else f"{side}_config")
+        older_key = f"{side}_config_dict"
+        config = config.section(older_key if older_key in config else f"{side}_config")
     config.ignore(f"{harmless.MODEL} is_decoder add_cross_attention")  # older files list these for every model
     return config
 
 
 def skipped_positions(config: Settings, table: Layout) -> int:
-    """The unused rows at the start of the position table: RoBERTa and MPNet count from the id after padding's."""
+    """Counts the unused rows at the start of the position table. RoBERTa and MPNet start after padding's id."""
     if table is names.ROBERTA:
         return int(config.get("pad_token_id", Index, 1)) + 1
-    return 2 if table is names.MPNET else 0
+    if table is names.MPNET:
+        return 2
+    return 0
 
 
 IMAGE_TOWERS: dict[str, Callable[[Settings], tuple[ViTSpec | ResNetSpec, Layout]]] = {

@@ -6,6 +6,7 @@ tokenizer_config.json, then overrides the rules in tokenizer.json, and the side 
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,9 +21,20 @@ from input_pipeline.text.vocabulary import HuggingFaceVocabulary, Vocabulary
 from lit_jax.formats.huggingface import harmless
 from lit_jax.formats.settings import Flag, Index, Settings, whole
 
-# A token's text, which older files wrap in an object.
-_Token: Any = Annotated[str, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)]
-_Tokens: Any = Annotated[list[_Token], BeforeValidator(lambda x: list(x.values()) if isinstance(x, dict) else x)]
+
+def _unwrap(token: Any) -> Any:
+    """Older files wrap a token's text in an object."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _unname(tokens: Any) -> Any:
+    """Some files give a list of tokens as an object, with a name for each."""
+    return list(tokens.values()) if isinstance(tokens, dict) else tokens
+
+
+_Token: Any = Annotated[str, BeforeValidator(_unwrap)]
+_Tokens: Any = Annotated[list[_Token], BeforeValidator(_unname)]
+_Entry = dict[str, Any]  # an added token, as tokenizer.json lists it
 Length: Any = whole(1, 10**40)  # Transformers writes 1e30 for no limit
 
 _BERT = {"cls": "[CLS]", "sep": "[SEP]", "unk": "[UNK]"}
@@ -62,95 +74,125 @@ def read(folder: Path, model: Settings, length: int, most: int | None = None, lo
         if name not in _CLASSES:
             owner = config if "tokenizer_class" in config else model
             owner.refuse("tokenizer_class", f"lit_jax follows only the tokenizers of {', '.join(_CLASSES)}")
-        special, words = _side_files(folder, config, _CLASSES[name][1])
-        found = _vocabulary(folder, config, name, special, words)
+        _, roles = _CLASSES[name]
+        special, added = _side_files(folder, config, roles)
+        found = _vocabulary(folder, config, name, special, added)
         own_limit = config.get("model_max_length", Length, config.get("max_len", Length, length))
-        fill, cleaning = None, "lower" if lower else "none"
+
+        fill = None
+        if model.get("model_type", str, "").startswith("siglip"):  # it has no padding mask, and reads the padding
+            config.require(padding_side="right", model_input_names=["input_ids"])
+            tokens = found.pieces()
+            if special.get("pad") not in tokens:
+                config.refuse("pad_token", "the vocabulary has no such token")
+            fill = tokens.index(special["pad"])
+
+        cleaning: Any = "lower" if lower else "none"
         if name == "Siglip":
             config.require(do_lower_case=True)
             cleaning = "canonical"
-        if model.get("model_type", str, "").startswith("siglip"):  # it has no padding mask, and reads the padding
-            config.require(padding_side="right", model_input_names=["input_ids"])
-            if special.get("pad") not in (tokens := found.pieces()):
-                config.refuse("pad_token", "the vocabulary has no such token")
-            fill = tokens.index(special["pad"])
-        if name in ("Siglip2", "Gemma") and fill is not None:  # SigLIP 2 was trained on lower case
+        elif name in ("Siglip2", "Gemma") and fill is not None:  # SigLIP 2 was trained on lower case
             cleaning = "lower"
-        return Tokenizer(found, Framing(min(length, most or own_limit), found.start, found.end, fill, cleaning))  # type: ignore[arg-type]
+        max_tokens = min(length, most or own_limit)
+        return Tokenizer(found, Framing(max_tokens, found.start, found.end, fill, cleaning))
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
-    """The vocabulary alone, for a new tower. Any tokenizer.json will do for that, whatever its class."""
-    model, config = (Settings.read(folder / name, optional=True) for name in ("config.json", "tokenizer_config.json"))
+    """Reads the vocabulary alone, for a new tower. Any tokenizer.json will do for that, whatever its class."""
+    model = Settings.read(folder / "config.json", optional=True)
+    config = Settings.read(folder / "tokenizer_config.json", optional=True)
     if _class(config, model) not in _CLASSES and (folder / "tokenizer.json").is_file():
         return vocabulary.read(folder / "tokenizer.json")
     return read(folder, model, 64).vocabulary
 
 
 def pad_token(folder: Path) -> str | None:
-    """The token that the files name for padding, if they do."""
-    return _side_files(folder, Settings.read(folder / "tokenizer_config.json", optional=True), {})[0].get("pad")
+    """Returns the token that the files name for padding, if they do."""
+    config = Settings.read(folder / "tokenizer_config.json", optional=True)
+    special, _ = _side_files(folder, config, {})
+    return special.get("pad")
 
 
 def _class(config: Settings, model: Settings) -> str:
+    """Returns the class that AutoTokenizer would choose, by its name in `_CLASSES`."""
     kind = re.split("[-_]", model.get("model_type", str, ""))[0]
-    usual, folder = _USUAL.get(kind, "PreTrained"), config.path.parent
-    if usual != "MPNet" and (folder / "vocab.txt").exists() and not (folder / "tokenizer.json").exists():
+    folder = config.path.parent
+    has_json = (folder / "tokenizer.json").exists()
+    usual = _USUAL.get(kind, "PreTrained")
+    if usual != "MPNet" and (folder / "vocab.txt").exists() and not has_json:
         usual = "Bert"
     name = config.get("tokenizer_class", str, model.get("tokenizer_class", str, usual))
-    if kind == "modernbert" and (folder / "tokenizer.json").exists():  # Transformers overrules the file here too
+    if kind == "modernbert" and has_json:  # Transformers overrules the file here too
         return "PreTrained"
     return re.sub("Tokenizer(Fast)?$", "", name)
 
 
-def _side_files(folder: Path, config: Settings, roles: dict[str, str]) -> tuple[dict[str, str], dict[int, Any]]:
-    """The special tokens by role, and the added tokens by id, as tokenizer.json would list them."""
-    special, extra, added = dict(roles), set(), {}
-
-    def note(source: Settings) -> None:
-        special.update({role: source.get(f"{role}_token", _Token) for role in _ROLES if f"{role}_token" in source})
-        for key in "additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens":
-            extra.update(source.get(key, _Tokens, []))
-        extra.update(source.get(key, _Token) for key in source.keys() if re.fullmatch(r"(?!add_)\w+_token", key))  # noqa: SIM118
-
-    def entry(content: str, is_special: bool) -> dict[str, Any]:
-        flags = dict.fromkeys(["single_word", "lstrip", "rstrip"], False)
-        return flags | {"content": content, "normalized": not is_special, "special": is_special}
-
-    note(config)
+def _side_files(folder: Path, config: Settings, roles: dict[str, str]) -> tuple[dict[str, str], dict[int, _Entry]]:
+    """Returns the special tokens by role, and the added tokens by id. One whose id no file gives has a negative key."""
+    special = roles | _tokens_by_role(config)
+    named = _named_tokens(config)
+    added = {}
     if "added_tokens_decoder" in config:  # which supersedes the two older files
         listed = config.section("added_tokens_decoder")
-        for key in filter(re.compile("[0-9]{1,8}").fullmatch, listed.keys()):
-            token = listed.section(key)
-            token.ignore("__type")
-            usual = entry(token.get("content", str), token.get("special", Flag, False))
-            added[int(key)] = usual | {
-                flag: token.get(flag, Flag) for flag in usual if flag in token and flag != "content"
-            }
+        for key in listed.keys():  # noqa: SIM118
+            if re.fullmatch("[0-9]{1,8}", key):
+                added[int(key)] = _read_entry(listed.section(key))
     else:
         with Settings.read(folder / "special_tokens_map.json", optional=True) as older:
-            note(older)
+            special |= _tokens_by_role(older)
+            named |= _named_tokens(older)
         listed = Settings.read(folder / "added_tokens.json", optional=True)
         for content in listed.keys():  # noqa: SIM118
-            added[listed.get(content, Index)] = entry(content, content in extra or content in special.values())
-    return special, added | {-1 - place: entry(content, True) for place, content in enumerate(sorted(extra))}
+            is_special = content in named or content in special.values()
+            added[listed.get(content, Index)] = _entry(content, is_special)
+    for number, content in enumerate(sorted(named), start=1):
+        added[-number] = _entry(content, is_special=True)
+    return special, added
+
+
+def _tokens_by_role(source: Settings) -> dict[str, str]:
+    return {role: source.get(f"{role}_token", _Token) for role in _ROLES if f"{role}_token" in source}
+
+
+def _named_tokens(source: Settings) -> set[str]:
+    """Returns every token that a file calls special, with a role or without."""
+    tokens = set()
+    for key in ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"):
+        tokens.update(source.get(key, _Tokens, []))
+    for key in source.keys():  # noqa: SIM118
+        if re.fullmatch(r"(?!add_)\w+_token", key):
+            tokens.add(source.get(key, _Token))
+    return tokens
+
+
+def _entry(content: str, is_special: bool) -> _Entry:
+    flags = {"single_word": False, "lstrip": False, "rstrip": False}
+    return flags | {"content": content, "normalized": not is_special, "special": is_special}
+
+
+def _read_entry(token: Settings) -> _Entry:
+    token.ignore("__type")
+    entry = _entry(token.get("content", str), token.get("special", Flag, False))
+    for flag in ("single_word", "lstrip", "rstrip", "normalized"):
+        if flag in token:
+            entry[flag] = token.get(flag, Flag)
+    return entry
 
 
 def _vocabulary(
-    folder: Path, config: Settings, name: str, special: dict[str, str], added: dict[int, Any]
+    folder: Path, config: Settings, name: str, special: dict[str, str], added: dict[int, _Entry]
 ) -> Vocabulary:
-    kind, keeps_special = _CLASSES[name][0], config.get("split_special_tokens", Flag, False)
-    keeps_special |= name in ("Gemma", "Siglip2")  # the rest of theirs mark a chat's turns
+    kind, roles = _CLASSES[name]
+    # Gemma's other special tokens mark a chat's turns.
+    all_are_controls = config.get("split_special_tokens", Flag, False) or name in ("Gemma", "Siglip2")
 
-    def is_word(token: dict[str, Any]) -> bool:
-        control = keeps_special or token["content"] in special.values() or _CONTROLS.fullmatch(token["content"])
-        return not (token["special"] and control)
+    def is_word(token: _Entry) -> bool:
+        """Tells whether a caption that holds the token's text gets its id."""
+        content = token["content"]
+        is_control = all_are_controls or content in special.values() or _CONTROLS.fullmatch(content)
+        return not (token["special"] and is_control)
 
-    names = {"WordPiece": ["vocab.txt"], "BPE": ["vocab.json"]}.get(kind, ["*piece*.model"])
-    names = [*names, "tokenizer.json"] if name == "Siglip" else ["tokenizer.json", *names]
-    path = next((path for pattern in names for path in sorted(folder.glob(pattern))), None)
-    if path is None:
-        raise InputError(f"{folder} has no {' or '.join(names)}, which its {name} tokenizer needs.")
+    path = _vocabulary_file(folder, name)
     if path.suffix == ".model" and name != "XLMRoberta":
         words = [token["content"] for token in added.values() if is_word(token)]
         if not words:
@@ -159,12 +201,24 @@ def _vocabulary(
             raise InputError(f"{folder} adds the token {words[0][:40]!r}, which lit_jax cannot add to {path.name}.")
     with vocabulary.reading(path):
         tokenizer = _open(path, config, name)
-        if type(tokenizer.model).__name__ == kind:
+        follows_class = type(tokenizer.model).__name__ == kind
+        if follows_class:
             _apply_class(tokenizer, config, name, special)
         tokenizer = _add_words(tokenizer, added, is_word)
-        if type(tokenizer.model).__name__ == kind:
-            _add_ends(tokenizer, [special[role] for role in _CLASSES[name][1] if role != "unk"])
+        if follows_class:
+            _add_ends(tokenizer, [special[role] for role in roles if role != "unk"])
         return HuggingFaceVocabulary(tokenizer)
+
+
+def _vocabulary_file(folder: Path, name: str) -> Path:
+    kind, _ = _CLASSES[name]
+    own_file = {"WordPiece": "vocab.txt", "BPE": "vocab.json"}.get(kind, "*piece*.model")
+    patterns = [own_file, "tokenizer.json"] if name == "Siglip" else ["tokenizer.json", own_file]
+    for pattern in patterns:
+        paths = sorted(folder.glob(pattern))
+        if paths:
+            return paths[0]
+    raise InputError(f"{folder} has no {' or '.join(patterns)}, which its {name} tokenizer needs.")
 
 
 def _open(path: Path, config: Settings, name: str) -> tokenizers.Tokenizer:
@@ -181,15 +235,15 @@ def _open(path: Path, config: Settings, name: str) -> tokenizers.Tokenizer:
     proto = ModelProto.FromString(path.read_bytes())
     scores = [(piece.piece, piece.score) for piece in proto.pieces]
     if name == "XLMRoberta":  # fairseq's order, which shifts SentencePiece's ids by one
-        model = models.Unigram(
-            [*((x, 0.0) for x in ("<s>", "<pad>", "</s>", "<unk>")), *scores[3:], ("<mask>", 0.0)], 3
-        )
+        first = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")]
+        model = models.Unigram([*first, *scores[3:], ("<mask>", 0.0)], 3)
     else:
-        sentinels = reversed(range(config.get("extra_ids", whole(0, 10_000), 100)))
-        model = models.Unigram([*scores, *((f"<extra_id_{i}>", 0.0) for i in sentinels)], proto.trainer_spec.unk_id)
+        count = config.get("extra_ids", whole(0, 10_000), 100)
+        sentinels = [(f"<extra_id_{number}>", 0.0) for number in reversed(range(count))]
+        model = models.Unigram(scores + sentinels, proto.trainer_spec.unk_id)
     tokenizer = tokenizers.Tokenizer(model)
-    if table := proto.normalizer_spec.precompiled_charsmap:
-        tokenizer.normalizer = normalizers.Precompiled(table)
+    if proto.normalizer_spec.precompiled_charsmap:
+        tokenizer.normalizer = normalizers.Precompiled(proto.normalizer_spec.precompiled_charsmap)
     return tokenizer
 
 
@@ -215,21 +269,44 @@ def _apply_class(tokenizer: tokenizers.Tokenizer, config: Settings, name: str, s
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), mark])
 
 
-def _add_words(tokenizer: tokenizers.Tokenizer, added: dict[int, Any], is_word: Any) -> tokenizers.Tokenizer:
-    """Makes each added word a whole token. One with a negative key keeps the id that it has, if it has any."""
+def _add_words(
+    tokenizer: tokenizers.Tokenizer, added: dict[int, _Entry], is_word: Callable[[_Entry], bool]
+) -> tokenizers.Tokenizer:
+    """Returns a tokenizer in which each added word is a whole token."""
     own = {index: token.__getstate__() for index, token in tokenizer.get_added_tokens_decoder().items()}
-    named = {tokenizer.token_to_id(token["content"]): token for key, token in added.items() if key < 0}
-    tokens = {key: token for key, token in (named | own | added).items() if key is not None and key >= 0}
-    words = [index for index, token in tokens.items() if is_word(token)]
+    tokens = _entries_by_id(tokenizer, own, added)
+    words = {index for index, token in tokens.items() if is_word(token)}
     if all(own.get(index) == tokens[index] | {"special": False} for index in words):
         return tokenizer
+
     last = max([*words, *own])
-    listed: list[Any] = [tokens[i] | {"id": i, "special": i not in words} for i in sorted(tokens) if i <= last]
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": listed}))
-    for token in listed:
-        if not token["special"] and (index := tokenizer.token_to_id(token["content"])) != token["id"]:
-            raise ValueError(f"the added token {token['content'][:40]!r} gets the id {index}, not its {token['id']}")
+    settings = json.loads(tokenizer.to_str())
+    settings["added_tokens"] = [
+        tokens[index] | {"id": index, "special": index not in words} for index in sorted(tokens) if index <= last
+    ]
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
+    for index in sorted(words):
+        content = tokens[index]["content"]
+        given = tokenizer.token_to_id(content)
+        if given != index:
+            raise ValueError(f"the added token {content[:40]!r} gets the id {given}, not its {index}")
     return tokenizer
+
+
+def _entries_by_id(
+    tokenizer: tokenizers.Tokenizer, own: dict[int, _Entry], added: dict[int, _Entry]
+) -> dict[int, _Entry]:
+    """Joins the added tokens of tokenizer.json and of the side files, which win where they give an id."""
+    numbered = {}
+    unnumbered = {}  # these keep the id that they have in the vocabulary, if they have one
+    for key, token in added.items():
+        if key >= 0:
+            numbered[key] = token
+            continue
+        index = tokenizer.token_to_id(token["content"])
+        if index is not None:
+            unnumbered[index] = token
+    return unnumbered | own | numbered
 
 
 def _add_ends(tokenizer: tokenizers.Tokenizer, ends: list[str]) -> None:

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -49,14 +48,12 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def without_xla_flags(monkeypatch):
-    """TensorFlow's own XLA aborts on a flag that only JAX's knows. JAX has read them once it has compiled."""
-    jax.jit(lambda: 0)()
-    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    exported.without_xla_flags(monkeypatch)
 
 
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
-    return exported.pictures(tmp_path_factory.mktemp("pictures"))
+    return exported.images(tmp_path_factory.mktemp("images"))
 
 
 @pytest.fixture(scope="module")
@@ -128,11 +125,12 @@ def test_reduced_onnx_is_close_and_says_how_close(format, name, stored, toleranc
     assert f"{agreement['image']['mean_cosine']:.4f} for images" in first_line(folder)
 
 
-def test_a_model_too_large_for_float16_draws_a_warning(tiny, tmp_path, caplog):
+def test_a_model_too_large_for_float16_is_refused(tiny, tmp_path):
     model, _ = tiny("dinov2")
     grown = {name: 1e6 * x for name, x in model.weights.items() if name == "text_head.out.kernel"}
-    export(dataclasses.replace(model, weights=model.weights | grown), "onnx_float16", tmp_path / "out")
-    assert "may cost recall" in caplog.text
+    with pytest.raises(lit_jax.InputError, match=r"in float16 its texts' mean cosine .* can: .*onnx\."):
+        export(dataclasses.replace(model, weights=model.weights | grown), "onnx_float16", tmp_path / "out")
+    assert not list(tmp_path.iterdir())
 
 
 def first_line(folder):
@@ -176,7 +174,6 @@ def test_we_read_our_open_clip_export_after_a_move(name, tiny, paths, tmp_path):
     model, expected = tiny(name)
     export(model, "open_clip", tmp_path / "first")
     folder = (tmp_path / "first").rename(tmp_path / "moved")
-    assert ("After moving" in first_line(folder)) == (folder / "config.json").exists()
     read = lit_jax.formats.load_model(str(folder))
     for found, ours in zip(exported.embed(read, paths, exported.TEXTS), expected, strict=True):
         np.testing.assert_allclose(found, ours, atol=1e-4)
@@ -258,19 +255,6 @@ def test_the_example_runs_without_lit_jax(format, tiny, paths, tmp_path):
     np.testing.assert_allclose(
         [float(line.split()[2]) for line in output.splitlines()], texts[:3] @ images[0], atol=1e-4
     )
-
-
-@heavy
-def test_open_clip_loads_the_folder_by_its_path_alone(tiny, tmp_path):
-    import open_clip
-
-    model, (_, texts) = tiny("dinov2")
-    export(model, "open_clip", tmp_path / "out")
-    theirs, tokenizer = (
-        load(f"local-dir:{tmp_path}/out") for load in (open_clip.create_model, open_clip.get_tokenizer)
-    )
-    np.testing.assert_allclose(theirs.eval().encode_text(tokenizer(exported.TEXTS), True).detach(), texts, atol=1e-4)
-    assert theirs.logit_scale.item() == model.weights["log_scale"]
 
 
 @heavy

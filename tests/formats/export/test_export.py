@@ -11,7 +11,8 @@ from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.io import files
 from input_pipeline.text.tokenizer import Framing, Tokenizer
 from lit_jax import formats
-from lit_jax.formats.export import FORMATS, PYTORCH, export, fast_tokenizer, heads, npz, settings
+from lit_jax.formats.export import FORMATS, export, fast_tokenizer, heads, npz, settings
+from lit_jax.formats.export.exporter import PYTORCH
 from lit_jax.formats.export.target import Unrepresentable
 from lit_jax.models.pooling import ProjectionSpec
 from lit_jax.models.taps import Taps
@@ -54,6 +55,7 @@ def model():
             "reads its padding",
             "open_clip, transformers, npz, savedmodel, stablehlo, onnx",
         ),
+        ("sigmoid", "transformers", "logit bias", "open_clip, sentence_transformers, savedmodel, stablehlo, onnx"),
         ("mean", "transformers", "pads images", "open_clip, savedmodel, stablehlo, onnx"),
     ],
 )
@@ -175,7 +177,7 @@ def test_bad_requests_are_refused_and_change_nothing(model, tmp_path):
 
 
 def test_a_failure_in_mid_write_leaves_nothing(model, tmp_path, monkeypatch):
-    def fill_the_disk(model, folder, home):
+    def fill_the_disk(model, folder, hub_id):
         (folder / "model.npz").write_text("half")
         raise OSError(28, "No space left on device")
 
@@ -194,6 +196,30 @@ def test_the_output_may_be_empty_or_new_or_the_working_directory(output, model, 
     assert json.loads(files.path(f"{output}/export.json").read_bytes())["format_version"] == 1
     assert "| Steps | `7` |" in files.path(f"{output}/README.md").read_text()
     assert not list(tmp_path.rglob(".*"))
+
+
+def test_an_output_folder_keeps_its_mode_and_what_was_put_there_meanwhile(model, tmp_path, monkeypatch):
+    output, write = tmp_path / "out", npz.write
+    output.mkdir(0o700)
+
+    def export_while_the_user_writes(name):
+        monkeypatch.setattr(npz, "write", lambda *arguments: (output / name).write_text("mine") and write(*arguments))
+        export(model, "npz", output)
+
+    with pytest.raises(InputError, match=r"README\.md already exists"):
+        export_while_the_user_writes("README.md")
+    assert toys.contents(tmp_path) == {output / "README.md": b"mine"}
+    (output / "README.md").unlink()
+    export_while_the_user_writes("notes.txt")
+    assert (output / "notes.txt").read_text() == "mine" and (output / "export.json").exists()
+    assert output.stat().st_mode & 0o777 == 0o700
+
+
+def test_the_npz_holds_the_logit_bias(tmp_path):
+    model = exported.MODELS["siglip"]()
+    export(model, "npz", tmp_path / "out")
+    with np.load(tmp_path / "out/model.npz") as arrays:
+        assert (arrays["t"], arrays["b"]) == (model.weights["log_scale"], model.weights["logit_bias"])
 
 
 def test_the_output_may_be_in_a_bucket(model, bucket):  # noqa: F811

@@ -10,7 +10,7 @@ from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax import config as configs
 from lit_jax import formats
 from lit_jax.formats import Bundle, ImageTower, TextTower
-from lit_jax.formats.export import PYTORCH, _can, export
+from lit_jax.formats.export.exporter import PYTORCH, can_hold, export
 from lit_jax.training.init import initial_model
 from tests import exported
 
@@ -44,7 +44,7 @@ def test_a_recipes_model_reaches_pytorch_or_the_message_says_what_to_change(name
     spec, preprocessing, framing = initial_model.outline(configs.build(configs.recipe(name), one_source))
     vocabulary = exported.text_tower("bert")[1].vocabulary
     model = Bundle(spec, {}, preprocessing, Tokenizer(vocabulary, framing))
-    able = [format for format in PYTORCH if _can(format, model)]
+    able = [format for format in PYTORCH if can_hold(format, model)]
     if name in ("lit_small", "lit_multilingual"):
         assert able == ["open_clip", "sentence_transformers"]
     assert able or name in MAY_NEED_A_GRAPH

@@ -16,33 +16,37 @@ SETTINGS = json.loads((FOLDER / "export.json").read_bytes())
 
 
 def pixels(paths: Sequence[Any]) -> np.ndarray:
-    """uint8 [batch, size, size, 3]. A model without an image tower takes rows of features, as they are."""
+    """Returns uint8 [batch, size, size, 3]. A model without an image tower takes rows of features, as they are."""
     if SETTINGS["preprocessing"] is None:
         return np.asarray(paths, np.float32)
-    return np.stack(list(map(Preprocessing(**SETTINGS["preprocessing"]), paths)))
+    preprocess = Preprocessing(**SETTINGS["preprocessing"])
+    return np.stack([preprocess(path) for path in paths])
 
 
 def tokens(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """int32 ids [batch, max_tokens] and lengths [batch]."""
+    """Returns int32 ids [batch, max_tokens] and lengths [batch]."""
     framing = SETTINGS["framing"]
-    most, start, end, fill = (framing[key] for key in ("max_tokens", "start", "end", "fill"))
-    rows = [
-        start + _tokenizer()(_clean(framing["prefix"] + text))[: most - len(start) - len(end)] + end for text in texts
-    ]
-    ids = [row + [fill or 0] * (most - len(row)) for row in rows]
-    lengths = [max(len(row), 1) if fill is None else most for row in rows]
-    return np.array(ids, np.int32), np.array(lengths, np.int32)
+    room = framing["max_tokens"] - len(framing["start"]) - len(framing["end"])
+    ids = np.full((len(texts), framing["max_tokens"]), framing["fill"] or 0, np.int32)
+    lengths = np.full(len(texts), framing["max_tokens"], np.int32)
+    for row, text in enumerate(texts):
+        words = _tokenizer()(_clean(framing["prefix"] + text))
+        framed = framing["start"] + words[:room] + framing["end"]
+        ids[row, : len(framed)] = framed
+        if framing["fill"] is None:  # the tower masks its padding
+            lengths[row] = max(len(framed), 1)
+    return ids, lengths
 
 
 def demonstrate(encode_images: Callable[..., np.ndarray], encode_texts: Callable[..., np.ndarray]) -> None:
     """Prints how well each text on the command line fits the image."""
     if len(sys.argv) < 3:
-        sys.exit(f"usage: python {sys.argv[0]} PICTURE TEXT [TEXT ...]")
+        sys.exit(f"usage: python {sys.argv[0]} IMAGE TEXT [TEXT ...]")
     image, *texts = sys.argv[1:]
     cosines = encode_texts(texts) @ encode_images([image])[0]
     odds = np.exp(SETTINGS["logit_scale"] * (cosines - cosines.max()))
-    for text, cosine, share in zip(texts, cosines, odds / odds.sum(), strict=True):
-        print(f"{share:6.1%}  cosine {cosine:7.4f}  {text}")
+    for text, cosine, probability in zip(texts, cosines, odds / odds.sum(), strict=True):
+        print(f"{probability:6.1%}  cosine {cosine:7.4f}  {text}")
 
 
 def _clean(text: str) -> str:

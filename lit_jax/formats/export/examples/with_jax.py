@@ -10,7 +10,7 @@ import safetensors.numpy
 
 
 def load(side: str) -> Callable[..., jax.Array]:
-    """It compiles once for each batch size."""
+    """Returns a tower, which compiles once for each batch size."""
     tower = jax.export.deserialize(bytearray((prepare.FOLDER / f"{side}.stablehlo").read_bytes()))
     weights = jax.device_put(safetensors.numpy.load_file(prepare.FOLDER / f"{side}.safetensors"))
     return functools.partial(jax.jit(tower.call), weights)

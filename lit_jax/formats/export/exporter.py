@@ -1,0 +1,151 @@
+"""Writes a model in one of the formats, with its card and export.json, and delivers the folder."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from input_pipeline.errors import InputError
+from input_pipeline.io import files
+from lit_jax import __version__
+from lit_jax.formats import local_paths, model_card, staging
+from lit_jax.formats.bundle import Bundle
+from lit_jax.formats.export import (
+    dual_encoder,
+    npz,
+    onnx,
+    onnx_reduced,
+    open_clip,
+    savedmodel,
+    sentence_transformers,
+    stablehlo,
+    transformers_towers,
+    upload,
+)
+from lit_jax.formats.export.graphs import check_finite
+from lit_jax.formats.export.target import Notes, Target, Unrepresentable
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+SETTINGS = "export.json"
+FORMATS: dict[str, Target] = {
+    "open_clip": open_clip,
+    "transformers": dual_encoder,
+    "sentence_transformers": sentence_transformers,
+    "npz": npz,
+    "savedmodel": savedmodel,
+    "stablehlo": stablehlo,
+    "onnx": onnx,
+    "onnx_float16": onnx_reduced.FLOAT16,
+    "onnx_int8": onnx_reduced.INT8,
+}
+PYTORCH = ("open_clip", "transformers", "sentence_transformers")
+# The hub's names, where they are not ours.
+_LIBRARIES = {"sentence_transformers": "sentence-transformers", "onnx_float16": "onnx", "onnx_int8": "onnx"}
+
+
+def export(
+    model: Bundle, format: str, output: Path | str, facts: model_card.Facts | None = None, public: bool = False
+) -> None:
+    """Writes `model` in another format. The result appears whole or not at all.
+
+    Args:
+        model: The model, with its weights.
+        format: One of `FORMATS`.
+        output: A new or empty folder, which may be in a bucket, or hf://user/name for the Hugging Face Hub.
+        facts: What the model card says of its training.
+        public: Whether a model on the hub is visible to all.
+
+    Raises:
+        InputError: if the format cannot hold the model, its embeddings are not finite, or `output` cannot take it.
+    """
+    check_output(format, output, public=public)
+    target = FORMATS[format]
+    try:
+        target.check(model)
+        check_finite(model)
+        with _delivery(output, public) as staged, local_paths.kept_out_of_graphs():
+            notes = target.write(local_paths.removed_from(model), staged, upload.repository(output)) or Notes()
+            files.write_json(staged / SETTINGS, _settings(model, format) | (notes.settings or {}))
+            card = model_card.render(model, facts, target.USAGE, _LIBRARIES.get(format, format), notes.notice)
+            (staged / model_card.FILE).write_bytes(card.encode())
+    except Unrepresentable as reason:
+        raise InputError(f"{format} cannot hold this model: {reason}. {_advice(model, format)}") from None
+    except InputError:  # a full disk has its own message
+        raise
+    except OSError as error:
+        raise InputError(f"{output} cannot be written: {error.strerror or error}.") from None
+    log.info("Exported to %s. Its %s shows how to use it.", output, model_card.FILE)
+
+
+def check_output(format: str, output: Path | str, formats: Collection[str] = FORMATS, public: bool = False) -> None:
+    """Raises `InputError` for an unknown format or an `output` that is taken, before any model is loaded."""
+    if format not in formats:
+        raise InputError(f"There is no format {format}. Choose one of: {', '.join(formats)}.")
+    hub_id = upload.repository(output)
+    if hub_id:
+        upload.check(hub_id, public)
+        return
+    if public:
+        raise InputError(f"--public is for --output={upload.SCHEME}user/name, and {output} is a folder.")
+    path = files.path(output)
+    if path.is_file() or (path.is_dir() and any(path.iterdir())):
+        raise InputError(f"{output} already exists, and an export overwrites nothing. Name a new or empty folder.")
+
+
+@contextlib.contextmanager
+def _delivery(output: Path | str, public: bool) -> Iterator[Path]:
+    """Yields an empty local folder, whose files go to `output` if the block succeeds."""
+    hub_id = upload.repository(output)
+    if hub_id:
+        with upload.staging(hub_id, public) as staged:
+            yield staged
+    else:
+        folder = files.path(output)
+        with staging.folder_for(folder, "the export") as staged:
+            yield staged
+            staging.deliver(staged, folder, last=SETTINGS)
+
+
+def _advice(model: Bundle, refused: str) -> str:
+    """Names the formats that hold the whole model and, if none is for PyTorch, what to train so that one does."""
+    others = [name for name in FORMATS if name != refused and not name.startswith("onnx_")]
+    able = [name for name in others if can_hold(name, model)]
+    advice = f"These formats can: {', '.join(able) or 'only lit_jax'}."
+    if refused in PYTORCH and set(able).isdisjoint(PYTORCH):
+        advice += " For PyTorch, train with the towers and heads of --config=lit_small."
+    return advice
+
+
+def can_hold(format: str, model: Bundle) -> bool:
+    """Tells whether `format` holds both sides of the model."""
+    try:
+        FORMATS[format].check(model)
+        if format == "sentence_transformers":  # the one format that also takes a text side alone
+            transformers_towers.image_tower(model)
+    except Unrepresentable:
+        return False
+    return True
+
+
+def _settings(model: Bundle, format: str) -> dict[str, object]:
+    """Returns the content of export.json: all that a consumer needs beside the towers."""
+    preprocessing = None
+    if model.spec.image.kind != "external":
+        preprocessing = dataclasses.asdict(model.preprocessing)
+    return {
+        "format_version": FORMAT_VERSION,
+        "format": format,
+        "lit_jax_version": __version__,
+        "jax_version": jax.__version__,
+        "embedding_width": model.spec.text_head.outputs,
+        "logit_scale": float(np.exp(model.weights["log_scale"])),
+        "logit_bias": float(model.weights.get("logit_bias", 0)),
+        "preprocessing": preprocessing,
+        "framing": dataclasses.asdict(model.tokenizer.framing),
+    }

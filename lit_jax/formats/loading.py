@@ -1,0 +1,93 @@
+"""Opens a model or a tower by its name, whichever library wrote it.
+
+A name is a folder, a hub id, an .npz file or a released LiT model. With `weights=False` a loader fetches only settings
+where it can, and what it returns may have no weights.
+"""
+
+from pathlib import Path
+
+from input_pipeline.errors import InputError
+from input_pipeline.io import files
+from input_pipeline.text import vocabulary
+from lit_jax.formats import big_vision, hub, model_folder, open_clip, published, timm
+from lit_jax.formats.bundle import Bundle, ImageTower, TextTower
+from lit_jax.formats.huggingface import reader as huggingface
+from lit_jax.formats.huggingface.tokenizer import read_vocabulary
+
+
+def load_model(name: str, weights: bool = True) -> Bundle:
+    """Opens a whole model: ours, a released LiT, open_clip's, or Transformers' SigLIP or CLIP.
+
+    Args:
+        name: A folder, a run's workdir, a hub id, an .npz file or a released LiT model.
+        weights: If False, only the settings are fetched where that is possible, and the weights may be empty.
+
+    Raises:
+        InputError: if `name` is no such model, or its files are damaged.
+    """
+    if published.is_npz(name):
+        outline = published.outline_model(name)
+        if outline and not weights:
+            return outline
+        return big_vision.read_model(published.locate(name, vocabulary=True))
+
+    settings = hub.locate(name, weights=False)  # these show whether the weights are worth a download
+    if model_folder.is_one(settings):
+        return _read_ours(hub.locate(name, weights), weights)
+    if huggingface.is_whole_model(settings):
+        return huggingface.read_model(hub.locate(name, weights), weights)
+    if open_clip.is_one(settings):
+        return open_clip.read_model(hub.locate(name, weights, open_clip.WEIGHTS), weights)
+    raise InputError(
+        f"{name} is not a lit_jax model: it has no {model_folder.SETTINGS}. "
+        "Nor is it Transformers' SigLIP or CLIP, or open_clip's."
+    )
+
+
+def load_image_tower(name: str, weights: bool = True) -> ImageTower:
+    """Opens a pretrained image tower, or that of a whole model. The arguments are those of `load_model`."""
+    if published.is_npz(name):
+        outline = published.outline_image_tower(name)
+        if outline and not weights:
+            return outline
+        return big_vision.read_image_tower(published.locate(name, vocabulary=False))
+
+    folder = hub.locate(name, weights)
+    if model_folder.is_one(folder):
+        return _read_ours(folder, weights).image
+    if timm.is_one(folder):
+        return timm.read_image_tower(folder, weights)
+    if open_clip.is_one(folder):
+        return load_model(name, weights).image
+    return huggingface.read_image_tower(folder, weights)
+
+
+def load_text_tower(name: str, weights: bool = True) -> TextTower:
+    """Opens a pretrained text tower with its tokenizer. The arguments are those of `load_model`."""
+    if published.is_npz(name):
+        return load_model(name, weights).text
+
+    folder = hub.locate(name, weights)
+    if model_folder.is_one(folder):
+        return _read_ours(folder, weights).text
+    if open_clip.is_one(folder):
+        return load_model(name, weights).text
+    return huggingface.read_text_tower(folder, weights)
+
+
+def load_vocabulary(name: str) -> vocabulary.Vocabulary:
+    """Opens the vocabulary in a tokenizer's file, or that of any model that has one."""
+    if published.is_npz(name):
+        return load_model(name).tokenizer.vocabulary
+    path = files.path(name)
+    if path.is_file():
+        return vocabulary.read(files.local(path))
+    return read_vocabulary(hub.locate(name, weights=False))
+
+
+def _read_ours(folder: Path, weights: bool) -> Bundle:
+    """Reads a model folder, or our export for big_vision, which has the same settings beside an .npz."""
+    npz = folder / big_vision.EXPORT
+    if weights and npz.is_file() and not (folder / model_folder.WEIGHTS).exists():
+        return big_vision.read_model(npz)
+    return model_folder.read(folder, weights)
