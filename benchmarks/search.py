@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from input_pipeline.io.tf import cores
-from lit_jax.search import index
+from lit_jax.search import index, layout, writing
 
 
 def unit(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
@@ -21,8 +21,8 @@ def unit(rng: np.random.Generator, rows: int, width: int) -> np.ndarray:
 
 
 def chunks(rng: np.random.Generator, rows: int, width: int) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    for first in range(0, rows, index.CHUNK):
-        numbers = np.arange(first, min(first + index.CHUNK, rows))
+    for first in range(0, rows, layout.CHUNK):
+        numbers = np.arange(first, min(first + layout.CHUNK, rows))
         ids, prices = (pa.array(x).cast(pa.string()) for x in (numbers, numbers % 100))
         table = {"id": ids, "filepath": ids, "price": prices, "hub_bias": rng.random(len(ids), np.float32) / 10}
         yield pa.table(table), unit(rng, len(ids), width)
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"{flags.rows:,} x {flags.width}, the 10 best, on {cores()} cores. Medians of {flags.repeats} once opened.")
     queries, opened, limits = unit(rng, 10, flags.width), [], itertools.count(21)
     with tempfile.TemporaryDirectory() as folder:
-        index.write(path := Path(folder, "index.parquet"), chunks(rng, flags.rows, flags.width), {})
+        writing.write(path := Path(folder, "index.parquet"), chunks(rng, flags.rows, flags.width), {})
         report("one query, from the file", lambda: index.Index(path).search(queries[:1], 10), 1)
         report("open_index", lambda: opened.append(index.open_index(path)), 1)
     search = opened[0].search

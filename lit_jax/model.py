@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, UInt8
 
 from input_pipeline.errors import InputError
-from input_pipeline.images import loader
 from input_pipeline.images.decoding import SUFFIXES, ImageLike
 from input_pipeline.io import files
 from input_pipeline.text import packing
@@ -21,11 +20,12 @@ from input_pipeline.text.tokenizer import Tokens
 from lit_jax import formats, sharding
 from lit_jax.formats import model_folder
 from lit_jax.formats.bundle import check_weights, digest
-from lit_jax.inference import arguments, encoders
+from lit_jax.inference import arguments, encoders, image_input
 from lit_jax.inference.encoders import Embeddings, ImageEncoder, NotFinite
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
-from lit_jax.search.index import Hit, Index, check_k
+from lit_jax.search.index import Hit, Index
+from lit_jax.search.queries import check_hub_correction, check_k, check_same_weights
 
 __all__ = ["TEMPLATES", "Embeddings", "ImageEncoder", "Model", "NotFinite", "load"]
 
@@ -60,9 +60,10 @@ def load(
 
 
 def _results_of(path: Path) -> dict[str, Any] | None:
-    """The results.json of the finished run whose workdir or model folder `path` is."""
-    path = path if files.is_remote(path) else path.resolve()
-    workdir = path.parent if path.name == "model" and model_folder.is_one(path) else path
+    """Reads the results.json of the finished run whose workdir or model folder `path` is, if there is one."""
+    workdir = _resolved(path)
+    if workdir.name == "model" and model_folder.is_one(workdir):
+        workdir = workdir.parent
     if model_folder.is_one(workdir) or not (workdir / "results.json").is_file():
         return None
     try:
@@ -70,7 +71,16 @@ def _results_of(path: Path) -> dict[str, Any] | None:
     except InputError as error:
         log.warning("%s The model has no results.", error)
         return None
-    return results if isinstance(results, dict) and "model_step" in results else None  # --mode=eval writes one too
+    if not isinstance(results, dict) or "model_step" not in results:  # --mode=eval writes one too
+        return None
+    return results
+
+
+def _resolved(path: Path) -> Path:
+    """Follows the links in a local path."""
+    if files.is_remote(path):
+        return path
+    return path.resolve()
 
 
 class Model:
@@ -84,8 +94,12 @@ class Model:
     """
 
     def __init__(self, bundle: formats.Bundle, compute: Compute, mesh: Mesh | None = None) -> None:
-        self.bundle, self.compute, self.mesh = bundle, compute, sharding.local_mesh(mesh)
+        self.bundle = bundle
+        self.compute = compute
+        self.mesh = sharding.local_mesh(mesh)
         self.image_encoder = ImageEncoder(bundle.image, compute, mesh)
+        self.image_input = image_input.for_encoder(self.image_encoder)
+        # The image tower's weights go to the devices only when it first runs.
         rest = {name: weight for name, weight in bundle.weights.items() if not name.startswith("image.")}
         self._weights = sharding.replicate(rest, self.mesh)
         self._digests: dict[str, str] = {}
@@ -107,19 +121,19 @@ class Model:
                 An array [n, height, width, 3] is a batch. A model that was trained on embeddings computed elsewhere
                 takes such embeddings instead, as floats [n, width].
         """
-        if isinstance(spec := self.bundle.spec.image, two_tower.ExternalSpec):
-            return self.project("image", arguments.external_features(images, spec.width))
-        return self._through_head("image", (batch for batch, _ in self.image_encoder(self._load(images))))
+        embeddings = self._through_head("image", self.image_input.feature_batches(images))
+        return self.image_input.checked(embeddings)
 
     def encode_texts(self, texts: str | Iterable[str]) -> Embeddings:
         """Embeds texts. One past the model's limit of tokens keeps its start; one past the caption limit is refused."""
         listed = arguments.texts(texts)
         chunks = (listed[first : first + _TEXTS_AT_ONCE] for first in range(0, len(listed), _TEXTS_AT_ONCE))
-        return self._through_head("text", map(self.run_text_tower, chunks))
+        return encoders.unit(self._through_head("text", map(self.run_text_tower, chunks)))
 
     def encode_classes(self, classes: Sequence[str], templates: Sequence[str] = TEMPLATES) -> Embeddings:
         """Embeds each class as the mean direction of its prompts. In a template, `{}` stands for the class's name."""
-        if isinstance(classes, str) or not (names := arguments.texts(classes, "Class names")):
+        names = arguments.texts(classes, "Class names")
+        if isinstance(classes, str) or not names:
             raise InputError('Classes must be a list of names, such as ["dog", "cat"].')
         templates = arguments.texts(templates, "Templates")
         if not templates or not all("{}" in template for template in templates):
@@ -131,7 +145,7 @@ class Model:
     def classify(
         self, images: Images, classes: Sequence[str], templates: Sequence[str] = TEMPLATES
     ) -> Float[np.ndarray, "n classes"]:
-        """Each image's zero-shot probabilities over `classes`."""
+        """Returns each image's zero-shot probabilities over `classes`."""
         prompts = self.encode_classes(classes, templates)
         logits = self.scale * self.encode_images(images) @ prompts.T
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
@@ -156,42 +170,49 @@ class Model:
             hub_correction: rank by the cosine less each row's hub bias.
 
         Returns:
-            A list of hits for each query, best first.
+            A list of hits for each query, best first. A hit has `id`, `row`, `cosine`, `score`, `filepath`, `caption`
+            and `columns`. Of rows with one id and one image, only the first that meets the filter is a hit.
 
         Raises:
-            InputError: if the index is damaged, is not finite, or has another width than this model's embeddings.
+            InputError: if the index is damaged or not finite, or was made with other weights than this model has for
+                the index's side.
         """
         check_k(k)
-        opened, listed = index if isinstance(index, Index) else Index(index), arguments.listed(queries)
-        if (side := opened.about.get("side")) and opened.about.get("weights") != self.digest(side):
-            made_by = opened.about.get("model")
-            log.warning("%s was made by %s, with other weights than this model's.", opened.name, made_by)
-        texts = [query for query in listed if isinstance(query, str)]
-        is_text = np.array([isinstance(query, str) for query in listed], bool)
-        if hub_correction and side:
-            querying, kind = ("text", "texts") if side == "image" else ("image", "pictures")
-            if (is_text != (querying == "text")).any():
-                raise InputError(f"Hub correction of {opened.name} is for searches by {kind}. Search without it.")
-            if opened.about.get("hub_weights", self.digest(querying)) != self.digest(querying):
-                raise InputError(f"The hub biases of {opened.name} are another model's. Encode again, with --update.")
-        embeddings = np.zeros((len(listed), self.bundle.spec.text_head.outputs), np.float32)
+        opened = index if isinstance(index, Index) else Index(index)
+        check_same_weights(opened.name, opened.about, self.digest)
+        listed = arguments.listed(queries)
+        if hub_correction:
+            sides = {"text" if isinstance(query, str) else "image" for query in listed}
+            check_hub_correction(opened.name, opened.about, self.digest, sides)
+        return opened.search(self._encode_queries(listed), k, filter=filter, hub_correction=hub_correction)
+
+    def _encode_queries(self, queries: Sequence[Any]) -> Embeddings:
+        """Embeds a mix of texts and images, in their order."""
+        is_text = np.array([isinstance(query, str) for query in queries], bool)
+        texts = [query for query in queries if isinstance(query, str)]
+        images = [query for query in queries if not isinstance(query, str)]
+        embeddings = np.zeros((len(queries), self.bundle.spec.text_head.outputs), np.float32)
         embeddings[is_text] = self.encode_texts(texts)
-        embeddings[~is_text] = self.encode_images([query for query in listed if not isinstance(query, str)])
-        if named := [text for text in texts if text.lower().endswith(SUFFIXES)]:
-            log.warning("Searching for the words %r. To search by that image, give it as a pathlib.Path.", named[0])
-        return opened.search(embeddings, k, filter=filter, hub_correction=hub_correction)
+        embeddings[~is_text] = self.encode_images(images)
+        # A service passes on whatever its visitors type, so such a text can neither open a file nor be an error.
+        like_paths = [text for text in texts if text.lower().endswith(SUFFIXES)]
+        if like_paths:
+            log.warning("Searching for the words %r. To search by that image, give a pathlib.Path.", like_paths[0])
+        return embeddings
 
     def digest(self, side: str) -> str:
-        """A digest of the weights of the `image` or `text` side, tower and head."""
+        """Returns a digest of the weights of the `image` or `text` side, tower and head."""
         if side not in self._digests:
-            self._digests[side] = digest({name: x for name, x in self.bundle.weights.items() if name.startswith(side)})
+            weights = {name: weight for name, weight in self.bundle.weights.items() if name.startswith(side)}
+            self._digests[side] = digest(weights)
         return self._digests[side]
 
     def project(self, side: Literal["image", "text"], features: Float[np.ndarray, "n width"]) -> Embeddings:
         """Embeds a tower's features, such as those in an embedding store, by running only its head."""
         if side not in ("image", "text"):
             raise InputError(f'The side must be "image" or "text", not {side!r:.40}.')
-        spec, features = self.bundle.spec, np.asarray(features)
+        spec = self.bundle.spec
+        features = np.asarray(features)
         width = getattr(spec, f"{side}_head").inputs
         if features.shape != (0,) and features.shape[1:] != (width,):
             raise InputError(f"This model's {side} features are [n, {width}], not {list(features.shape)}.")
@@ -206,7 +227,7 @@ class Model:
             raise InputError(f"{path} already exists. Name a new or empty folder.")
         if not all(np.isfinite(weight).all() for weight in self.bundle.weights.values()):
             raise NotFinite("The model is not finite")
-        model_folder.write(self.bundle, path if files.is_remote(path) else path.resolve())
+        model_folder.write(self.bundle, _resolved(path))
 
     # For a training loop of the user's own.
 
@@ -223,10 +244,7 @@ class Model:
 
     def preprocess(self, images: Images) -> UInt8[np.ndarray, "n size size 3"]:
         """Decodes and resizes images for `image_features`. Takes what `encode_images` does."""
-        if isinstance(spec := self.bundle.spec.image, two_tower.ExternalSpec):
-            return arguments.external_features(images, spec.width)
-        size = self.bundle.preprocessing.size
-        return np.concatenate([np.zeros((0, size, size, 3), np.uint8), *(pixels for pixels, _ in self._load(images))])
+        return self.image_input.preprocess(images)
 
     def tokenize(self, texts: str | Iterable[str]) -> Tokens:
         """Tokenizes texts for `text_features`: `ids` [n, max_tokens], whatever their lengths, and `lengths` [n]."""
@@ -236,35 +254,26 @@ class Model:
 
     def image_features(self, weights: two_tower.Weights, pixels: UInt8[Array, "n size size 3"]) -> Float[Array, "n d"]:
         """`encode_images` as a pure function of the weights and `preprocess`'s pixels, for `jit` and `grad`."""
-        spec, features = self.bundle.spec, jnp.asarray(pixels)
-        if not isinstance(spec.image, two_tower.ExternalSpec):
-            if features.shape[1:] != (size := self.bundle.preprocessing.size, size, 3):
-                raise InputError(f"Pixels must be [n, {size}, {size}, 3], not {list(features.shape)}. Use preprocess.")
-            features = two_tower.image_features(spec.image, weights, features, self.compute)
-        return two_tower.project(spec, weights, "image", features)
+        features = self.image_input.features(weights, jnp.asarray(pixels))
+        return two_tower.project(self.bundle.spec, weights, "image", features)
 
     def text_features(self, weights: two_tower.Weights, tokens: Tokens) -> Float[Array, "n d"]:
         """`encode_texts` as a pure function of the weights and `tokenize`'s tokens, for `jit` and `grad`."""
         ids, lengths = map(jnp.asarray, tokens)
-        rows, width = jnp.arange(len(ids)), ids.shape[1]
+        rows = jnp.arange(len(ids))
+        width = ids.shape[1]
+        # Each text has a row to itself: its tokens carry the row's number, and its padding -1.
         caption = jnp.where(jnp.arange(width) < lengths[:, None], rows[:, None], -1)
         text = packing.PackedText(ids, caption, rows * width, lengths)  # type: ignore[arg-type]
         features = two_tower.text_features(self.bundle.spec.text, weights, text, self.compute)
         return two_tower.project(self.bundle.spec, weights, "text", features)
 
     def run_text_tower(self, texts: Sequence[str]) -> encoders.Features:
-        """The text tower's features, before the head that `project` runs."""
+        """Returns the text tower's features, before the head that `project` runs."""
         tower = dataclasses.replace(self.bundle, weights=self._weights).text
         return encoders.encode_texts(tower, texts, self.compute, self.mesh)
 
     def _through_head(self, side: Literal["image", "text"], batches: Iterable[encoders.Features]) -> Embeddings:
-        """Batch by batch, because features that hold every token are large."""
+        """Runs a head batch by batch, because features that hold every token are large."""
         empty = np.zeros((0, self.bundle.spec.text_head.outputs), np.float32)
-        return encoders.unit(np.concatenate([empty, *(self.project(side, batch) for batch in batches)]))
-
-    def _load(self, images: Images) -> Iterator[loader.Loaded]:
-        listed = arguments.listed(images)
-        for batch in loader.load_images(listed, self.bundle.preprocessing, self.image_encoder.batch_size):
-            if any(batch.faults):
-                raise InputError(f"{next(filter(None, batch.faults))}.")
-            yield batch
+        return np.concatenate([empty, *(self.project(side, batch) for batch in batches)])

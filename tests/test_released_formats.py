@@ -27,7 +27,8 @@ def test_a_released_model_and_its_encoded_files_open_whole(folder):
 
     for name, query, caption in ("images.parquet", toys.picture(0), None), ("captions.npy", "a red cat", "a red cat"):
         [hits] = model.search(query, folder / "encoded" / name)
-        assert hits[0] == ("0.png", pytest.approx(1, abs=1e-5), 0, "0.png", caption)
+        assert (hits[0].id, hits[0].row, hits[0].filepath, hits[0].caption) == ("0.png", 0, "0.png", caption)
+        assert hits[0].cosine == pytest.approx(1, abs=1e-5)
         assert sorted(hit.id for hit in hits) == ["0.png", "1.png", "2.png"]
 
 

@@ -16,20 +16,30 @@ _SINGLE = (str, bytes, bytearray, memoryview, os.PathLike, Image.Image)
 
 
 def listed(items: Any) -> list[Any]:
-    """One image or text, any iterable of them, or an array that is a batch of pixels or features, as a list."""
+    """Makes a list of one image or text, of any iterable of them, or of an array of pixels or features."""
     if isinstance(items, _SINGLE) or hasattr(items, "read"):
         return [items]
     if hasattr(items, "__array__"):
         items = np.asarray(items)
-        if not items.ndim:
+        if items.ndim == 0:
             return [items.item()]
-        is_batch = items.dtype.kind in "OSU" or items.ndim == 4 or (items.ndim == 2 and _is_float(items))
-        return list(items) if is_batch else [items]
-    return list(items) if isinstance(items, Iterable) else [items]
+        if not _is_batch(items):
+            return [items]
+    if isinstance(items, Iterable):
+        return list(items)
+    return [items]
+
+
+def _is_batch(array: np.ndarray) -> bool:
+    """Tells whether an array holds several texts, paths, images or embeddings, and not the pixels of one image."""
+    holds_objects = array.dtype.kind in "OSU"
+    holds_images = array.ndim == 4
+    holds_embeddings = array.ndim == 2 and _is_float(array)
+    return holds_objects or holds_images or holds_embeddings
 
 
 def texts(items: str | Iterable[str], what: str = "Texts") -> list[str]:
-    """Strings within the caption limit. `what` names them in an error."""
+    """Makes a list of strings within the caption limit. `what` names them in an error."""
     found = listed(items)
     for place, text in enumerate(found):
         if not isinstance(text, str):
@@ -40,7 +50,7 @@ def texts(items: str | Iterable[str], what: str = "Texts") -> list[str]:
 
 
 def external_features(items: Any, width: int) -> Float[np.ndarray, "n width"]:
-    """Image embeddings that were computed elsewhere, in float32."""
+    """Checks image embeddings that were computed elsewhere, and returns them in float32."""
     rows = listed(items)
     if all(isinstance(row, list | tuple) or hasattr(row, "__array__") for row in rows):
         arrays = [np.asarray(row) for row in rows]

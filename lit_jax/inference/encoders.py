@@ -22,7 +22,9 @@ from lit_jax.runtime import hosts
 Features = Float[np.ndarray, "n width"]
 Embeddings = Float[np.ndarray, "n d"]
 
-_PACKED_WIDTH, _LONGEST_PACKED, _MOST_IN_A_ROW = 48, 32, 6  # wider rows would attend over more than they save
+_PACKED_WIDTH = 48  # tokens; wider rows would attend over more than they save
+_LONGEST_PACKED = 32  # tokens
+_MOST_IN_A_ROW = 6  # texts
 
 image_features = jax.jit(two_tower.image_features, static_argnums=(0, 3))
 text_features = jax.jit(two_tower.text_features, static_argnums=(0, 3))
@@ -40,7 +42,9 @@ class ImageEncoder:
     """An image tower on this host's devices."""
 
     def __init__(self, tower: formats.ImageTower, compute: Compute, mesh: Mesh | None = None) -> None:
-        self.tower, self.compute, self.mesh = tower, compute, sharding.local_mesh(mesh)
+        self.tower = tower
+        self.compute = compute
+        self.mesh = sharding.local_mesh(mesh)
         tokens = (tower.preprocessing.size // getattr(tower.spec, "patch", 16)) ** 2  # a ResNet costs about as much
         self.batch_size = self.mesh.size * _rows_at_once(32, tokens)
 
@@ -57,7 +61,8 @@ class ImageEncoder:
             running.append((image_features(self.tower.spec, self._weights, pixels, self.compute), faults))
             if len(running) > 1:
                 yield _fetch(*running.pop(0))
-        yield from (_fetch(*batch) for batch in running)
+        for features, faults in running:
+            yield _fetch(features, faults)
 
 
 def _fetch(features: Array, faults: list[str]) -> tuple[Features, list[str]]:
@@ -66,16 +71,25 @@ def _fetch(features: Array, faults: list[str]) -> tuple[Features, list[str]]:
 
 def encode_texts(tower: formats.TextTower, texts: Sequence[str], compute: Compute, mesh: Mesh) -> Features:
     """Runs a text tower whose weights are on `mesh`."""
-    tokens, features = tower.tokenizer(texts), np.zeros((len(texts), tower.spec.width), np.float32)
+    tokens = tower.tokenizer(texts)
+    features = np.zeros((len(texts), tower.spec.width), np.float32)
     # Its place in a batch changes a text's rounding. Texts of the same tokens run once, so that they tie exactly.
-    seen: dict[bytes, int] = {}
-    first = np.array([seen.setdefault(tokens.ids[n, :end].tobytes(), n) for n, end in enumerate(tokens.lengths)], int)
-    for chosen, text in _text_batches(tower, tokens, np.unique(first), mesh):
+    original = _first_with_same_tokens(tokens)
+    for chosen, text in _text_batches(tower, tokens, np.unique(original), mesh):
         outputs = text_features(tower.spec, tower.weights, sharding.distribute(text, mesh), compute)
         features[chosen] = _finite(np.asarray(outputs)[: len(chosen)])
-    copies = first != np.arange(len(texts))
-    features[copies] = features[first[copies]]
+    is_copy = original != np.arange(len(texts))
+    features[is_copy] = features[original[is_copy]]
     return features
+
+
+def _first_with_same_tokens(tokens: Tokens) -> Indices:
+    """Returns for each text the number of the first text that has the same tokens."""
+    first: dict[bytes, int] = {}
+    originals = np.zeros(len(tokens.lengths), int)
+    for number, length in enumerate(tokens.lengths):
+        originals[number] = first.setdefault(tokens.ids[number, :length].tobytes(), number)
+    return originals
 
 
 def _text_batches(
@@ -86,14 +100,27 @@ def _text_batches(
     shape = packing.Shape(mesh.size * _rows_at_once(16, _PACKED_WIDTH), _PACKED_WIDTH)
     short = chosen[tokens.lengths[chosen] <= _LONGEST_PACKED]
     # A user's tower unpacks its texts, and one that reads its padding has none to save.
-    if len(short) > shape.rows * _MOST_IN_A_ROW and tower.spec.kind == "transformer" and framing.fill is None:
-        yield from ((short[some], text) for some, text in packing.batches(tokens.take(short), shape, _MOST_IN_A_ROW))
+    gains_from_packing = tower.spec.kind == "transformer" and framing.fill is None
+    if gains_from_packing and len(short) > shape.rows * _MOST_IN_A_ROW:
+        for places, text in packing.batches(tokens.take(short), shape, _MOST_IN_A_ROW):
+            yield short[places], text
         chosen = np.setdiff1d(chosen, short)
+
     by_length = chosen[np.argsort(tokens.lengths[chosen], kind="stable")]
     most = mesh.size * _rows_at_once(64, framing.max_tokens)
-    for some in (by_length[first : first + most] for first in range(0, len(by_length), most)):
-        width = min(max(16, 1 << (int(tokens.lengths[some].max()) - 1).bit_length()), framing.max_tokens)
-        yield some, packing.one_to_a_row(tokens.take(np.resize(some, _bucket(len(some), mesh, most))), width)
+    for first in range(0, len(by_length), most):
+        batch = by_length[first : first + most]
+        width = _row_width(int(tokens.lengths[batch].max()), framing.max_tokens)
+        padded = np.resize(batch, _bucket(len(batch), mesh, most))  # with repeats of its texts
+        yield batch, packing.one_to_a_row(tokens.take(padded), width)
+
+
+def _row_width(longest: int, max_tokens: int) -> int:
+    """Rounds a number of tokens up to a power of two, so that few widths are compiled."""
+    width = 16
+    while width < longest:
+        width *= 2
+    return min(width, max_tokens)
 
 
 def project(
@@ -104,15 +131,16 @@ def project(
     mesh: Mesh,
 ) -> Embeddings:
     """Runs one side's head, whose weights are on `mesh`. Only a row of zeros may give less than unit length."""
-    most, embeddings = 1024 * mesh.size, [np.zeros((0, spec.text_head.outputs), np.float32)]
+    most = 1024 * mesh.size
+    parts = [np.zeros((0, spec.text_head.outputs), np.float32)]
     for first in range(0, len(features), most):
         with np.errstate(over="ignore"):
             chunk = features[first : first + most].astype(np.float32)
         padded = sharding.distribute(hosts.pad(chunk, _bucket(len(chunk), mesh, most)), mesh)
-        embeddings.append(_finite(np.asarray(head(spec, weights, side, padded))[: len(chunk)]))
-        if not (is_unit(embeddings[-1]) | ~chunk.any(axis=1)).all():
-            raise NotFinite
-    return np.concatenate(embeddings)
+        embeddings = _finite(np.asarray(head(spec, weights, side, padded))[: len(chunk)])
+        parts.append(embeddings)
+        unit(embeddings[chunk.any(axis=1)])
+    return np.concatenate(parts)
 
 
 def is_unit(embeddings: Embeddings) -> Bool[np.ndarray, " n"]:
@@ -133,7 +161,7 @@ def _finite(values: np.ndarray) -> np.ndarray:
 
 
 def _rows_at_once(on_a_cpu: int, tokens: int) -> int:
-    """The batch size on one device. Long rows come in fewer, so that attention's logits take at most 64 MiB a head."""
+    """Returns one device's batch size. Long rows come in fewer, so that attention takes at most 64 MiB a head."""
     most = on_a_cpu if jax.default_backend() == "cpu" else 8 * on_a_cpu
     while most > 1 and most * tokens**2 > 2**24:
         most //= 2

@@ -1,9 +1,10 @@
 """--mode=search: prints the rows of an encoded file that fit texts or images, and can write a page of them."""
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow.compute as pc
 
@@ -17,12 +18,15 @@ from input_pipeline.sources.loose import BucketFiles
 from lit_jax.config import Config
 from lit_jax.evaluation import hub_reference
 from lit_jax.model import load
-from lit_jax.modes.encode import LOCATING
 from lit_jax.reports import render
-from lit_jax.search.filters import Condition
-from lit_jax.search.index import Hit, Index, check_k
+from lit_jax.search import filters, layout, printing
+from lit_jax.search.command import LOCATING, stored_fields
+from lit_jax.search.index import Hit, Index
+from lit_jax.search.queries import check_k, check_same_weights
 
 log = logging.getLogger(__name__)
+
+_OUR_PAGE = re.compile(rb'<meta name="generator" content="lit_jax [^"]*">.*<title>Search</title>', re.DOTALL)
 
 
 def run(
@@ -36,82 +40,103 @@ def run(
     source: str | None = None,
     output: Path | None = None,
 ) -> None:
+    """Searches an index. `source` says where its images are, if they have moved."""
     check_k(k)
-    if output is not None and output.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--output is a page of thumbnails, so {output} must end in .html.")
-    opened, images = Index(index), [_image(query) for query in queries]
-    for text in filter:  # before the model loads
-        Condition.parse(text, opened.columns)
-    loaded = load(model, precision=config.precision, kernels=config.kernels)
-    if config.eval.hub_reference:
-        side: Literal["image", "text"] = "image" if opened.about.get("side") == "text" else "text"
-        opened.fit_hub_bias(hub_reference.for_index(config.eval.hub_reference, config.data, side).embed(loaded, side))
-    corrected = hub_correction or bool(config.eval.hub_reference)
-    asked: list[Any] = [image.open(0) if image else query for query, image in zip(queries, images, strict=True)]
-    asked = [Path(each) if image and isinstance(each, str) else each for each, image in zip(asked, images, strict=True)]
-    found = loaded.search(asked, opened, k, filter=list(filter), hub_correction=corrected)
-    print("\n\n".join(_as_text(query, hits, corrected) for query, hits in zip(queries, found, strict=True)))
     if output is not None:
-        pictures, places = _pictures(config, opened, source, [hit for hits in found for hit in hits])
+        _check_page(output)
+    opened = Index(index)
+    query_images = [_image_named(query) for query in queries]
+    filters.parse_all(filter, opened.columns)  # a mistake shows before the model loads
+
+    loaded = load(model, precision=config.precision, kernels=config.kernels)
+    check_same_weights(opened.name, opened.about, loaded.digest)  # before the hub reference is embedded
+    if config.eval.hub_reference:
+        querying = layout.OTHER_SIDE[opened.side]
+        reference = hub_reference.for_index(config.eval.hub_reference, config.data, querying)
+        opened.fit_hub_bias(reference.embed(loaded, querying))
+        hub_correction = True
+    asked = [_as_query(query, image) for query, image in zip(queries, query_images, strict=True)]
+    found = loaded.search(asked, opened, k, filter=filter, hub_correction=hub_correction)
+    tables = [printing.as_text(query, hits, hub_correction) for query, hits in zip(queries, found, strict=True)]
+    print("\n\n".join(tables))
+
+    if output is not None:
         facts = {"index": index, "rows": f"{len(opened):,}", "model": model}
-        facts |= {"filter": " and ".join(filter)} if filter else {}
-        searches = zip(queries, images, found, strict=True)
+        if filter:
+            facts["filter"] = " and ".join(filter)
+        images = _collection(config, opened, source)
         files.make_folder(output.parent)
         render.write(
-            output, "search.html", facts=facts, searches=searches, images=pictures, places=places, corrected=corrected
+            output,
+            "search.html",
+            facts=facts,
+            searches=zip(queries, query_images, found, strict=True),
+            images=images,
+            places=_places(images, [hit for hits in found for hit in hits]),
+            corrected=hub_correction,
         )
         log.info("Wrote %s.", output)
 
 
-def _image(query: str) -> ImageSet | None:
-    """The image that a query names, or None if it is a text."""
+def _check_page(path: Path) -> None:
+    """Refuses to write over anything but the page of an earlier search."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--output is a page of thumbnails, so {path} must end in .html.")
+    if path.exists() and not (path.is_file() and _OUR_PAGE.search(files.read_range(path, 0, 1024))):
+        raise InputError(f"{path} exists, and --mode=search did not write it. Delete it, or choose another --output.")
+
+
+def _image_named(query: str) -> ImageSet | None:
+    """Returns the image that a query names, or None if it is a text."""
     if not query.strip():
         raise InputError("--query is empty. Give a text, or an image's file.")
     if query != query.encode(errors="replace").decode():
         raise InputError(f"--query={query!r} is not UTF-8.")
     if not query.lower().endswith(SUFFIXES):
         return None
-    if not (path := files.path(query)).is_file():
+    path = files.path(query)
+    if not path.is_file():
         raise InputError(f"{query} does not exist. A --query that ends in {path.suffix} is an image's file.")
-    return (BucketFiles if files.is_remote(path) else ImageFiles)(query, ".", columns.as_text([str(path)]), 1)
+    kind = BucketFiles if files.is_remote(path) else ImageFiles
+    return kind(query, ".", columns.as_text([str(path)]), 1)
 
 
-def _as_text(query: str, hits: Sequence[Hit], corrected: bool) -> str:
-    if not hits:
-        return f"{_printable(query)}\n  No row meets the filter."
-    table = {"hub-corrected": [f"{hit.score:.4f}" for hit in hits]} if corrected else {}
-    table |= {"cosine": [f"{hit.cosine:.4f}" for hit in hits], "id": [str(hit.id) for hit in hits]}
-    table |= {"filepath": [x.filepath or "" for x in hits]} if any(x.filepath not in (None, x.id) for x in hits) else {}
-    table |= {"caption": [hit.caption or "" for hit in hits]} if any(hit.caption for hit in hits) else {}
-    kept = [[name, *(str(hit.columns[name]) for hit in hits)] for name in hits[0].columns]
-    shown = [list(map(_printable, column)) for column in (*([name, *cells] for name, cells in table.items()), *kept)]
-    padded = [[cell.ljust(min(60, max(map(len, column)))) for cell in column] for column in shown]
-    return "\n".join([_printable(query), *(f"  {'  '.join(row)}".rstrip() for row in zip(*padded, strict=True))])
+def _as_query(text: str, image: ImageSet | None) -> Any:
+    """Returns a query as `Model.search` takes it, for which any string is a text."""
+    if image is None:
+        return text
+    opened = image.open(0)
+    return Path(opened) if isinstance(opened, str) else opened
 
 
-def _printable(text: str) -> str:
-    """Spells out line breaks and other control characters, which a terminal would obey."""
-    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
+def _collection(config: Config, index: Index, source: str | None) -> ImageSet | None:
+    """Opens the images that were encoded, or returns None if they are no longer where the index says."""
+    stored = stored_fields(index.about)
+    options = {}
+    for field in LOCATING:
+        name = field.removeprefix("data.")
+        options[name] = getattr(config.data, name) or stored.get(field)
+    folder = stored.get("data.image_folder")
+    if source and folder and not files.path(folder).exists():  # it has moved too
+        options["image_folder"] = config.data.image_folder
 
-
-def _pictures(
-    config: Config, index: Index, source: str | None, hits: Sequence[Hit]
-) -> tuple[ImageSet | None, dict[str | None, int]]:
-    """The collection's images, and the number among them of each hit's filepath that is still there."""
-    recorded = index.about.get("options", {})
-    if source and "image_folder" in recorded and not files.path(recorded["image_folder"]).exists():
-        recorded = recorded | {"image_folder": None}  # it has moved too
-    given: dict[str, Any] = {name: getattr(config.data, name) or recorded.get(name) for name in LOCATING}
+    location = source or index.about.get("source")
     try:
-        if not (name := source or index.about.get("source")):
+        if not location:
             raise InputError(f"{index.name} does not say where its images are.")
-        images = mixture.read_all(name, sources.Options(only="image", max_unreadable=1, **given)).pictures
+        return mixture.read_all(location, sources.Options(only="image", max_unreadable=1, **options)).pictures
     except InputError as error:
         if source:
             raise
-        if index.about.get("side") != "text":  # a table of texts need have none
+        if index.side == "image":  # a table of texts need have none
             log.warning("The page has no thumbnails: %s Name the images with --source.", error)
-        return None, {}
-    paths = [hit.filepath for hit in hits]
-    places = pc.index_in(columns.as_text(path or "" for path in paths), image_names(images)).to_pylist()
-    return images, {path: place for path, place in zip(paths, places, strict=True) if place is not None}
+        return None
+
+
+def _places(images: ImageSet | None, hits: Sequence[Hit]) -> dict[str, int]:
+    """Returns the number among `images` of each hit's filepath that is still there."""
+    if images is None:
+        return {}
+    paths = [hit.filepath for hit in hits if hit.filepath]
+    places = pc.index_in(columns.as_text(paths), image_names(images)).to_pylist()
+    return {path: place for path, place in zip(paths, places, strict=True) if place is not None}

@@ -62,16 +62,18 @@ def evaluate(config: Config, model: str, workdir: Path) -> None:
 
 def encode(
     config: Config,
-    model: str,
-    source: str,
     output: Path,
-    side: Literal["images", "captions"] = "images",
+    model: str | None = None,
+    source: str | None = None,
+    side: Literal["images", "captions"] | None = None,
     update: bool = False,
+    accept_changes: bool = False,
+    changed: frozenset[str] = frozenset(),
 ) -> None:
-    """write a source's embeddings"""
+    """write a source's embeddings, or bring them up to date"""
     from lit_jax.modes import encode
 
-    encode.run(config, model, source, side, str(output), update)
+    encode.run(config, model, source, side, str(output), update, accept_changes, changed)
 
 
 def search(

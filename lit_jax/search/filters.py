@@ -1,69 +1,127 @@
 """Conditions on an index's columns, such as `price<20`. They are parsed, and never run as code."""
 
+import operator
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from jaxtyping import Bool
 
 from input_pipeline.errors import InputError
+from lit_jax.search import cells, layout
+from lit_jax.search.cells import Column, Period
+from lit_jax.search.layout import Mask
 
-_ORDERS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
-_BLANKS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "None")
-_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
-_DATE = r"^[0-9]{4}-[0-9]{2}(-[0-9]{2}([ T].*)?)?$"
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"([^<>=!~]+)(<=|>=|==|!=|[<>=~])(?![<>=])(.*)", re.DOTALL)
+_QUOTED = re.compile(r"'[^']*'" + "|" + r'"[^"]*"')
 
 
 class Condition(NamedTuple):
     column: str
     operator: str
     value: str
+    is_text: bool  # the value is in quotes or names a row, so no other spelling equals it
 
-    @classmethod
-    def parse(cls, text: str, columns: Sequence[str]) -> "Condition":
-        if not (isinstance(text, str) and (match := _CONDITION.fullmatch(text))):
-            raise InputError(f"The filter {text!r:.100} must be a column, one of = != < <= > >= ~, and a value.")
-        column, operator, value = (part.strip() for part in match.groups())
-        if column not in columns:
-            raise InputError(
-                f"The index has no column {column!r:.100} to filter on. It has: {', '.join(columns) or 'none'}. "
-                "Add one with --mode=encode --update --config.data.keep_columns=NAME."
-            )
-        if quoted := re.fullmatch(r"""'([^']*)'|"([^"]*)\"""", value):
-            value = quoted[0][1:-1]
-        elif any(re.search(rf"(?i)(\b(and|or)\b|[,&|])\s*{re.escape(name)}\s*(!=|[<>=~])", value) for name in columns):
-            raise InputError(f"The filter {text!r:.100} has several conditions. Give each as a filter of its own.")
-        if operator in _ORDERS and not re.match(f"{_NUMBER}|{_DATE}", value):
-            raise InputError(f"The filter {text!r:.100} needs a number such as 19.5, or a date such as 2024-01-31.")
-        return cls(column, operator, value)
+    def __str__(self) -> str:
+        return f"{self.column}{self.operator}{self.value}"[:100]
 
-    def holds(self, column: pa.ChunkedArray) -> Bool[np.ndarray, " rows"]:
-        """True for the rows that meet the condition."""
-        cells = column.cast(pa.large_string()).fill_null("")
+    def holds(self, column: Column) -> Mask:
+        """Marks the rows that meet the condition."""
         if self.operator in _ORDERS:
-            found = self._compare(cells)
+            met = _ORDERS[self.operator](self._compare(column), 0)
         elif self.operator == "~":
-            found = pc.match_substring(cells, self.value, ignore_case=True)
+            met = column.containing(self.value)
+        elif self.operator == "!=":
+            met = ~self._equals_any(column)
         else:
-            values = [self.value, *map(str.strip, self.value.split("|"))]
-            values += [f"{value}.0" for value in values if value.isdigit()]  # as pandas writes integers among blanks
-            found = pc.is_in(cells, pa.array(values, pa.large_string()))
-            found = pc.invert(found) if self.operator == "!=" else found
-        return found.fill_null(False).to_numpy()
+            met = self._equals_any(column)
+        return met[column.text_of_row]
 
-    def _compare(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
-        """A blank cell meets no comparison. Any other that is not of the value's kind is an error, and no guess."""
-        cells = pc.if_else(pc.is_in(cells, pa.array(_BLANKS, pa.large_string())), None, cells)
-        is_number = bool(re.match(_NUMBER, self.value))
-        if len(odd := cells.filter(pc.invert(pc.match_substring_regex(cells, _NUMBER if is_number else _DATE)))):
-            kind = "numbers such as 1234.5" if is_number else "dates such as 2024-01-31"
-            raise InputError(f"The filter {''.join(self)} needs {kind}, but a row has {odd[0].as_py()!r:.100}.")
-        if is_number:
-            return getattr(pc, _ORDERS[self.operator])(cells.cast(pa.float64()), float(self.value))
-        # To the value's precision, so that noon on a day is not after that day.
-        cells = pc.utf8_slice_codeunits(pc.replace_substring(cells, "T", " "), 0, len(self.value))
-        return getattr(pc, _ORDERS[self.operator])(cells, self.value.replace("T", " "))
+    def _equals_any(self, column: Column) -> Mask:
+        choices = [choice.strip() for choice in self.value.split("|")]
+        equal = column.among((self.value, *choices))
+        if self.is_text:
+            return equal
+        for choice in choices:
+            equal = equal | _same_truth(column, choice) | _same_number(column, choice) | self._same_time(column, choice)
+        return equal
+
+    def _same_time(self, column: Column, value: str) -> Mask | bool:
+        period = Period.parse(value)
+        if period is not None:
+            return column.compare_times(period) == 0
+        if column.has_dates and value not in cells.BLANKS and (column.is_date | column.is_blank).all():
+            raise InputError(f"The filter {self} needs a date such as 2024-01-31: a year, a month and then a day.")
+        return False
+
+    def _compare(self, column: Column) -> np.ndarray:
+        """Returns the sign of each text less the value.
+
+        A blank gets NaN, which meets no comparison. Any other text that is not of the value's kind is an error.
+        """
+        period = Period.parse(self.value)
+        # A year is a number too, so the column decides.
+        if period is not None and (column.has_dates or not _is_number(self.value)):
+            signs, kind = column.compare_times(period), "dates such as 2024-01-31"
+        else:
+            signs, kind = column.compare_numbers(Column.of(self.value)), "numbers such as 1234.5"
+        odd = column.texts.filter(np.isnan(signs) & ~column.is_blank)
+        if len(odd):
+            raise InputError(f"The filter {self} needs {kind}, but a row has {odd[0].as_py()!r:.100}.")
+        return signs
+
+
+def _is_number(value: str) -> bool:
+    return re.match(cells.NUMBER, value) is not None
+
+
+def _same_number(column: Column, value: str) -> Mask | bool:
+    if not _is_number(value) or re.match(cells.CODE, value):
+        return False
+    return (column.compare_numbers(Column.of(value)) == 0) & ~column.is_code
+
+
+def _same_truth(column: Column, value: str) -> Mask | bool:
+    word = value.lower()
+    if word not in (*cells.TRUE, *cells.FALSE):
+        return False
+    # Among other things than yes and no, `N` may be north and `1` is a number.
+    if word not in ("true", "false") and not (column.is_true | column.is_false | column.is_blank).all():
+        return False
+    return column.is_true if word in cells.TRUE else column.is_false
+
+
+def parse_all(filters: str | Sequence[str] | None, columns: Sequence[str]) -> list[Condition]:
+    """Parses one filter or any number of them."""
+    if filters is None:
+        return []
+    if isinstance(filters, list | tuple):
+        return [parse(text, columns) for text in filters]
+    return [parse(filters, columns)]
+
+
+def parse(text: object, columns: Sequence[str]) -> Condition:
+    """Parses a filter on one of `columns`. One that is unclear is an `InputError`."""
+    match = _CONDITION.fullmatch(text) if isinstance(text, str) else None
+    if match is None:
+        raise InputError(f"The filter {text!r:.100} must be a column, one of = != < <= > >= ~, and a value.")
+    column, sign, value = (part.strip() for part in match.groups())
+    if column not in columns:
+        raise InputError(
+            f"The index has no column {column!r:.100} to filter on. It has: {', '.join(columns) or 'none'}. "
+            "To add one of the source's, name it too in --config.data.keep_columns, with --mode=encode --update."
+        )
+    is_quoted = _QUOTED.fullmatch(value) is not None
+    if is_quoted:
+        value = value[1:-1]
+    elif any(_has_condition_on(name, value) for name in columns):
+        raise InputError(f"The filter {text!r:.100} has several conditions. Give each as a filter of its own.")
+    if sign in _ORDERS and not _is_number(value) and Period.parse(value) is None:
+        raise InputError(f"The filter {text!r:.100} needs a number such as 19.5, or a date such as 2024-01-31.")
+    return Condition(column, sign, value, is_text=is_quoted or column in layout.NAMES)
+
+
+def _has_condition_on(column: str, value: str) -> bool:
+    """Tells whether a value goes on as in `Acme and price<5`."""
+    return re.search(rf"(?i)(\b(and|or)\b|[,&|])\s*{re.escape(column)}\s*(!=|[<>=~])", value) is not None

@@ -18,13 +18,14 @@ Bias = Float[np.ndarray, " n"]
 
 
 def bias(items: Embeddings, reference: Embeddings, side: str = "image") -> Bias:
-    """The bias of each unit-length item of `side`, from unit-length reference queries of the other side."""
+    """Computes the bias of each unit-length item of `side`, from unit-length reference queries of the other side."""
     reference = np.asarray(reference)
-    fits = reference.dtype.kind == "f" and reference.shape[1:] == items.shape[1:] and len(reference)
-    if not (fits and np.isfinite(reference).all()):
+    has_shape = reference.shape[1:] == items.shape[1:] and len(reference) > 0
+    if reference.dtype.kind != "f" or not has_shape or not np.isfinite(reference).all():
         found = f"{reference.dtype} {list(reference.shape)}"
         raise InputError(f"A hub reference must be embeddings, as finite floats [n, {items.shape[1]}], not {found}.")
-    k, step = min(NEIGHBOURS[side], len(reference)), max(1, _SCORES_AT_ONCE // len(reference))
+    k = min(NEIGHBOURS[side], len(reference))
+    step = max(1, _SCORES_AT_ONCE // len(reference))
     means = np.zeros(len(items), np.float32)
     for first in range(0, len(items), step):
         cosines = items[first : first + step] @ reference.T
@@ -34,5 +35,5 @@ def bias(items: Embeddings, reference: Embeddings, side: str = "image") -> Bias:
 
 
 def extend(queries: Embeddings, items: Embeddings, of_items: Bias) -> tuple[Embeddings, Embeddings]:
-    """Both with one more dimension, so that their inner products are the corrected scores."""
+    """Gives both one more dimension, so that their inner products are the corrected scores."""
     return np.pad(queries, [(0, 0), (0, 1)], constant_values=1), np.column_stack([items, -of_items])

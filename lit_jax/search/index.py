@@ -1,67 +1,43 @@
 """Exact search through final embeddings: an array, or a file that --mode=encode wrote."""
 
-import contextlib
-import json
-import numbers
-import os
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
-from jaxtyping import Bool, Float, Int
 
 from input_pipeline.errors import InputError
-from input_pipeline.io import checksums, files
-from lit_jax.search import hubs
-from lit_jax.search.filters import Condition
-from lit_jax.search.layout import (
-    CHECKSUMS,
-    FORMAT_VERSION,
-    INTERNAL,
-    NAMES,
-    Embeddings,
-    files_of,
-    group_checksum,
-    write,
-)
-
-__all__ = ["CHUNK", "Hit", "Index", "check_k", "files_of", "open_index", "write"]
-
-CHUNK = 8192  # rows
-QUERIES_AT_ONCE = 512
-_CONDITIONS_KEPT = 32
-
-Source = str | os.PathLike[str] | Embeddings
-Lengths = Float[np.ndarray, " n"]
+from input_pipeline.pairs import Indices
+from lit_jax.search import filters, hubs, layout, matching, ranking
+from lit_jax.search.cells import Column
+from lit_jax.search.layout import Embeddings, Mask, Side
+from lit_jax.search.queries import check_k
+from lit_jax.search.reading import InMemory, Reader, Source, as_input_error
 
 
-class _Fields(NamedTuple):
-    id: str | int  # text in every encoded file. The row's number, where the index has no ids.
-    cosine: float
-    row: int
-    filepath: str | None = None
-    caption: str | None = None
-
-
-class Hit(_Fields):
-    """A row that a search found. It unpacks as (id, cosine, row, filepath, caption).
+@dataclasses.dataclass(frozen=True)
+class Hit:
+    """A row that a search found.
 
     Attributes:
-        score: what it was ranked by: the cosine, less the row's bias under hub correction.
-        columns: its cells of data.keep_columns, by name.
+        id: the row's id, which is text in every encoded file. Where the index has no ids, it is `row`.
+        row: the row's number in the index.
+        cosine: the cosine of the row and the query.
+        score: what the row was ranked by: the cosine, less the row's bias under hub correction.
+        filepath: the image's name, if the index has names.
+        caption: the text, if the index has captions.
+        columns: the row's other cells by name, such as those of data.keep_columns.
     """
 
+    id: str | int
+    row: int
+    cosine: float
     score: float
-    columns: Mapping[str, Any]
-
-
-def check_k(k: object) -> None:
-    if isinstance(k, bool) or not isinstance(k, numbers.Integral) or int(k) < 1:
-        raise InputError(f"k must be a whole number of at least 1, not {k!r:.40}.")
+    filepath: str | None
+    caption: str | None
+    columns: Mapping[str, Any] = dataclasses.field(hash=False)
 
 
 def open_index(source: Source, *, hub_reference: Embeddings | None = None) -> "Index":
@@ -83,232 +59,144 @@ def open_index(source: Source, *, hub_reference: Embeddings | None = None) -> "I
 
 
 class Index:
-    """An array of embeddings, or a file of them. Until `load`, only a chunk of a file is in memory at a time.
+    """An array of embeddings, or a file of them. Until `load`, each search reads the file.
 
     Attributes:
+        name: what messages call it.
         about: the file's metadata, such as its `model` and `side`.
         columns: the names of the columns that a filter can use.
     """
 
     def __init__(self, source: Source) -> None:
-        self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The index"
-        self.about: dict[str, Any] = {}
-        self._names: list[str] = []  # of the table's columns, but for the embeddings
-        self._matrix: np.ndarray | None = None
-        self._file: pq.ParquetFile | None = None
-        self._checksums: list[int] = []
-        self._table: pa.Table | None = None  # this and the lengths, once loaded
-        self._lengths: Lengths | None = None
+        reader = Reader(source)
+        self.name = reader.name
+        self.about = reader.about
+        self.columns = [field.name for field in reader.schema if _is_shown(field)]
+        self._stored_names = reader.schema.names
+        self._contents: Reader | InMemory = reader
         self._bias: hubs.Bias | None = None
-        self._met: dict[Condition, Bool[np.ndarray, " rows"]] = {}
-        with self._reading():
-            if isinstance(source, str | os.PathLike):
-                self._open(files.path(os.fspath(source)))
-            else:
-                self._matrix = np.asarray(source)
-        self.columns = [name for name in self._names if name not in INTERNAL]
-        if self._matrix is not None:
-            if self._matrix.ndim != 2 or self._matrix.dtype.kind != "f":
-                found = f"{self._matrix.dtype} {list(self._matrix.shape)}"
-                raise InputError(f"{self.name} must hold embeddings, as floats [rows, d], not {found}.")
-            if self._file and (ids := self._file.metadata.num_rows) != len(self._matrix):
-                raise InputError(f"{self.name} has {len(self._matrix):,} rows, but the table beside it {ids:,}.")
+        self._typed_columns: dict[str, Column] = {}
 
     def __len__(self) -> int:
-        return self._file.metadata.num_rows if self._file else len(np.asarray(self._matrix))
+        return len(self._contents)
 
-    def _open(self, path: Path) -> None:
-        *matrix, table = files_of(path)
-        if not path.exists():
-            raise InputError(f"{path} does not exist.")
-        if matrix:
-            self._matrix = np.lib.format.open_memmap(files.local(path), "r")
-        if table.exists():
-            self._file = pq.ParquetFile(files.local(table), pre_buffer=False)
-            metadata = self._file.metadata.metadata or {}
-            self.about = json.loads(metadata.get(b"lit_jax", "{}"))
-            if CHECKSUMS not in (self._file.schema_arrow.metadata or {}):  # where only a user's copy has them
-                self._checksums = [int(checksum) for checksum in metadata.get(CHECKSUMS, b"").split()]
-        if self.about.get("format_version", 0) > FORMAT_VERSION:
-            raise InputError(f"{path} is in format {self.about['format_version']}, and needs a newer lit_jax.")
-        fields = list(self._file.schema_arrow) if self._file else []
-        if not matrix and not any(field.name == "embedding" and field.type.num_fields for field in fields):
-            raise InputError(f"{path} has no column `embedding` of lists. Make an index with --mode=encode.")
-        self._names = [x.name for x in fields if not x.type.num_fields and "binary" not in str(x.type)]
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # damaged headers raise nearly anything from inside NumPy and Arrow
-            raise InputError(f"{self.name} cannot be read: {' '.join(str(error).split())}") from None
-
-    def _verify(self, place: int, found: int) -> None:
-        if self._checksums and self._checksums[place : place + 1] != [found]:
-            raise InputError(f"{self.name} is damaged: it does not match its checksums. Copy or encode it again.")
+    @property
+    def side(self) -> Side:
+        """Whether the rows are images or texts. An index that does not say is taken to hold images."""
+        return "text" if self.about.get("side") == "text" else "image"
 
     def load(self) -> None:
         """Reads and verifies everything once, and lets go of the file."""
-        matrix, lengths, first = np.zeros((0, 0), np.float32), np.zeros(len(self), np.float32), 0
-        for chunk, measured in self.chunks():
-            with self._reading():
-                matrix = matrix if first else np.empty((len(self), chunk.shape[1]), np.float32)
-                matrix[first : first + len(chunk)], lengths[first : first + len(chunk)] = chunk, measured
-            first += len(chunk)
-        self._table = self.read([name for name in self._names if name != "fingerprint"]).combine_chunks()
-        self._matrix, self._lengths, self._file = matrix, lengths, None
+        if isinstance(self._contents, InMemory):
+            return
+        names = list(self.columns)
+        if "hub_bias" in self._stored_names:
+            names.append("hub_bias")
+        if self._has_repeats():
+            names.append("fingerprint")
+        self._contents = InMemory(self._contents, names)
 
     def fit_hub_bias(self, reference: Embeddings) -> None:
         """Computes each row's bias for hub correction, from the embeddings of training queries."""
-        side = "text" if self.about.get("side") == "text" else "image"
-        parts = (hubs.bias(chunk / lengths[:, None], reference, side) for chunk, lengths in self.chunks())
-        self._bias = np.concatenate([np.zeros(0, np.float32), *parts])
+        parts = [np.zeros(0, np.float32)]
+        for chunk, lengths in self._contents.chunks():
+            parts.append(hubs.bias(chunk / lengths[:, None], reference, self.side))
+        self._bias = np.concatenate(parts)
         self.about.pop("hub_weights", None)
 
     @property
     def hub_bias(self) -> hubs.Bias:
         """What hub correction takes from each row's cosine."""
-        if self._bias is None:
-            if "hub_bias" not in self._names:
-                raise InputError(
-                    f"{self.name} has no biases for hub correction. Add them with --mode=encode --update "
-                    "--config.eval.hub_reference=TRAINING_PAIRS, or give open_index a hub_reference."
-                )
-            with self._reading():
-                bias = self.read(["hub_bias"])[0].to_numpy().astype(np.float32)
-                if not np.isfinite(bias).all():
-                    raise ValueError("its hub_bias is not finite")
-            self._bias = bias
-        return self._bias
+        if self._bias is not None:
+            return self._bias
+        if "hub_bias" not in self._stored_names:
+            raise InputError(
+                f"{self.name} has no biases for hub correction. Add them with --mode=encode --update "
+                "--config.eval.hub_reference=TRAINING_PAIRS, or give open_index a hub_reference."
+            )
+        with as_input_error(self.name):
+            bias = self._contents.read(["hub_bias"])[0].to_numpy().astype(np.float32)
+            if not np.isfinite(bias).all():
+                raise ValueError("its hub_bias is not finite")
+        self._bias = bias
+        return bias
 
     def search(
         self, queries: Embeddings, k: int, *, filter: str | Sequence[str] = (), hub_correction: bool = False
     ) -> list[list[Hit]]:
-        """The `k` best rows for each unit-length query, best first. `Model.search` describes the options."""
+        """Finds the `k` best rows for each unit-length query, best first. `Model.search` describes the options."""
         check_k(k)
         if not np.isfinite(queries).all():
             raise InputError("The queries' embeddings are not finite.")
         bias = self.hub_bias if hub_correction else None
-        scores, rows = self._nearest(np.asarray(queries, np.float32), int(k), self._meeting(filter), bias)
-        known = self._describe(np.unique(rows))
+        allowed = self._allowed_rows(filters.parse_all(filter, self.columns))
+        scores, rows = ranking.best_rows(np.asarray(queries, np.float32), self._contents, int(k), allowed, bias)
 
-        def hit(score: float, row: int) -> Hit:
-            cells = {"id": row} | known.get(row, {})
-            cosine = score if bias is None else score + float(bias[row])
-            found = Hit(cosine=cosine, row=row, **{name: cells.pop(name, None) for name in NAMES})  # type: ignore
-            found.score, found.columns = score, cells
-            return found
+        cells = self._cells(np.unique(rows))
+        found = []
+        for query_scores, query_rows in zip(scores.tolist(), rows.tolist(), strict=True):
+            ranked = zip(query_scores, query_rows, strict=True)
+            found.append([_hit(row, score, bias, cells.get(row, {})) for score, row in ranked])
+        return found
 
-        return [list(map(hit, *hits)) for hits in zip(scores.tolist(), rows.tolist(), strict=True)]
+    def _allowed_rows(self, conditions: Sequence[filters.Condition]) -> Mask | None:
+        """Marks the rows that may be hits. None stands for all of them."""
+        if not conditions and not self._has_repeats():
+            return None
+        allowed = np.ones(len(self), bool)
+        with as_input_error(self.name):
+            for condition in conditions:
+                allowed &= condition.holds(self._typed_column(condition.column))
+        if self._has_repeats():
+            return _first_of_each(self._items, allowed)
+        return allowed
 
-    def _meeting(self, filter: str | Sequence[str] | None) -> Bool[np.ndarray, " rows"] | None:
-        """The rows that meet every condition, or None if there is no condition."""
-        listed: Sequence[Any] = filter if isinstance(filter, list | tuple) else [] if filter is None else [filter]
-        conditions, met = [Condition.parse(text, self.columns) for text in listed], self._met
-        if new := [condition for condition in conditions if condition not in met]:
-            table = self.read(list({condition.column for condition in new}))
-            with self._reading():
-                met = met | {condition: condition.holds(table[condition.column]) for condition in new}
-            self._met = dict(list(met.items())[-_CONDITIONS_KEPT:])  # replaced whole, since threads may share it
-        return np.logical_and.reduce([met[condition] for condition in conditions]) if conditions else None
+    def _typed_column(self, name: str) -> Column:
+        if name not in self._typed_columns:
+            self._typed_columns[name] = Column(self._contents.read([name])[0])
+        return self._typed_columns[name]
 
-    def _nearest(
-        self, queries: Embeddings, k: int, allowed: Bool[np.ndarray, " rows"] | None, bias: hubs.Bias | None
-    ) -> tuple[Float[np.ndarray, "n k"], Int[np.ndarray, "n k"]]:
-        scores, rows, seen = np.zeros((len(queries), 0), np.float32), np.zeros((len(queries), 0), np.int64), 0
-        blocks = np.array_split(queries, 1 + len(queries) // QUERIES_AT_ONCE)
-        for chunk, lengths in self.chunks(CHUNK * max(1, QUERIES_AT_ONCE // max(1, len(queries)))):
-            if chunk.shape[1] != queries.shape[1]:
-                raise InputError(f"{self.name} is {chunk.shape[1]} wide, but this model's space {queries.shape[1]}.")
-            here = slice(seen, seen + len(chunk))
-            chosen, tops = slice(None) if allowed is None else np.flatnonzero(allowed[here]), []
-            for block in blocks:
-                found = block @ chunk.T
-                found /= lengths
-                tops.append(_top((found if bias is None else found - bias[here])[:, chosen], k))
-            found, places = map(np.concatenate, zip(*tops, strict=True))
-            places = places if isinstance(chosen, slice) else chosen[places]
-            scores, kept = _top(np.hstack([scores, found]), k)
-            rows = np.take_along_axis(np.hstack([rows, seen + places]), kept, axis=1)
-            seen += len(chunk)
-        order = np.lexsort((rows, -scores))
-        return np.take_along_axis(scores, order, axis=1), np.take_along_axis(rows, order, axis=1)
+    def _has_repeats(self) -> bool:
+        """Tells whether several rows have one id and one embedding, as those of an image with five captions do."""
+        return bool(self.about.get("repeats")) and {"id", "fingerprint"} <= set(self._stored_names)
 
-    def chunks(self, once_loaded: int = CHUNK) -> Iterator[tuple[Embeddings, Lengths]]:
-        """All embeddings in order, with their lengths. Damage shows only after the last chunk."""
-        if self._matrix is not None and self._lengths is not None:
-            for first in range(0, len(self), once_loaded):
-                yield self._matrix[first : first + once_loaded], self._lengths[first : first + once_loaded]
-            return
-        crc = seen = 0
-        with self._reading():
-            for chunk in self._stored_chunks():
-                with np.errstate(over="ignore", invalid="ignore"):
-                    chunk = np.asarray(chunk, np.float32)
-                if self._checksums:
-                    crc = zlib.crc32(checksums.of_rows(chunk).data, crc)
-                if not np.isfinite(lengths := _lengths(chunk)).all():
-                    raise InputError(f"{self.name} is not finite in row {seen + np.isfinite(lengths).argmin()}.")
-                if (seen := seen + len(chunk)) > len(self):
-                    break
-                yield chunk, lengths
-            if seen != len(self):
-                raise ValueError("its embeddings are not as many as its rows")
-        self._verify(0, crc)
+    @functools.cached_property
+    def _items(self) -> Indices:
+        """A number for each row, which it has in common with its repeats."""
+        with as_input_error(self.name):
+            return matching.numbered(self._contents.read(["id", "fingerprint"]))
 
-    def _stored_chunks(self) -> Iterator[np.ndarray]:
-        if self._matrix is not None:
-            for first in range(0, len(self._matrix), CHUNK):
-                yield self._matrix[first : first + CHUNK]
-        elif self._file:
-            for batch in self._file.iter_batches(CHUNK, columns=["embedding"]):
-                lists = batch["embedding"]
-                if lists.null_count or len(lists.value_lengths().unique()) > 1:
-                    raise InputError(f"{self.name} needs an embedding of one length in every row.")
-                yield np.asarray(lists.flatten()).reshape(len(batch), -1)
-
-    def read(self, names: Sequence[str], rows: Int[np.ndarray, " n"] | None = None) -> pa.Table:
-        """Those of the named columns that the index has, for all rows or for some in ascending order."""
-        names = [name for name in names if name in self._names]
-        if not names:
-            return pa.table({})
-        if self._table is not None:
-            return self._table.select(names) if rows is None else self._table.select(names).take(rows)
-        assert self._file is not None
-        with self._reading():
-            parts, first = [self._file.schema_arrow.empty_table().select(names)], 0
-            for group in range(self._file.num_row_groups):
-                end = first + self._file.metadata.row_group(group).num_rows
-                here = None if rows is None else rows[rows.searchsorted(first) : rows.searchsorted(end)] - first
-                if here is None or len(here):
-                    table = self._file.read_row_group(group, self._names if self._checksums else names)
-                    if self._checksums:
-                        self._verify(1 + group, group_checksum(table, first))
-                    parts.append(table.select(names) if here is None else table.select(names).take(here))
-                first = end
-            if sum(map(len, parts)) != len(self if rows is None else rows):
-                raise ValueError("its row groups do not have its number of rows")
-            return pa.concat_tables(parts)
-
-    def _describe(self, rows: Int[np.ndarray, " n"]) -> dict[int, dict[str, Any]]:
-        with self._reading():
-            return dict(zip(rows.tolist(), self.read(self.columns, rows).to_pylist(), strict=bool(self.columns)))
+    def _cells(self, rows: Indices) -> dict[int, dict[str, Any]]:
+        """Reads the cells of some rows, by row and then by column."""
+        if not self.columns:
+            return {}
+        with as_input_error(self.name):
+            return dict(zip(rows.tolist(), self._contents.read(self.columns, rows).to_pylist(), strict=True))
 
 
-def _lengths(rows: Embeddings) -> Lengths:
-    """Euclidean lengths, never zero. Rows whose squares overflow or vanish in float32 are measured in float64."""
-    with np.errstate(all="ignore"):
-        lengths = np.sqrt(np.einsum("nd,nd->n", rows, rows))
-        extreme = (lengths < 1e-12) | np.isinf(lengths)
-        lengths[extreme] = np.linalg.norm(rows[extreme].astype(np.float64), axis=1)
-    return lengths.clip(np.finfo(np.float32).tiny)
+def _is_shown(field: pa.Field) -> bool:
+    """Tells whether hits show a column. Lists, bytes and the index's own workings are left out."""
+    return field.name not in layout.INTERNAL and not field.type.num_fields and "binary" not in str(field.type)
 
 
-def _top(scores: Float[np.ndarray, "n m"], k: int) -> tuple[Float[np.ndarray, "n k"], Int[np.ndarray, "n k"]]:
-    """Each row's highest scores and their columns, in no order."""
-    if k >= scores.shape[1]:
-        return scores, np.broadcast_to(np.arange(scores.shape[1]), scores.shape)
-    columns = np.argpartition(scores, -k, axis=1)[:, -k:].copy()  # a view would keep the whole ranking alive
-    return np.take_along_axis(scores, columns, axis=1), columns
+def _first_of_each(items: Indices, allowed: Mask) -> Mask:
+    """Marks each item's first allowed row, so that one image cannot fill the hits."""
+    rows = np.arange(len(items))
+    first_rows = np.full(len(items), len(items))
+    np.minimum.at(first_rows, items[allowed], rows[allowed])
+    return first_rows[items] == rows
+
+
+def _hit(row: int, score: float, bias: hubs.Bias | None, cells: Mapping[str, Any]) -> Hit:
+    cosine = score
+    if bias is not None:
+        cosine += float(bias[row])
+    return Hit(
+        id=cells.get("id", row),
+        row=row,
+        cosine=cosine,
+        score=score,
+        filepath=cells.get("filepath"),
+        caption=cells.get("caption"),
+        columns={name: cell for name, cell in cells.items() if name not in layout.NAMES},
+    )

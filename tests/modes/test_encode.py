@@ -12,10 +12,10 @@ import pytest
 
 import lit_jax
 from lit_jax.formats import model_folder
-from lit_jax.model import ImageEncoder
+from lit_jax.inference.encoders import ImageEncoder
 from lit_jax.models.two_tower import ExternalSpec
 from lit_jax.modes import encode
-from lit_jax.search import index
+from lit_jax.search import layout
 from tests import toys
 from tests.bucket import bucket  # noqa: F401
 from tests.input_pipeline.sources import writers
@@ -35,8 +35,8 @@ def test_images_are_found_by_text_and_by_themselves(toy, model, tmp_path):
     names = [name for name, _ in toy.rows[::2]]
     expected = model.encode_images([toy.folder / name for name in names])
     table = pq.read_table(run(toy, tmp_path / "new/pictures.parquet")).to_pydict()
-    assert table["id"] == table["filepath"] == names
-    np.testing.assert_allclose(table["embedding"], expected, atol=1e-5)
+    assert table["id"] == table["filepath"] == [name for name, _ in toy.rows]
+    np.testing.assert_allclose(table["embedding"], expected.repeat(2, axis=0), atol=1e-5)
 
     by_image, by_text = model.search([toy.folder / names[5], "red cat"], tmp_path / "new/pictures.parquet", k=3)
     assert by_image[0].id == names[5] and by_image[0].cosine == pytest.approx(1, abs=1e-5)
@@ -46,7 +46,7 @@ def test_images_are_found_by_text_and_by_themselves(toy, model, tmp_path):
 
 
 def test_captions_go_to_npy_in_chunks_and_to_a_bucket(toy, model, tmp_path, monkeypatch, bucket):  # noqa: F811
-    monkeypatch.setattr(index, "CHUNK", 24)
+    monkeypatch.setattr(layout, "CHUNK", 24)
     captions = [caption for _, caption in toy.rows]
     np.testing.assert_allclose(
         np.load(run(toy, tmp_path / "c.npy", "captions")), model.encode_texts(captions), atol=1e-5
@@ -60,7 +60,7 @@ def test_an_unreadable_image_has_no_row_and_shifts_no_other(toy, model, tmp_path
     copy = shutil.copytree(toy.folder / "classes", tmp_path / "classes")
     (copy / "red/dog.png").write_bytes(b"damaged")
     table = pq.read_table(run(toy, tmp_path / "a.parquet", source=shutil.copy(toy.table, tmp_path))).to_pydict()
-    assert len(table["id"]) == 31 and "classes/red/dog.png" not in table["id"]
+    assert len(table["id"]) == 62 and "classes/red/dog.png" not in table["id"]
     np.testing.assert_allclose(table["embedding"], model.encode_images([tmp_path / i for i in table["id"]]), atol=1e-5)
 
 
@@ -87,14 +87,56 @@ def test_nothing_is_overwritten(toy, tmp_path, taken):
     assert toys.contents(tmp_path) == {tmp_path / taken: b"mine"}
 
 
-def test_an_index_of_other_weights_and_a_path_given_as_text_are_warned_of(toy, model, tmp_path, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(lit_jax.model.log, "warning", lambda text, *values: warnings.append(text % values))
-    pictures = run(toy, tmp_path / "a.parquet")
-    model.search("a cat", pictures)
-    assert not warnings
-    lit_jax.Model(toys.model(seed=5), model.compute).search("cat.JPG", pictures)
-    assert "other weights" in warnings[0] and "pathlib.Path" in warnings[1]
+@pytest.mark.parametrize(("side", "own", "other"), [("images", "image", "text"), ("captions", "text", "image")])
+def test_only_a_model_with_the_weights_of_an_index_s_side_searches_it(toy, model, tmp_path, side, own, other):
+    def changed(part):
+        return model.with_weights({name: 1.5 * x for name, x in model.bundle.weights.items() if name.startswith(part)})
+
+    file = run(toy, tmp_path / "a.parquet", side)
+    assert len(changed(other).search("a cat", file, k=3)[0]) == 3
+    for index in (file, lit_jax.open_index(file)):
+        with pytest.raises(lit_jax.InputError, match=f"other weights on the {own} side"):
+            changed(own).search("a cat", index)
+    if side == "captions":
+        with pytest.raises(lit_jax.InputError, match="other weights"):
+            changed("text_head").search("a cat", file)
+
+
+def test_a_path_given_as_text_is_searched_for_as_words(model, caplog):
+    words = model.encode_texts(["cat", "cat.JPG"])
+    assert model.search("cat.JPG", words)[0][0].row == 1 and "pathlib.Path" in caplog.text
+
+
+def test_rows_that_share_an_image_are_all_there_and_embedded_once(toy, model, tmp_path, embedded):
+    red, blue = (toy.folder / f"classes/{colour}/hat.png" for colour in ("red", "blue"))
+    source = tmp_path / "a.csv"
+    source.write_text(f"sku,image,size\nTEE-S,{red},S\nCAP-L,{blue},L\nTEE-M,{red},M\nTEE-L,{red},L\n")
+    products = run(toy, tmp_path / "products.parquet", source=source, data__id_column="sku", data__keep_columns="size")
+    assert embedded == [str(red), str(blue)]
+    assert [hit.id for hit in model.search(red, products, filter="size=L")[0]] == ["TEE-L", "CAP-L"]
+    assert {hit.id for hit in model.search(red, products, k=3)[0]} == {"TEE-S", "TEE-M", "TEE-L"}
+
+    # Without ids of their own the rows are one image, which is one hit.
+    images = run(toy, tmp_path / "images.parquet", source=source, data__keep_columns="size")
+    for index in (images, lit_jax.open_index(images)):
+        assert [hit.row for hit in model.search(red, index)[0]] == [0, 1]
+        assert [hit.row for hit in model.search(red, index, filter="size!=S")[0]] == [2, 1]
+
+
+@pytest.mark.parametrize("side", ["images", "captions"])
+def test_an_id_names_one_thing(toy, tmp_path, side):
+    red, blue = (toy.folder / f"classes/{colour}/hat.png" for colour in ("red", "blue"))
+
+    def encode_with(second_row):
+        (tmp_path / "a.csv").write_text(f"sku,image,size,caption\nA,{red},S,a hat\n{second_row},red hat\n")
+        return run(
+            toy, tmp_path / "a.parquet", side, tmp_path / "a.csv", data__id_column="sku", data__keep_columns="size"
+        )
+
+    for row, words in [(f"A,{blue},S", "repeat.*'A'"), (f"A,{red},M", "repeat.*'A'"), (f" ,{blue},S", "blank.*blue")]:
+        with pytest.raises(lit_jax.InputError, match=words):
+            encode_with(row)
+    assert pq.read_table(encode_with(f"A,{red},S"))["id"].to_pylist() == ["A", "A"]  # only the caption differs
 
 
 def test_a_table_needs_only_its_own_side_and_gives_the_ids(toy, model, tmp_path):
@@ -160,11 +202,11 @@ def assert_same(path, other):
 
 @pytest.mark.parametrize("store", [False, True])
 def test_an_update_embeds_only_new_and_changed_images(toy, tmp_path, monkeypatch, embedded, caplog, store):
-    monkeypatch.setattr(index, "CHUNK", 3)
+    monkeypatch.setattr(layout, "CHUNK", 3)
     for n in range(9):
         toys.picture(n).save(tmp_path / f"{n}.png")
     fields = {"source": tmp_path / "shop.csv", "data__id_column": "sku", "data__keep_columns": "price"}
-    fields |= {"data__store": tmp_path / "store" if store else None, "data__max_unreadable": 0.5}
+    fields |= {"data__store": tmp_path / "store" if store else None}
 
     def shop(numbers, price):
         fields["source"].write_text("sku,image,price\n" + "".join(f"0{n},{n}.png,{price + n}\n" for n in numbers))
@@ -173,12 +215,11 @@ def test_an_update_embeds_only_new_and_changed_images(toy, tmp_path, monkeypatch
     run(toy, tmp_path / "a.parquet", update=True, **fields)
     toys.picture(50).save(tmp_path / "2.png")
     os.utime(tmp_path / "2.png", (1, 1))
-    (tmp_path / "6.png").unlink()
-    shop([7, 6, 5, 4, 8, 2, 1], 20)
+    shop([7, 5, 4, 8, 2, 1], 20)
     embedded.clear()
     with caplog.at_level("INFO"):
         run(toy, tmp_path / "a.parquet", update=True, **fields)
-    assert embedded == ["6.png", "8.png", "2.png"] and "4 kept, 2 embedded, 4 dropped" in caplog.text
+    assert embedded == ["8.png", "2.png"] and "4 kept, 2 embedded, 3 dropped" in caplog.text
     assert pq.read_table(tmp_path / "a.parquet")["price"].to_pylist() == ["27", "25", "24", "28", "22", "21"]
     assert_same(tmp_path / "a.parquet", run(toy, tmp_path / "fresh.parquet", **fields))
 
@@ -228,23 +269,14 @@ def test_an_update_never_mixes_models(toy, tmp_path, embedded):
     assert len(embedded) == 32
 
 
-@pytest.mark.parametrize("release", ["v1", "v2"])
-def test_an_update_embeds_a_file_of_format_1_anew(toy, tmp_path, embedded, release):
-    folder = toys.ROOT / "tests/released" / release
-    file = shutil.copy(folder / "encoded/images.parquet", tmp_path)
-    for _ in range(2):
-        run(toy, file, update=True, model=folder / "model")
-    assert len(embedded) == len(pq.read_table(file)) == 32
-
-
 @pytest.mark.heavy
 def test_a_killed_update_leaves_the_file_unchanged(toy, tmp_path):
     (tmp_path / "a.csv").write_text("text\nred cat\na dog\n")
     before = run(toy, file := tmp_path / "a.parquet", "captions", tmp_path / "a.csv").read_bytes()
     (tmp_path / "a.csv").write_text("text\na dog\nred cat\na hat\n")
     program = (
-        "import os, sys; from lit_jax import Model, index, main; index.CHUNK = 1; "
-        "Model.encode_texts = lambda *_: os.kill(os.getpid(), 9); main.main(sys.argv[1:])"
+        "import os, sys; from lit_jax import main; from lit_jax.search import layout; layout.CHUNK = 1; "
+        "layout.group_checksum = lambda _, first: first and os.kill(os.getpid(), 9); main.main(sys.argv[1:])"
     )
     flags = ["--mode=encode", "--update", "--side=captions", f"--model={toy.model}", f"--source={tmp_path}/a.csv"]
     done = subprocess.run([sys.executable, "-c", program, *flags, f"--output={file}"], cwd=toys.ROOT)

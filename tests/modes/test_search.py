@@ -93,6 +93,17 @@ def test_a_page_finds_images_that_have_moved(toy, tmp_path, capsys):
     assert main([*flags, f"--source={tmp_path}/there"]) == 0 and len(markup.Page(tmp_path / "a.html").all("img")) == 7
 
 
+def test_only_the_page_of_a_search_is_replaced(shop, tmp_path, capsys):
+    page = tmp_path / "hits.html"
+    for query in ("cat", "dog"):
+        assert search(shop, f"--query={query}", "--k=1", f"--output={page}") == 0
+    assert "dog" in markup.Page(page).texts
+    for content in ("<h1>My shop</h1>", "", page.read_text().replace("<title>Search", "<title>A run's report")):
+        page.write_text(content)
+        assert search(shop, "--query=cat", f"--output={page}") == 1
+        assert page.read_text() == content and "did not write it" in capsys.readouterr().err
+
+
 def test_bad_input_gets_one_line(shop, capsys):
     for flags, words in [
         (["--query= "], "is empty"),

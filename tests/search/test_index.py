@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from input_pipeline.errors import InputError
-from lit_jax.search import index
+from lit_jax.search import hubs, index, layout, ranking, writing
 from tests import damage
 
 
@@ -24,13 +24,13 @@ def chunks(embeddings, size):
 @pytest.mark.parametrize("seed", range(12))
 def test_search_in_chunks_is_a_dense_sort(tmp_path, monkeypatch, seed):
     rows, count, k, chunk, written = np.random.default_rng(seed).integers(1, [120, 9, 40, 30, 50]).tolist()
-    monkeypatch.setattr(index, "CHUNK", chunk)
-    monkeypatch.setattr(index, "QUERIES_AT_ONCE", 3)
+    monkeypatch.setattr(layout, "CHUNK", chunk)
+    monkeypatch.setattr(ranking, "QUERIES_AT_ONCE", 3)
     embeddings, queries = unit(rows, seed=seed), unit(count, seed=seed + 100)
     dense = queries.astype(np.float64) @ embeddings.T
     best = np.argsort(-dense)[:, :k]
     for name in ("a.npy", "b.parquet"):
-        assert index.write(tmp_path / name, chunks(embeddings, written), {}) == rows
+        assert writing.write(tmp_path / name, chunks(embeddings, written), {}) == rows
         hits = index.Index(tmp_path / name).search(queries, k)
         assert [[hit.id for hit in row] for row in hits] == [[f"item {i}" for i in row] for row in best]
         np.testing.assert_allclose([[h.cosine for h in row] for row in hits], -np.sort(-dense)[:, :k], atol=1e-6)
@@ -52,12 +52,12 @@ def test_a_failure_leaves_no_file(tmp_path, name):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        index.write(tmp_path / name, failing(), {})
+        writing.write(tmp_path / name, failing(), {})
     assert not list(tmp_path.iterdir())
 
 
 def test_what_is_no_index_is_refused_by_name(tmp_path):
-    index.write(tmp_path / "short.npy", chunks(unit(5), 5), {})
+    writing.write(tmp_path / "short.npy", chunks(unit(5), 5), {})
     np.save(tmp_path / "short.npy", unit(4))
     np.save(tmp_path / "objects.npy", np.array([{}]))
     (tmp_path / "cut.parquet").write_bytes(b"PAR1")
@@ -85,14 +85,14 @@ def test_what_is_no_index_is_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize(("name", "file"), [("a.parquet",) * 2, ("a.npy",) * 2, ("a.npy", "a.ids.parquet")])
 def test_damage_anywhere_is_refused_or_harmless(tmp_path, name, file):
-    index.write(tmp_path / name, chunks(unit(40), 16), {})
+    writing.write(tmp_path / name, chunks(unit(40), 16), {})
     messages = damage.refusals(tmp_path / file, lambda: repr(index.Index(tmp_path / name).search(unit(1), 40)), 300)
     assert len(messages) > 60 and all(name in message for message in messages)
 
 
 @pytest.mark.parametrize("read", [pq.read_table, lambda path: pq.ParquetFile(path).read()])
 def test_a_table_that_the_user_filtered_is_not_called_damaged(tmp_path, read):
-    index.write(tmp_path / "a.parquet", chunks(unit(9), 4), {})
+    writing.write(tmp_path / "a.parquet", chunks(unit(9), 4), {})
     pq.write_table(read(tmp_path / "a.parquet")[3:], tmp_path / "b.parquet")
     pq.write_table(read(tmp_path / "a.parquet").select(["embedding"]), tmp_path / "c.parquet")
     assert [index.Index(tmp_path / f"{name}.parquet").search(unit(9), 1)[5][0].id for name in "bc"] == ["item 5", 5]
@@ -101,7 +101,7 @@ def test_a_table_that_the_user_filtered_is_not_called_damaged(tmp_path, read):
 def test_a_chunk_without_rows_shifts_nothing(tmp_path):
     empty = pa.table({"id": pa.array([], pa.string())}), unit(0)
     for name in ("a.npy", "a.parquet"):
-        index.write(tmp_path / name, [empty, *chunks(unit(5), 2), empty], {})
+        writing.write(tmp_path / name, [empty, *chunks(unit(5), 2), empty], {})
         assert [hits[0].id for hits in index.Index(tmp_path / name).search(unit(5), 1)] == [
             f"item {i}" for i in range(5)
         ]
@@ -121,7 +121,7 @@ def test_a_bad_k_is_refused(k):
 @pytest.mark.parametrize("name", ["a.npy", "a.parquet"])
 def test_a_full_disk_gives_one_line_and_leaves_no_file(tmp_path, name):
     with pytest.raises(InputError, match=r"^Cannot write the embeddings .*too large.*$"), damage.file_size_limit(999):
-        index.write(tmp_path / name, chunks(unit(2000), 100), {})
+        writing.write(tmp_path / name, chunks(unit(2000), 100), {})
     assert not list(tmp_path.iterdir())
 
 
@@ -132,10 +132,10 @@ def dense_bias(items, reference, k):
 
 @pytest.mark.parametrize(("side", "k", "count"), [("image", 16, 50), ("text", 8, 50), ("image", 16, 3)])
 def test_hub_correction_is_the_dense_formula(tmp_path, monkeypatch, side, k, count):
-    monkeypatch.setattr(index, "CHUNK", 7)
-    monkeypatch.setattr(index.hubs, "_SCORES_AT_ONCE", 160)
+    monkeypatch.setattr(layout, "CHUNK", 7)
+    monkeypatch.setattr(hubs, "_SCORES_AT_ONCE", 160)
     items, reference, queries = unit(60), unit(count, seed=1), unit(9, seed=2)
-    index.write(tmp_path / "a.parquet", chunks(3 * items, 11), {"side": side})
+    writing.write(tmp_path / "a.parquet", chunks(3 * items, 11), {"side": side})
     opened = index.open_index(tmp_path / "a.parquet", hub_reference=reference)
     cosines = queries.astype(np.float64) @ items.T
     dense = cosines - dense_bias(items, reference, k)
@@ -167,7 +167,7 @@ SHOP = {
 
 def shop(path):
     table = pa.table(SHOP | {"hub_bias": np.arange(5, dtype=np.float32)})
-    index.write(path, [(table[:2], unit(5)[:2]), (table[2:], unit(5)[2:])], {})
+    writing.write(path, [(table[:2], unit(5)[:2]), (table[2:], unit(5)[2:])], {})
     return path
 
 
@@ -195,8 +195,8 @@ def shop(path):
     ],
 )
 def test_a_filter_comes_before_the_ranking(tmp_path, monkeypatch, conditions, rows):
-    monkeypatch.setattr(index, "CHUNK", 2)
-    monkeypatch.setattr(index, "QUERIES_AT_ONCE", 1)
+    monkeypatch.setattr(layout, "CHUNK", 2)
+    monkeypatch.setattr(ranking, "QUERIES_AT_ONCE", 1)
     query = unit(1, seed=3)
     best = sorted(rows, key=lambda row: -unit(5)[row] @ query[0])
     for opened in (index.Index(shop(tmp_path / "a.npy")), index.open_index(shop(tmp_path / "a.parquet"))):
@@ -230,7 +230,7 @@ def test_an_unclear_filter_is_refused(tmp_path, condition, words):
 def test_an_opened_index_needs_its_file_no_more(tmp_path, name):
     def ask(opened):
         [hits] = opened.search(unit(1), 3, filter="price>0", hub_correction=True)
-        return [(*hit, hit.score, hit.columns) for hit in hits]
+        return hits
 
     wanted, opened = ask(index.Index(shop(tmp_path / name))), index.open_index(tmp_path / name)
     for file in tmp_path.iterdir():
@@ -242,7 +242,7 @@ def test_an_opened_index_needs_its_file_no_more(tmp_path, name):
 def test_damage_to_an_opened_index_or_its_columns_is_refused_or_harmless(tmp_path):
     def read():
         [hits] = index.open_index(tmp_path / "a.parquet").search(unit(1), 5, hub_correction=True)
-        return [(*hit, hit.score, hit.columns) for hit in hits]
+        return hits
 
     assert len(damage.refusals(shop(tmp_path / "a.parquet"), read, 200)) > 40
 
