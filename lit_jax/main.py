@@ -13,6 +13,7 @@
 import argparse
 import contextlib
 import inspect
+import io
 import logging
 import os
 import signal
@@ -68,6 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def program() -> NoReturn:
     """Runs `main` as a process of its own, which is free to start itself again."""
     allocator.restart_with_tunables()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # so that a caption outside the locale's alphabet is no error
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main())
 
 

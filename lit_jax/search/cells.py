@@ -4,6 +4,7 @@ import datetime
 import decimal
 import functools
 import re
+import unicodedata
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +20,14 @@ FALSE = ("false", "f", "no", "n", "0", "0.0")
 # No part can match in two ways, so a long text takes no backtracking.
 NUMBER = r"^[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?$"
 CODE = r"^[-+]?0[0-9]"  # such as 007, which is not 7
-DATE = r"^[0-9]{4}-[0-9]{2}(-[0-9]{2}([ T].*)?)?$"
+DATE = r"^[0-9]{4}(-[0-9]{2}|(-[0-9]{2}-|/[0-9]{2}/)[0-9]{2}([ T].*)?)$"
+# What may be a number or a date, but means different things in different countries: 1,234, $5 and 01/02/2024.
+UNCLEAR_NUMBER = r"^[-+]?(\p{Sc} ?[0-9.,]+|[0-9.,]+ ?\p{Sc}|[0-9.]+,[0-9.,]+)$"
+UNCLEAR_DATE = r"^([0-9]{1,2}|\pL{3,9})[-/. ]+([0-9]{1,2}|\pL{3,9})[-/., ]+([0-9]{2}|[0-9]{4})\b"
 
 # Other programs' spellings of a time, and how each becomes one that Python reads.
 _RESPELLINGS = {
+    r"^([0-9]{4})/([0-9]{2})/": r"\1-\2-",
     r"^([0-9]{4}-[0-9]{2})$": r"\1-01",
     r"[ T]([0-9]):": r" 0\1:",
     r" ?(UTC|GMT)$": "Z",
@@ -45,7 +50,7 @@ class Column:
 
     def __init__(self, cells: pa.ChunkedArray) -> None:
         encoded = cells.cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
-        self.texts: pa.Array = encoded.dictionary
+        self.texts = _composed(encoded.dictionary)
         self.text_of_row: Int[np.ndarray, " rows"] = encoded.indices.to_numpy()
         self.containing = functools.lru_cache(32)(self._containing)
 
@@ -70,6 +75,14 @@ class Column:
     @functools.cached_property
     def is_code(self) -> Mask:
         return self._matching(CODE)
+
+    @functools.cached_property
+    def unclear_numbers(self) -> pa.Array:
+        return self.texts.filter(self._matching(UNCLEAR_NUMBER))
+
+    @functools.cached_property
+    def unclear_dates(self) -> pa.Array:
+        return self.texts.filter(self._matching(UNCLEAR_DATE))
 
     @functools.cached_property
     def is_true(self) -> Mask:
@@ -179,6 +192,17 @@ def _moment(text: str) -> tuple[float, float]:
         return local, local
     local = (moment.replace(tzinfo=None) - _EPOCH) / _MICROSECOND
     return local, local - offset / _MICROSECOND
+
+
+def composed(text: str) -> str:
+    """Gives an accented letter its one usual encoding. Texts from macOS often have the accent as a second character."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _composed(texts: pa.Array) -> pa.Array:
+    is_wide = pc.invert(pc.string_is_ascii(texts))
+    wide = [composed(text) for text in texts.filter(is_wide).to_pylist()]
+    return pc.replace_with_mask(texts, is_wide, pa.array(wide, texts.type))
 
 
 def _among(cells: pa.Array, texts: tuple[str, ...]) -> Mask:

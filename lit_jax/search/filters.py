@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from input_pipeline.errors import InputError
 from lit_jax.search import cells, layout
@@ -13,6 +14,8 @@ from lit_jax.search.cells import Column, Period
 from lit_jax.search.layout import Mask
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_NUMBERS = "numbers such as 1234.5"
+_DATES = "dates such as 2024-01-31"
 _CONDITION = re.compile(r"([^<>=!~]+)(<=|>=|==|!=|[<>=~])(?![<>=])(.*)", re.DOTALL)
 _QUOTED = re.compile(r"'[^']*'" + "|" + r'"[^"]*"')
 
@@ -44,12 +47,22 @@ class Condition(NamedTuple):
         if self.is_text:
             return equal
         for choice in choices:
-            equal = equal | _same_truth(column, choice) | _same_number(column, choice) | self._same_time(column, choice)
+            equal = equal | _same_truth(column, choice)
+            equal = equal | self._same_number(column, choice)
+            equal = equal | self._same_time(column, choice)
         return equal
+
+    def _same_number(self, column: Column, value: str) -> Mask | bool:
+        if not _is_number(value) or re.match(cells.CODE, value):
+            return False
+        self._refuse(column.unclear_numbers, _NUMBERS)
+        return (column.compare_numbers(Column.of(value)) == 0) & ~column.is_code
 
     def _same_time(self, column: Column, value: str) -> Mask | bool:
         period = Period.parse(value)
         if period is not None:
+            if not _is_number(value):  # which may be no year
+                self._refuse(column.unclear_dates, _DATES)
             return column.compare_times(period) == 0
         if column.has_dates and value not in cells.BLANKS and (column.is_date | column.is_blank).all():
             raise InputError(f"The filter {self} needs a date such as 2024-01-31: a year, a month and then a day.")
@@ -63,23 +76,24 @@ class Condition(NamedTuple):
         period = Period.parse(self.value)
         # A year is a number too, so the column decides.
         if period is not None and (column.has_dates or not _is_number(self.value)):
-            signs, kind = column.compare_times(period), "dates such as 2024-01-31"
+            signs, kind = column.compare_times(period), _DATES
         else:
-            signs, kind = column.compare_numbers(Column.of(self.value)), "numbers such as 1234.5"
-        odd = column.texts.filter(np.isnan(signs) & ~column.is_blank)
-        if len(odd):
-            raise InputError(f"The filter {self} needs {kind}, but a row has {odd[0].as_py()!r:.100}.")
+            signs, kind = column.compare_numbers(Column.of(self.value)), _NUMBERS
+        self._refuse(column.texts.filter(np.isnan(signs) & ~column.is_blank), kind)
         return signs
+
+    def _refuse(self, odd: pa.Array, kind: str) -> None:
+        """Stops if there are texts that cannot be compared, since their rows would be missed without a word."""
+        if not len(odd):
+            return
+        advice = "Mend the source and update the index."
+        if self.operator not in _ORDERS:
+            advice += " To compare texts as they are, put the value in quotes."
+        raise InputError(f"The filter {self} needs {kind}, but a row has {odd[0].as_py()!r:.100}. {advice}")
 
 
 def _is_number(value: str) -> bool:
     return re.match(cells.NUMBER, value) is not None
-
-
-def _same_number(column: Column, value: str) -> Mask | bool:
-    if not _is_number(value) or re.match(cells.CODE, value):
-        return False
-    return (column.compare_numbers(Column.of(value)) == 0) & ~column.is_code
 
 
 def _same_truth(column: Column, value: str) -> Mask | bool:
@@ -119,7 +133,7 @@ def parse(text: object, columns: Sequence[str]) -> Condition:
         raise InputError(f"The filter {text!r:.100} has several conditions. Give each as a filter of its own.")
     if sign in _ORDERS and not _is_number(value) and Period.parse(value) is None:
         raise InputError(f"The filter {text!r:.100} needs a number such as 19.5, or a date such as 2024-01-31.")
-    return Condition(column, sign, value, is_text=is_quoted or column in layout.NAMES)
+    return Condition(column, sign, cells.composed(value), is_text=is_quoted or column in layout.NAMES)
 
 
 def _has_condition_on(column: str, value: str) -> bool:

@@ -53,6 +53,11 @@ def meeting(cells, condition):
         (ZONED, "x=2024-01-31T23:30Z", [1, 2]),
         (ZONED, "x>2024-02-01T02:00+01:00", [0]),
         (pa.array([datetime.datetime(2024, 1, 31, 8), None], pa.timestamp("ns", "UTC")), "x=2024-01-31", [0]),
+        (["2024/01/31", "2024/01/31 10:00", "2024/02/01"], "x=2024-01-31", [0, 1]),
+        (["Cafe\u0301", "Caf\u00e9", "Cafe"], "x=Caf\u00e9", [0, 1]),
+        (["Cafe\u0301", "Caf\u00e9", "Cafe"], "x~fe\u0301", [0, 1]),
+        (["20", "20,00"], "x='20'", [0]),
+        (["20", "20,00"], "x=20,00", [1]),
         (["2024-31", "A-1"], "x=2024-31", [0]),
         (["1" * 30_000, "1" * 29_999, "5"], "x>" + "1" * 29_999, [0]),
     ],
@@ -69,6 +74,18 @@ def test_cells_compare_as_the_values_that_they_spell(cells, condition, rows):
 def test_what_is_no_date_is_not_compared_with_dates(condition):
     with pytest.raises(InputError, match="2024-01-31"):
         meeting(TIMES, condition)
+
+
+@pytest.mark.parametrize(
+    ("cell", "condition"),
+    [(cell, "x=20") for cell in ("20,00", "$20", "20 \u20ac", "1,234.5")]
+    + [
+        (cell, "x!=2024-01-31") for cell in ("31/01/2024", "1/31/24 10:00", "31.01.2024", "31 Jan 2024", "Jan 31, 2024")
+    ],
+)
+def test_a_local_spelling_that_might_equal_the_value_is_refused_and_not_missed(cell, condition):
+    with pytest.raises(InputError, match=r"a row has .* in quotes"):
+        meeting(["", cell], condition)
 
 
 def test_a_cell_that_is_no_date_and_a_long_value_that_is_no_number_are_refused():
