@@ -19,25 +19,30 @@ class Anchors(nnx.Module):
     """
 
     def __init__(self, spec: HeadSpec, rngs: nnx.Rngs) -> None:
-        self.spec, blocks = spec, spec.token_blocks
+        self.spec = spec
+        blocks = spec.token_blocks
         self.anchors = normal(rngs, (blocks, spec.anchors, spec.token_width), spec.token_width**-0.5)
         self.mean_token = nnx.Param(jnp.zeros(blocks * spec.token_width))  # from the data, and not trained
         # Pooled cosines are all positive. A learned offset centres them as well as a batch's mean, and needs no state.
         self.offset = nnx.Param(jnp.zeros(blocks * spec.anchors))
 
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n anchors"]:
-        spec, blocks = self.spec, self.spec.token_blocks
-        tokens = x[:, spec.pooled :].reshape(x.shape[0] * spec.tokens, blocks * spec.token_width)
+        spec = self.spec
+        count = x.shape[0]
+        blocks = spec.token_blocks
+        tokens = x[:, spec.pooled :].reshape(count * spec.tokens, blocks * spec.token_width)
+        # The tokens that a short caption lacks are zeros.
         present = jnp.abs(tokens[:, -spec.token_width :]).max(axis=-1).reshape(-1, spec.tokens, 1) > 0
         centred = jnp.split(tokens - jax.lax.stop_gradient(self.mean_token[...]), blocks, axis=1)
         anchors = jnp.split(unit_length(self.anchors[...].reshape(-1, spec.token_width)), blocks)
+        offsets = jnp.split(self.offset[...], blocks)
 
-        def pooled(tokens: Array, anchors: Array, offset: Array) -> Array:
-            cosines = (unit_length(tokens) @ anchors.T).reshape(x.shape[0], spec.tokens, spec.anchors)
+        outputs = []
+        for block in range(blocks):
+            cosines = (unit_length(centred[block]) @ anchors[block].T).reshape(count, spec.tokens, spec.anchors)
             weights = jax.nn.softmax(jnp.where(present, cosines / TEMPERATURE, -1e9), axis=1)
-            return unit_length((weights * cosines).sum(axis=1) - offset)
-
-        return jnp.concatenate(list(map(pooled, centred, anchors, jnp.split(self.offset[...], blocks))), axis=1)
+            outputs.append(unit_length((weights * cosines).sum(axis=1) - offsets[block]))
+        return jnp.concatenate(outputs, axis=1)
 
 
 class Joined(Anchors):

@@ -21,11 +21,11 @@ Bias = Float[Array, "1 heads length length"]
 def attend(
     query: Heads, key: Heads, value: Heads, mask: Mask | None, bias: Bias | None, scale: float, compute: Compute
 ) -> Heads:
-    """softmax(scale * query @ key.T + bias) @ value, over the keys that `mask` allows."""
+    """Computes softmax(scale * query @ key.T + bias) @ value, over the keys that `mask` allows."""
     if compute.kernels.setting == "plain" or bias is not None:
         return plain(query, key, value, mask, scale, bias)
     chosen = functools.partial(_by_the_chosen_kernel, compute, scale)
-    if is_split_by_xla(query):  # which it cannot do to a fused kernel
+    if is_split_by_xla(query):  # XLA cannot split a fused kernel, so each device runs it on its own rows
         mesh = jax.typeof(query).sharding.mesh
         rows = PartitionSpec(mesh.axis_names)
         chosen = jax.shard_map(chosen, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
@@ -40,7 +40,10 @@ def plain(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: floa
         logits += bias
     if mask is not None:
         logits = jnp.where(mask[:, None], logits, -1e30)
-    probabilities = _rounded_softmax(logits) if value.dtype == jnp.bfloat16 else jax.nn.softmax(logits)
+    if value.dtype == jnp.bfloat16:
+        probabilities = _rounded_softmax(logits)
+    else:
+        probabilities = jax.nn.softmax(logits)
     return jnp.einsum("rhqk,rhkd->rhqd", probabilities, value).swapaxes(1, 2)
 
 
@@ -50,8 +53,8 @@ def _logits(query: ByHead, key: ByHead) -> Logits:
 
 
 @_logits.defjvp
-def _in_the_inputs_dtype(inputs: tuple[ByHead, ByHead], tangents: tuple[ByHead, ByHead]) -> tuple[Logits, Logits]:
-    """As in fused kernels. JAX's own rule would keep float32 copies of both inputs, and multiply in float32."""
+def _logits_jvp(inputs: tuple[ByHead, ByHead], tangents: tuple[ByHead, ByHead]) -> tuple[Logits, Logits]:
+    """Differentiates in the inputs' dtype, as fused kernels do. JAX's own rule would keep float32 copies of both."""
     with Compute(inputs[0].dtype).products():  # JAX may call this rule after the tower's own context has ended
         _, tangent = jax.jvp(functools.partial(jnp.einsum, "rhqd,rhkd->rhqk"), inputs, tangents)
         return _logits(*inputs), tangent.astype(jnp.float32)
@@ -63,7 +66,7 @@ def _rounded_softmax(logits: Logits) -> Logits:
 
 
 @_rounded_softmax.defjvp
-def _from_the_result(inputs: tuple[Logits], tangents: tuple[Logits]) -> tuple[Logits, Logits]:
+def _rounded_softmax_jvp(inputs: tuple[Logits], tangents: tuple[Logits]) -> tuple[Logits, Logits]:
     """Keeps only the rounded result, which the product with the values keeps anyway, and no float32 array."""
     rounded = jax.lax.optimization_barrier(_rounded_softmax(*inputs))  # or XLA goes back to the logits
     # Rows sum to 1 again. XLA also knows this pattern, and makes one kernel of the whole gradient.
@@ -88,10 +91,15 @@ def _forward(
     return jax.vjp(lambda q, k, v: kernel(q, k, v, mask, scale), query, key, value)
 
 
+def _backward(compute: Compute, scale: float, vjp: Callable[..., Any], gradient: Heads) -> tuple[Any, ...]:
+    return *vjp(gradient), None  # the mask has no gradient
+
+
 def _choose(compute: Compute, query: Heads, mask: Mask | None, gradient: bool) -> Attention:
     rows, length, heads, width = query.shape
-    case = Case(rows, length, heads, width, query.dtype.name, mask is not None, gradient, compute.position_major)
+    masked = mask is not None
+    case = Case(rows, length, heads, width, query.dtype.name, masked, gradient, compute.position_major)
     return compute.kernels.choose(case, plain)
 
 
-_by_the_chosen_kernel.defvjp(_forward, lambda compute, scale, backward, gradient: (*backward(gradient), None))
+_by_the_chosen_kernel.defvjp(_forward, _backward)

@@ -10,21 +10,30 @@ from lit_jax.sharding import Shard
 
 
 def blockwise(run: Callable[..., Array], remat: bool, dtype: Any) -> Callable[..., Array]:
-    """`run(x, block, *rest)`, for a block whose matrices may be `Shard`s. They are gathered in `dtype`."""
+    """Wraps `run(x, block, *rest)` for a block whose matrices may be `Shard`s. They are gathered in `dtype`."""
+
+    def gather(weight: Any) -> Any:
+        return weight.whole(dtype) if _is_shard(weight) else weight
 
     def gathered(x: Array, block: Any, *rest: Any) -> Array:
         x, block = jax.lax.optimization_barrier((x, block))  # or XLA gathers early, and once for all microbatches
-        block = jax.tree.map(lambda w: w.whole(dtype) if _is_shard(w) else w, block, is_leaf=_is_shard)
+        block = jax.tree.map(gather, block, is_leaf=_is_shard)
         return run(x, block, *rest)
 
-    # The backward pass gathers again. Without remat it keeps the results of products, and so repeats only cheap work.
-    sharded = jax.checkpoint(gathered, policy=None if remat else jax.checkpoint_policies.dots_saveable)
-    unsharded = jax.checkpoint(run) if remat else run
+    if remat:
+        sharded = jax.checkpoint(gathered)
+        unsharded = jax.checkpoint(run)
+    else:
+        # The backward pass still gathers again. It keeps the results of products, and so repeats only cheap work.
+        sharded = jax.checkpoint(gathered, policy=jax.checkpoint_policies.dots_saveable)
+        unsharded = run
 
-    def either(x: Array, block: Any, *rest: Any) -> Array:
-        return (sharded if any(map(_is_shard, jax.tree.leaves(block, _is_shard))) else unsharded)(x, block, *rest)
+    def run_block(x: Array, block: Any, *rest: Any) -> Array:
+        if any(_is_shard(weight) for weight in jax.tree.leaves(block, _is_shard)):
+            return sharded(x, block, *rest)
+        return unsharded(x, block, *rest)
 
-    return either
+    return run_block
 
 
 def _is_shard(weight: Any) -> bool:

@@ -35,10 +35,11 @@ class CustomTextSpec:
     kind: Literal["custom"] = "custom"
 
     def unpack(self, text: PackedText) -> tuple[Int[Array, "n max_tokens"], Bool[Array, "n max_tokens"]]:
-        """Packed captions as one to a row: their ids, padded with 0, and a mask that is True for real tokens."""
+        """Returns packed captions one to a row: their ids, padded with 0, and a mask that is True for real tokens."""
         position = jnp.arange(self.max_tokens)
         mask = position < text.length[:, None]
-        return jnp.where(mask, jnp.ravel(text.ids).take(text.start[:, None] + position, mode="clip"), 0), mask
+        ids = jnp.ravel(text.ids).take(text.start[:, None] + position, mode="clip")
+        return jnp.where(mask, ids, 0), mask
 
 
 @dataclasses.dataclass(frozen=True)

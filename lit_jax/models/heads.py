@@ -16,24 +16,28 @@ class HeadSpec:
     outputs: int
     bias: bool = False
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # for a head of the user's own
-    tokens: int = 0  # how many end the inputs: see taps.py
+    tokens: int = 0  # how many tokens follow the pooled features in the inputs: see taps.py
     token_blocks: int = 1
     token_width: int = 0  # in one block
 
     @property
     def pooled(self) -> int:
-        """The inputs before the tokens."""
+        """The number of inputs that are pooled features, and so come before the tokens."""
         return self.inputs - self.tokens * self.token_blocks * self.token_width
 
     @property
     def linear_outputs(self) -> int:
-        """Those that the closed form gives."""
-        return self.outputs - self.token_blocks * self.anchors if self.tokens else self.outputs
+        """The number of outputs that the closed form gives."""
+        if not self.tokens:
+            return self.outputs
+        return self.outputs - self.token_blocks * self.anchors
 
     @property
     def anchors(self) -> int:
-        """For each block. They and the closed form share the outputs equally."""
-        return self.outputs // (self.token_blocks + (self.kind == "joined"))
+        """The number of anchors that each block has. In a joined head, the closed form counts as one more block."""
+        if self.kind == "joined":
+            return self.outputs // (self.token_blocks + 1)
+        return self.outputs // self.token_blocks
 
 
 class Head(nnx.Module):
@@ -46,4 +50,6 @@ class Head(nnx.Module):
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
         if self.hidden is not None:
             x = ACTIVATIONS["gelu"](self.hidden(x))
-        return x if self.out is None else self.out(x)
+        if self.out is not None:
+            x = self.out(x)
+        return x

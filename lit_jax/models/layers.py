@@ -36,8 +36,8 @@ def activate(name: Activation, x: Array) -> Array:
 
 
 @activate.defjvp
-def _from_the_input_alone(name: Activation, inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Computing it again for the gradient is cheaper than keeping more of a tower's widest arrays."""
+def _activate_jvp(name: Activation, inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Keeps only the input. Computing the function again is cheaper than keeping more of a tower's widest arrays."""
     return jax.jvp(jax.checkpoint(functools.partial(activate.fun, name)), inputs, tangents)
 
 
@@ -63,7 +63,7 @@ class Compute:
         kernels: str = "auto",
         workdir: Path | None = None,
     ) -> "Compute":
-        """The way to run on a device.
+        """Chooses how to run on a device.
 
         Args:
             precision: float32, bfloat16, or auto: bfloat16 on accelerators that have units for it.
@@ -82,9 +82,14 @@ class Compute:
         if precision == "auto":
             precision = "bfloat16" if has_bfloat16(device) else "float32"
         dtype = jnp.dtype(precision)
-        rounded_on = device.platform if precision == "bfloat16" else None
-        rule = Kernels.on(device, dtype, kernels, workdir)
-        return cls(dtype, remat, scan, rule, rounded_on == "cpu", rounded_on == "gpu")
+        return cls(
+            dtype=dtype,
+            remat=remat,
+            scan=scan,
+            kernels=Kernels.on(device, dtype, kernels, workdir),
+            float32_activations=precision == "bfloat16" and device.platform == "cpu",
+            position_major=precision == "bfloat16" and device.platform == "gpu",
+        )
 
     @property
     def activations(self) -> Any:
@@ -92,7 +97,7 @@ class Compute:
         return jnp.float32 if self.float32_activations else self.dtype
 
     def products(self) -> AbstractContextManager[Any]:
-        """Within this, float32 means float32. Accelerators would otherwise round the inputs of matrix products."""
+        """Returns a context in which matrix products have this precision. Accelerators would round float32 inputs."""
         if self.dtype == jnp.float32:
             return jax.default_matmul_precision("highest")
         return _round_dense_inputs(self.float32_activations)
@@ -113,12 +118,14 @@ class Dense(nnx.Module):
             y = _rounded_product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
         else:
             y = x @ kernel
-        return y + self.bias[...].astype(x.dtype) if with_bias and self.bias is not None else y
+        if with_bias and self.bias is not None:
+            y += self.bias[...].astype(x.dtype)
+        return y
 
 
 @jax.custom_vjp
 def _rounded_product(x: Float[Array, "n inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "n outputs"]:
-    """bfloat16 times bfloat16 into float32, the one such product for which XLA has a fast path on CPUs."""
+    """Multiplies bfloat16 by bfloat16 into float32, the one such product for which XLA has a fast path on CPUs."""
     return jnp.matmul(x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
 
 
@@ -126,9 +133,9 @@ def _rounded_product_forward(x: Array, kernel: Array) -> tuple[Array, tuple[Arra
     return _rounded_product(x, kernel), (x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16))
 
 
-def _rounded_product_backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    """JAX's own rule leaves the gradient in float32, and both products with it on the slow path."""
-    x, kernel = kept
+def _rounded_product_backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    """Rounds the gradient too. JAX's own rule leaves it in float32, and both products with it on the slow path."""
+    x, kernel = saved
     gradient = gradient.astype(jnp.bfloat16)
     by_x = jax.lax.dot_general(gradient, kernel, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
     # The fast path takes no transposed left operand. A flat array behind a barrier is one that XLA really transposes.
@@ -141,13 +148,16 @@ _rounded_product.defvjp(_rounded_product_forward, _rounded_product_backward)
 
 class LayerNorm(nnx.Module):
     def __init__(self, width: int, epsilon: float, bias: bool = True) -> None:
-        self.epsilon, self.scale = epsilon, nnx.Param(jnp.ones(width))
+        self.epsilon = epsilon
+        self.scale = nnx.Param(jnp.ones(width))
         self.bias = nnx.Param(jnp.zeros(width)) if bias else None
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         standardise = _standardise if x.dtype == jnp.float32 else _standardise_rounded
         y = standardise(x, self.epsilon) * self.scale[...]
-        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+        if self.bias is not None:
+            y += self.bias[...]
+        return y.astype(x.dtype)
 
 
 def _standardise(x: Float[Array, "... width"], epsilon: float) -> Float[Array, "... width"]:
@@ -156,17 +166,21 @@ def _standardise(x: Float[Array, "... width"], epsilon: float) -> Float[Array, "
 
 
 def _standardise_forward(x: Array, epsilon: float) -> tuple[Array, tuple[Array, ...]]:
-    """Both moments from one pass over x. What that cancels in float32 is far below x's own rounding."""
-    mean, power = (each.mean(axis=-1, keepdims=True) for each in (x.astype(jnp.float32), x.astype(jnp.float32) ** 2))
+    """Takes both moments in one pass over x. What that cancels in float32 is far below x's own rounding."""
+    values = x.astype(jnp.float32)
+    squares = x.astype(jnp.float32) ** 2
+    mean = values.mean(axis=-1, keepdims=True)
+    power = squares.mean(axis=-1, keepdims=True)
     factor = jax.lax.rsqrt(jnp.maximum(power - mean**2, 0) + epsilon)
     return (x - mean) * factor, (x, mean, factor)
 
 
-def _standardise_backward(epsilon: float, kept: tuple[Array, ...], gradient: Array) -> tuple[Array]:
-    x, mean, factor = kept
+def _standardise_backward(epsilon: float, saved: tuple[Array, ...], gradient: Array) -> tuple[Array]:
+    x, mean, factor = saved
     standard = (x - mean) * factor
     along = (gradient * standard).mean(axis=-1, keepdims=True)
-    return ((factor * (gradient - gradient.mean(axis=-1, keepdims=True) - standard * along)).astype(x.dtype),)
+    by_x = factor * (gradient - gradient.mean(axis=-1, keepdims=True) - standard * along)
+    return (by_x.astype(x.dtype),)
 
 
 # For bfloat16. With JAX's own gradient, XLA writes out a float32 array of x's size and reads it again.
@@ -176,7 +190,8 @@ _standardise_rounded.defvjp(_standardise_forward, _standardise_backward)
 
 class RMSNorm(nnx.Module):
     def __init__(self, width: int, epsilon: float) -> None:
-        self.epsilon, self.scale = epsilon, nnx.Param(jnp.ones(width))
+        self.epsilon = epsilon
+        self.scale = nnx.Param(jnp.ones(width))
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         power = jnp.square(x.astype(jnp.float32)).mean(axis=-1, keepdims=True)
@@ -192,16 +207,16 @@ class Dropout:
     rate: float = dataclasses.field(default=0.0, metadata={"static": True})
 
     def fold(self, site: int | Array) -> "Dropout":
-        """Independent masks for another place in the model."""
+        """Returns a dropout with independent masks, for another place in the model."""
         return jax.tree.map(jax.vmap(lambda key: jax.random.fold_in(key, site)), self)
 
     def __call__(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
         if self.keys is None:
             return x
-        kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - self.rate, x.shape[1:]))(self.keys)
-        return jnp.where(kept, x / (1 - self.rate), 0)
+        keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - self.rate, x.shape[1:]))(self.keys)
+        return jnp.where(keep, x / (1 - self.rate), 0)
 
 
 def unit_length(x: Float[Array, "n d"]) -> Float[Array, "n d"]:
-    """The constant keeps the gradient of a zero row finite."""
+    """Scales each row to length 1. The constant keeps the gradient of a zero row finite."""
     return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-16)

@@ -34,16 +34,20 @@ class MixerSpec:
 
 class MixerBlock(nnx.Module):
     def __init__(self, spec: MixerSpec, rngs: nnx.Rngs) -> None:
-        self.activation, gain = spec.activation, (2 * spec.depth) ** -0.5
-        self.token_norm, self.mlp_norm = LayerNorm(spec.width, _EPSILON), LayerNorm(spec.width, _EPSILON)
+        self.activation = spec.activation
+        gain = (2 * spec.depth) ** -0.5  # so that a random stack's output does not grow with its depth
+        self.token_norm = LayerNorm(spec.width, _EPSILON)
+        self.mlp_norm = LayerNorm(spec.width, _EPSILON)
         self.token_up = Dense(spec.grid**2, spec.token_mlp_width, rngs)
         self.token_down = Dense(spec.token_mlp_width, spec.grid**2, rngs, gain=gain)
         self.up = Dense(spec.width, spec.mlp_width, rngs)
         self.down = Dense(spec.mlp_width, spec.width, rngs, gain=gain)
 
     def __call__(self, x: Float[Array, "n patches width"]) -> Float[Array, "n patches width"]:
-        x += self.token_down(activate(self.activation, self.token_up(self.token_norm(x).mT))).mT
-        return x + self.down(activate(self.activation, self.up(self.mlp_norm(x))))
+        across_patches = self.token_up(self.token_norm(x).mT)
+        x += self.token_down(activate(self.activation, across_patches)).mT
+        across_channels = self.up(self.mlp_norm(x))
+        return x + self.down(activate(self.activation, across_channels))
 
 
 class Mixer(nnx.Module):
@@ -56,7 +60,8 @@ class Mixer(nnx.Module):
         self.output_norm = LayerNorm(spec.width, _EPSILON)
 
     def __call__(self, pixels: Pixels, compute: Compute) -> Float[Array, "n width"]:
-        spec, run = self.spec, blockwise(lambda x, block: block(x), compute.remat, compute.dtype)
+        spec = self.spec
+        run = blockwise(lambda x, block: block(x), compute.remat, compute.dtype)
         x = normalise(cut_patches(pixels, spec.patch), spec.mean, spec.std, compute)
         x = self.patches(x.reshape(pixels.shape[0], spec.grid**2, -1))
         for block in self.blocks:

@@ -16,6 +16,8 @@ def normalise(
 
 
 def cut_patches(pixels: Pixels, patch: int) -> UInt8[Array, "n grid grid patch patch 3"]:
-    """As a strided convolution would, this drops what fills no patch."""
-    count, grid = pixels.shape[0], pixels.shape[1] // patch
-    return pixels[:, : grid * patch, : grid * patch].reshape(count, grid, patch, grid, patch, 3).swapaxes(2, 3)
+    """Cuts images into patches. As a strided convolution would, it drops what fills no patch."""
+    count = pixels.shape[0]
+    grid = pixels.shape[1] // patch
+    covered = pixels[:, : grid * patch, : grid * patch]
+    return covered.reshape(count, grid, patch, grid, patch, 3).swapaxes(2, 3)

@@ -23,17 +23,25 @@ def pool(
     position: Int[Array, " tokens"],
     start: Int[Array, " captions"],
 ) -> Float[Array, "captions width"]:
-    """A mean or the maximum of each packed caption. `taken[r, i]` marks the tokens of row r that i's caption pools."""
+    """Takes a mean or the maximum of each packed caption.
+
+    `taken[r, i]` marks the tokens of row r that are pooled for the caption of token i.
+    """
     rows, length, _ = taken.shape
     x = x.reshape(rows, length, -1)
     if mode == "max":
-        mine = taken.reshape(rows * length, length, 1)[start]
-        return jnp.where(mine, x[start // length], -jnp.inf).max(axis=1).astype(jnp.float32)
-    weights = taken * (position.reshape(rows, 1, length) + 1) if mode == "weighted_mean" else taken
+        in_caption = taken.reshape(rows * length, length, 1)[start]
+        return jnp.where(in_caption, x[start // length], -jnp.inf).max(axis=1).astype(jnp.float32)
+    weights = taken
+    if mode == "weighted_mean":
+        weights = taken * (position.reshape(rows, 1, length) + 1)
     # A product sums each caption in a fixed order, which a scatter on a GPU would not.
-    sums = jnp.matmul(weights.astype(x.dtype), x, preferred_element_type=jnp.float32).reshape(rows * length, -1)[start]
+    sums = jnp.matmul(weights.astype(x.dtype), x, preferred_element_type=jnp.float32)
+    sums = sums.reshape(rows * length, -1)[start]
     total = weights.sum(axis=-1).reshape(-1, 1)[start]
-    return sums / (jnp.sqrt(total) if mode == "sqrt_mean" else total)
+    if mode == "sqrt_mean":
+        return sums / jnp.sqrt(total)
+    return sums / total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +65,13 @@ class Projection(nnx.Module):
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
         if self.dense is not None:
             y = _ACTIVATIONS[self.spec.activation](self.dense(x))
-            return y + (x if self.shortcut is None else self.shortcut(x)) if self.spec.residual else y
+            if self.shortcut is not None:
+                return y + self.shortcut(x)
+            if self.spec.residual:
+                return y + x
+            return y
         if self.norm is not None:
             return self.norm(x)
-        return unit_length(x) if self.spec.kind == "normalize" else x[:, : self.spec.outputs]
+        if self.spec.kind == "normalize":
+            return unit_length(x)
+        return x[:, : self.spec.outputs]

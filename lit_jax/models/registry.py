@@ -29,8 +29,9 @@ class Modules(Registry[Any]):
         super().__setitem__(name, module)
 
     def of(self, spec: Any) -> Any:
-        """The class that a spec describes."""
-        if (name := getattr(spec, "name", spec.kind)) not in self:
+        """Returns the class that a spec describes."""
+        name = getattr(spec, "name", spec.kind)
+        if name not in self:
             raise InputError(
                 f"This model's {self.kind}, {name!r}, needs code that is not part of lit_jax, and a model never runs "
                 "code by itself. Import the file that registers it first, or give --import=FILE."
@@ -38,12 +39,28 @@ class Modules(Registry[Any]):
         return self[name]
 
 
-IMAGE_TOWERS, TEXT_TOWERS, HEADS = Modules("image tower"), Modules("text tower"), Modules("head")
-register_image_tower, register_text_tower, register_head = IMAGE_TOWERS.register, TEXT_TOWERS.register, HEADS.register
+IMAGE_TOWERS = Modules("image tower")
+TEXT_TOWERS = Modules("text tower")
+HEADS = Modules("head")
 
-for _name, _module in dict(vit=ViT, clip=ViT, resnet=ResNet, bit=ResNet, mixer=Mixer, external=External).items():  # noqa: C408
-    register_image_tower(_name)(_module)
-for _name in ("transformer", "plain", "clip", "bert"):
-    register_text_tower(_name)(TextTransformer)
-for _name, _head in dict(none=Head, linear=Head, mlp=Head, anchors=Anchors, joined=Joined).items():  # noqa: C408
-    register_head(_name)(_head)
+register_image_tower = IMAGE_TOWERS.register
+register_text_tower = TEXT_TOWERS.register
+register_head = HEADS.register
+
+register_image_tower("vit")(ViT)
+register_image_tower("clip")(ViT)
+register_image_tower("resnet")(ResNet)
+register_image_tower("bit")(ResNet)
+register_image_tower("mixer")(Mixer)
+register_image_tower("external")(External)
+
+register_text_tower("transformer")(TextTransformer)
+register_text_tower("plain")(TextTransformer)
+register_text_tower("clip")(TextTransformer)
+register_text_tower("bert")(TextTransformer)
+
+register_head("none")(Head)
+register_head("linear")(Head)
+register_head("mlp")(Head)
+register_head("anchors")(Anchors)
+register_head("joined")(Joined)

@@ -41,16 +41,21 @@ class ResNetSpec:
 
 class Conv(nnx.Module):
     def __init__(self, spec: ResNetSpec, inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> None:
-        self.spec, self.stride = spec, stride
+        self.spec = spec
+        self.stride = stride
         self.kernel = normal(rngs, (size, size, inputs, outputs), (2 / inputs) ** 0.5 / size)
 
     def __call__(self, x: Maps) -> Maps:
         kernel = self.kernel[...]
         if self.spec.kind == "bit":
             kernel = _standardise(kernel, (0, 1, 2), self.spec.kernel_epsilon)
-        padding = [(len(kernel) // 2,) * 2] * 2  # "SAME" would pad one side only at stride 2
+        margin = len(kernel) // 2
         return jax.lax.conv_general_dilated(
-            x, kernel.astype(x.dtype), (self.stride,) * 2, padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+            x,
+            kernel.astype(x.dtype),
+            window_strides=(self.stride, self.stride),
+            padding=[(margin, margin), (margin, margin)],  # "SAME" would pad one side only at stride 2
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
         )
 
 
@@ -58,8 +63,10 @@ class FrozenBatchNorm(nnx.Module):
     """Always uses its stored statistics, so no image's features depend on the rest of its microbatch."""
 
     def __init__(self, width: int, gain: float = 1.0) -> None:
-        self.scale, self.bias = nnx.Param(jnp.full(width, gain, jnp.float32)), nnx.Param(jnp.zeros(width))
-        self.running_mean, self.running_variance = nnx.Param(jnp.zeros(width)), nnx.Param(jnp.ones(width))
+        self.scale = nnx.Param(jnp.full(width, gain, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(width))
+        self.running_mean = nnx.Param(jnp.zeros(width))
+        self.running_variance = nnx.Param(jnp.ones(width))
 
     def __call__(self, x: Maps) -> Maps:
         factor = self.scale[...] * jax.lax.rsqrt(self.running_variance[...] + _EPSILON)
@@ -68,7 +75,9 @@ class FrozenBatchNorm(nnx.Module):
 
 class GroupNorm(nnx.Module):
     def __init__(self, width: int, groups: int) -> None:
-        self.groups, self.scale, self.bias = groups, nnx.Param(jnp.ones(width)), nnx.Param(jnp.zeros(width))
+        self.groups = groups
+        self.scale = nnx.Param(jnp.ones(width))
+        self.bias = nnx.Param(jnp.zeros(width))
 
     def __call__(self, x: Maps) -> Maps:
         grouped = x.astype(jnp.float32).reshape(*x.shape[:3], self.groups, -1)
@@ -79,9 +88,10 @@ class GroupNorm(nnx.Module):
 class Unit(nnx.Module):
     def __init__(self, spec: ResNetSpec, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
         self.convs = _branch(spec, inputs, outputs, stride, rngs)
+        norms = [FrozenBatchNorm(conv.kernel.shape[3]) for conv in self.convs[:-1]]
         # Frozen statistics would not rein in a random stack, so its branches start small.
-        gains = [1.0] * (len(self.convs) - 1) + [1 / sum(spec.depths)]
-        self.norms = nnx.List([FrozenBatchNorm(c.kernel.shape[3], g) for c, g in zip(self.convs, gains, strict=True)])
+        norms.append(FrozenBatchNorm(outputs, gain=1 / sum(spec.depths)))
+        self.norms = nnx.List(norms)
         reshapes = inputs != outputs or stride > 1
         self.shortcut = Conv(spec, inputs, outputs, 1, stride, rngs) if reshapes else None
         self.shortcut_norm = FrozenBatchNorm(outputs) if reshapes else None
@@ -89,7 +99,9 @@ class Unit(nnx.Module):
     def __call__(self, x: Maps) -> Maps:
         y = x
         for number, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
-            y = norm(conv(jax.nn.relu(y) if number else y))
+            if number > 0:
+                y = jax.nn.relu(y)
+            y = norm(conv(y))
         if self.shortcut is not None and self.shortcut_norm is not None:
             x = self.shortcut_norm(self.shortcut(x))
         return jax.nn.relu(x + y)
@@ -99,13 +111,14 @@ class BiTUnit(nnx.Module):
     def __init__(self, spec: ResNetSpec, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
         self.convs = _branch(spec, inputs, outputs, stride, rngs)
         self.norms = nnx.List([GroupNorm(conv.kernel.shape[2], spec.groups) for conv in self.convs])
-        self.shortcut = Conv(spec, inputs, outputs, 1, stride, rngs) if inputs != outputs or stride > 1 else None
+        reshapes = inputs != outputs or stride > 1
+        self.shortcut = Conv(spec, inputs, outputs, 1, stride, rngs) if reshapes else None
 
     def __call__(self, x: Maps) -> Maps:
         y = x
         for number, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
             y = jax.nn.relu(norm(y))
-            if not number and self.shortcut is not None:
+            if number == 0 and self.shortcut is not None:
                 x = self.shortcut(y)
             y = conv(y)
         return x + y
@@ -115,13 +128,15 @@ class ResNet(nnx.Module):
     BLOCKS = "stages"
 
     def __init__(self, spec: ResNetSpec, rngs: nnx.Rngs) -> None:
-        self.spec, bit = spec, spec.kind == "bit"
+        self.spec = spec
+        bit = spec.kind == "bit"
         self.stem = Conv(spec, 3, spec.stem_width, 7, 2, rngs)
         self.stem_norm = None if bit else FrozenBatchNorm(spec.stem_width)
         self.stages: nnx.List[nnx.List[Unit | BiTUnit]] = nnx.List()
         unit = BiTUnit if bit else Unit
         for stage, (inputs, outputs) in enumerate(itertools.pairwise((spec.stem_width, *spec.widths))):
-            first = unit(spec, inputs, outputs, 2 if stage else 1, rngs)
+            stride = 1 if stage == 0 else 2
+            first = unit(spec, inputs, outputs, stride, rngs)
             rest = [unit(spec, outputs, outputs, 1, rngs) for _ in range(spec.depths[stage] - 1)]
             self.stages.append(nnx.List([first, *rest]))
         self.output_norm = GroupNorm(spec.width, spec.groups) if bit else None
@@ -142,10 +157,20 @@ class ResNet(nnx.Module):
 
 
 def _branch(spec: ResNetSpec, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> nnx.List[Conv]:
-    inner = outputs // 4
-    bottleneck = [(inputs, inner, 1, 1), (inner, inner, 3, stride), (inner, outputs, 1, 1)]
-    basic = [(inputs, outputs, 3, stride), (outputs, outputs, 3, 1)]
-    return nnx.List([Conv(spec, *shape, rngs) for shape in (bottleneck if spec.bottleneck else basic)])
+    """Builds the convolutions of a unit's residual branch."""
+    if spec.bottleneck:
+        inner = outputs // 4
+        convs = [
+            Conv(spec, inputs, inner, size=1, stride=1, rngs=rngs),
+            Conv(spec, inner, inner, size=3, stride=stride, rngs=rngs),
+            Conv(spec, inner, outputs, size=1, stride=1, rngs=rngs),
+        ]
+    else:
+        convs = [
+            Conv(spec, inputs, outputs, size=3, stride=stride, rngs=rngs),
+            Conv(spec, outputs, outputs, size=3, stride=1, rngs=rngs),
+        ]
+    return nnx.List(convs)
 
 
 def _standardise(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:

@@ -37,7 +37,7 @@ CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
 def image_tower(family: str, variant: str, size: int) -> ViTSpec:
-    """`vit` or `clip`, in a variant such as `B/16`."""
+    """Describes a tower of the family `vit` or `clip`, in a variant such as `B/16`."""
     name, patch = variant.split("/")
     if family == "vit":
         return ViTSpec(SIZES[name], size, int(patch))
@@ -52,17 +52,18 @@ def mixer(variant: str, patch: int, size: int) -> MixerSpec:
 
 def resnet(layers: int) -> ResNetSpec:
     bottleneck = layers not in (18, 34)
-    widths = tuple((256 if bottleneck else 64) << stage for stage in range(4))
+    first_width = 256 if bottleneck else 64
+    widths = tuple(first_width * 2**stage for stage in range(4))
     return ResNetSpec(_RESNET_DEPTHS[layers], widths, bottleneck=bottleneck)
 
 
 def bit(layers: int, factor: int) -> ResNetSpec:
-    widths = tuple(256 * factor << stage for stage in range(4))
+    widths = tuple(256 * factor * 2**stage for stage in range(4))
     return ResNetSpec(_RESNET_DEPTHS[layers], widths, 64 * factor, kind="bit")
 
 
 def text_tower(family: str, variant: str, vocab_size: int, max_tokens: int) -> TextSpec:
-    """`plain` (LiT's), `clip` or `bert`, in a variant such as `B`."""
+    """Describes a tower of the family `plain` (LiT's), `clip` or `bert`, in a variant such as `B`."""
     encoder = SIZES[variant]
     if family == "plain":
         return TextSpec(encoder, vocab_size, max_tokens, pooling="last")

@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from input_pipeline.text.packing import PackedText
 from lit_jax.models.layers import Compute, Dropout, normal
@@ -28,21 +28,25 @@ class TextSpec:
     more_poolings: tuple[Pooling, ...] = ()  # their results are joined to that of `pooling`
     unpooled_prefix: int | None = None  # how many first tokens pooling leaves out. None: it also takes a prefix's.
     projections: tuple[ProjectionSpec, ...] = ()  # follow the pooling
-    taps: Taps | None = None  # the features are then each block's mean token, in place of all pooling and projections
+    # Intermediate features: the mean token of each of these blocks, in place of all pooling and projections.
+    taps: Taps | None = None
 
     @property
     def width(self) -> int:
-        """Of the tower's features."""
-        if self.taps:
+        """The width of the tower's features."""
+        if self.taps is not None:
             return self.encoder.width * (len(self.taps.blocks) + self.taps.tokens * self.taps.token_blocks)
-        return self.projections[-1].outputs if self.projections else self.encoder.width * (1 + len(self.more_poolings))
+        if self.projections:
+            return self.projections[-1].outputs
+        return self.encoder.width * (1 + len(self.more_poolings))
 
 
 class TextTransformer(nnx.Module):
     BLOCKS = "encoder.blocks"
 
     def __init__(self, spec: TextSpec, rngs: nnx.Rngs) -> None:
-        self.spec, width = spec, spec.encoder.width
+        self.spec = spec
+        width = spec.encoder.width
         self.tokens = normal(rngs, (spec.vocab_size, width), 0.02)
         self.positions = normal(rngs, (spec.positions, width), 0.01) if spec.positions else None
         self.segments = normal(rngs, (spec.segments, width), 0.01) if spec.segments else None
@@ -50,11 +54,12 @@ class TextTransformer(nnx.Module):
         self.projections = nnx.List([Projection(each, rngs) for each in spec.projections])
 
     def __call__(self, text: PackedText, compute: Compute, dropout: Dropout) -> Float[Array, "captions width"]:
-        """`dropout` comes with a key for each caption."""
+        """Returns each caption's features. `dropout` comes with a key for each caption."""
         spec = self.spec
         ids, caption, start, length = map(jnp.asarray, text)
-        rows, owner = ids.shape[0], caption.ravel()
-        position = jnp.where(owner < 0, 0, jnp.arange(ids.size) - start[owner])
+        rows = ids.shape[0]
+        owner = caption.ravel()  # each token's caption, or -1 for padding
+        position = jnp.where(owner < 0, 0, jnp.arange(ids.size) - start[owner])  # within that caption
         dropout = jax.tree.map(lambda keys: jax.vmap(jax.random.fold_in)(keys[owner], position), dropout)
 
         x = self.tokens[...][ids.ravel()]
@@ -66,29 +71,47 @@ class TextTransformer(nnx.Module):
         mask = jnp.tril(same_caption) if spec.causal else same_caption
         coordinates = position.reshape(rows, -1, 1) if spec.encoder.rotary_base else None
 
-        if spec.taps:
-            x = self.encoder(x, rows, mask, dropout, None, compute, coordinates, spec.taps.blocks)
-            place = jnp.minimum(jnp.arange(spec.taps.tokens), length[:, None] - 1)
-            kept = spec.taps.token_blocks * spec.encoder.width
-            tokens = x[:, -kept:][start[:, None] + place]
-            tokens = jnp.where((jnp.arange(spec.taps.tokens) < length[:, None])[..., None], tokens, 0)
-            flat = tokens.reshape(start.shape[0], spec.taps.tokens * kept)
-            return jnp.concatenate([pool("mean", x, same_caption, position, start), flat], axis=1)
+        if spec.taps is not None:
+            x = self.encoder(x, rows, mask, dropout, None, compute, coordinates, output_blocks=spec.taps.blocks)
+            tokens = _leading_tokens(x, start, length, spec.taps.tokens, spec.taps.token_blocks * spec.encoder.width)
+            return jnp.concatenate([pool("mean", x, same_caption, position, start), tokens], axis=1)
 
         skipped = jnp.minimum(spec.unpooled_prefix, length - 1) if spec.unpooled_prefix else 0
-        ends = {"first": start + skipped, "last": start + length - 1}
-        only = None if spec.more_poolings else ends.get(spec.pooling)
-        x = self.encoder(x, rows, mask, dropout, only, compute, coordinates)
-        if only is None:
-            taken = same_caption
-            if spec.unpooled_prefix:
-                taken &= (position >= ends["first"][owner] - start[owner]).reshape(rows, 1, -1)
-            pooled = [
-                x[ends[mode]] if mode in ends else pool(mode, x, taken, position, start)
-                for mode in (spec.pooling, *spec.more_poolings)
-            ]
-            x = jnp.concatenate(pooled, axis=-1)
-        x = x.astype(jnp.float32)
+        single_tokens = {"first": start + skipped, "last": start + length - 1}
+        if spec.pooling in single_tokens and not spec.more_poolings:
+            x = self.encoder(x, rows, mask, dropout, single_tokens[spec.pooling], compute, coordinates)
+            return self._project(x)
+
+        x = self.encoder(x, rows, mask, dropout, None, compute, coordinates)
+        taken = same_caption
+        if spec.unpooled_prefix:
+            is_past_prefix = position >= single_tokens["first"][owner] - start[owner]
+            taken &= is_past_prefix.reshape(rows, 1, -1)
+        pooled = []
+        for mode in (spec.pooling, *spec.more_poolings):
+            if mode in single_tokens:
+                pooled.append(x[single_tokens[mode]])
+            else:
+                pooled.append(pool(mode, x, taken, position, start))
+        return self._project(jnp.concatenate(pooled, axis=-1))
+
+    def _project(self, pooled: Float[Array, "captions pooled"]) -> Float[Array, "captions width"]:
+        x = pooled.astype(jnp.float32)
         for projection in self.projections:
             x = projection(x)
         return x
+
+
+def _leading_tokens(
+    x: Float[Array, "tokens states"],
+    start: Int[Array, " captions"],
+    length: Int[Array, " captions"],
+    count: int,
+    width: int,
+) -> Float[Array, "captions count*width"]:
+    """Returns the last `width` values of each caption's first `count` tokens, with zeros for those that it lacks."""
+    position = jnp.minimum(jnp.arange(count), length[:, None] - 1)
+    tokens = x[:, -width:][start[:, None] + position]
+    is_present = jnp.arange(count) < length[:, None]
+    tokens = jnp.where(is_present[..., None], tokens, 0)
+    return tokens.reshape(start.shape[0], count * width)

@@ -1,6 +1,7 @@
 """The order of a transformer's tokens in their flat [tokens, width] matrix."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
@@ -24,36 +25,45 @@ class TokenLayout:
 
     @classmethod
     def of(cls, x: Float[Array, "tokens width"], rows: int, position_major: bool) -> "TokenLayout":
-        """Never position-major where XLA splits `x` between devices: each would need tokens from all the others."""
+        """Chooses the layout for `x`."""
         length = x.shape[0] // rows
+        # Where XLA splits `x` between devices, each would need tokens from all the others to reorder it.
         return cls(rows, length, position_major and length <= SHORT and not is_split_by_xla(x))
 
     @property
     def padded_length(self) -> int:
-        """What attention sees. XLA would otherwise copy each operand of its products, to pad it for cuBLAS."""
-        return self.length + -self.length % 8 if self.position_major else self.length
+        """The length that attention sees. XLA would otherwise copy each operand, to pad it for cuBLAS."""
+        if self.position_major:
+            return 8 * math.ceil(self.length / 8)
+        return self.length
 
     def arrange(self, x: Shaped[Array, "tokens ..."]) -> Shaped[Array, "tokens ..."]:
-        """From row after row to this order."""
+        """Reorders tokens from row after row to this layout."""
         return _transpose(x, self.rows) if self.position_major else x
 
     def restore(self, x: Shaped[Array, "tokens ..."]) -> Shaped[Array, "tokens ..."]:
-        """From this order to row after row."""
+        """Reorders tokens from this layout to row after row."""
         return _transpose(x, self.length) if self.position_major else x
 
     def locate(self, tokens: Int[Array, " n"]) -> Int[Array, " n"]:
-        """Where `arrange` puts these tokens."""
-        return tokens % self.length * self.rows + tokens // self.length if self.position_major else tokens
+        """Returns where `arrange` puts these tokens."""
+        if not self.position_major:
+            return tokens
+        return tokens % self.length * self.rows + tokens // self.length
 
     def pad(self, x: Float[Array, "tokens width"]) -> Float[Array, "padded_tokens width"]:
         extra = self.padded_length - self.length
-        return jnp.pad(x, [(0, extra * self.rows), (0, 0)]) if extra else x
+        if not extra:
+            return x
+        return jnp.pad(x, [(0, extra * self.rows), (0, 0)])
 
     def pad_mask(self, mask: Mask | None) -> Mask | None:
-        """A token of the padding attends only to itself."""
-        if not (extra := self.padded_length - self.length):
+        """Extends a mask to the padded length. A token of the padding attends only to itself."""
+        extra = self.padded_length - self.length
+        if not extra:
             return mask
-        mask = jnp.ones((self.rows, self.length, self.length), bool) if mask is None else mask
+        if mask is None:
+            mask = jnp.ones((self.rows, self.length, self.length), bool)
         return jnp.pad(mask, [(0, 0), (0, extra), (0, extra)]) | jnp.eye(self.padded_length, dtype=bool)
 
     def split_heads(self, x: Float[Array, "padded_tokens width"], heads: int) -> Heads:
@@ -62,8 +72,10 @@ class TokenLayout:
         return x.reshape(self.rows, self.length, heads, -1)
 
     def merge_heads(self, x: Heads) -> Float[Array, "tokens width"]:
-        """Drops the padding too."""
-        return (x.swapaxes(0, 1)[: self.length] if self.position_major else x).reshape(self.rows * self.length, -1)
+        """Undoes `split_heads`, and drops the padding."""
+        if self.position_major:
+            x = x.swapaxes(0, 1)[: self.length]
+        return x.reshape(self.rows * self.length, -1)
 
 
 def _transpose(x: Shaped[Array, "tokens ..."], major: int) -> Shaped[Array, "tokens ..."]:

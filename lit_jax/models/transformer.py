@@ -4,6 +4,7 @@ Tokens flow as one flat [tokens, width] matrix. Only attention sees them as rows
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -66,7 +67,7 @@ class TransformerSpec:
 
 
 def rotary_angles(coordinates: Coordinates, base: float | Array, head_width: int) -> Angles:
-    """RoPE's angles (Su et al., 2021). Each axis takes an equal share of a head's pairs of channels."""
+    """Returns RoPE's angles (Su et al., 2021). Each axis takes an equal part of a head's pairs of channels."""
     count = head_width // (2 * coordinates.shape[-1])
     angles = coordinates[..., None] / base ** (jnp.arange(count) / count)
     return angles.reshape(*coordinates.shape[:2], -1)
@@ -82,11 +83,15 @@ def rotate(x: Heads, angles: Angles) -> Heads:
 class Block(nnx.Module):
     def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs, attention_norm: bool = True) -> None:
         self.spec = spec
-        width, inner, bias = spec.width, spec.heads * spec.head_width, spec.has_bias
+        width = spec.width
+        inner = spec.heads * spec.head_width
+        bias = spec.has_bias
         gain = (2 * spec.depth) ** -0.5  # so that a random stack's output does not grow with its depth
+        query_gain = 1 if spec.scaled_logits else spec.head_width**-0.5
         self.attention_norm = spec.norm() if attention_norm else None
-        self.query = Dense(width, inner, rngs, bias("query"), 1 if spec.scaled_logits else spec.head_width**-0.5)
-        self.key, self.value = (Dense(width, inner, rngs, bias(name)) for name in ("key", "value"))
+        self.query = Dense(width, inner, rngs, bias("query"), query_gain)
+        self.key = Dense(width, inner, rngs, bias("key"))
+        self.value = Dense(width, inner, rngs, bias("value"))
         self.out = Dense(inner, width, rngs, bias("out"), gain)
         self.attention_gain = nnx.Param(jnp.ones(width)) if spec.layer_scale else None
         self.mlp_norm = spec.norm()
@@ -103,14 +108,16 @@ class Block(nnx.Module):
         bias: Bias | None,
         angles: Angles | None,
         dropout: Dropout,
-        only: Int[Array, " kept"] | None,
+        only: Int[Array, " pooled"] | None,
         compute: Compute,
     ) -> Tokens:
-        attended = self.attend(self.enter(x, self.attention_norm), layout, mask, bias, angles, compute)
+        attended = self.attend(self.branch_input(x, self.attention_norm), layout, mask, bias, angles, compute)
         if only is not None:  # from here on no token looks at another, so those that nobody pools can go
             x, attended, dropout = jax.tree.map(lambda tokens: tokens[only], (x, attended, dropout))
-        x = self.leave(x, dropout.fold(0)(self.out(attended)), self.attention_norm, self.attention_gain)
-        return self.leave(x, dropout.fold(1)(self.mlp(self.enter(x, self.mlp_norm))), self.mlp_norm, self.mlp_gain)
+        branch = dropout.fold(0)(self.out(attended))
+        x = self.add_branch(x, branch, self.attention_norm, self.attention_gain)
+        branch = dropout.fold(1)(self.mlp(self.branch_input(x, self.mlp_norm)))
+        return self.add_branch(x, branch, self.mlp_norm, self.mlp_gain)
 
     def attend(
         self,
@@ -126,7 +133,8 @@ class Block(nnx.Module):
         alias = x * 1 if layout.position_major else x
         # Unless keys are rotated, softmax cancels their bias. In bfloat16, its gradient would be only rounding errors.
         key = self.key(alias, with_bias=angles is not None or compute.dtype == jnp.float32)
-        value, query = self.value(alias), self.query(x)
+        value = self.value(alias)
+        query = self.query(x)
         query, key, value = (layout.split_heads(each, self.spec.heads) for each in (query, key, value))
         if angles is not None:
             query, key = rotate(query, angles), rotate(key, angles)
@@ -138,12 +146,20 @@ class Block(nnx.Module):
             return self.down(activate(self.spec.activation, self.up(x)))
         return self.down(activate(self.spec.activation, self.gate(x)) * self.up(x))
 
-    def enter(self, x: Tokens, norm: Norm | None) -> Tokens:
-        return x if self.spec.post_norm or norm is None else norm(x)
+    def branch_input(self, x: Tokens, norm: Norm | None) -> Tokens:
+        """Applies a branch's norm, unless the block normalises after its residual sums."""
+        if self.spec.post_norm or norm is None:
+            return x
+        return norm(x)
 
-    def leave(self, x: Tokens, branch: Tokens, norm: Norm | None, gain: nnx.Param | None) -> Tokens:
-        x = x + (branch if gain is None else branch * gain[...].astype(x.dtype))
-        return norm(x) if self.spec.post_norm and norm is not None else x
+    def add_branch(self, x: Tokens, branch: Tokens, norm: Norm | None, gain: nnx.Param | None) -> Tokens:
+        """Takes the residual sum, with any layer scale before it and any norm after it."""
+        if gain is not None:
+            branch *= gain[...].astype(x.dtype)
+        x += branch
+        if self.spec.post_norm and norm is not None:
+            x = norm(x)
+        return x
 
 
 class RelativeBias(nnx.Module):
@@ -154,12 +170,17 @@ class RelativeBias(nnx.Module):
         self.table = normal(rngs, (spec.relative_buckets, spec.heads), spec.width**-0.5)
 
     def __call__(self, length: int) -> Bias:
-        """Each direction has half the buckets: half of those for one distance each, the rest on a log scale."""
+        """Looks up the bias for each pair of tokens.
+
+        Each direction has half of the buckets. Half of those hold one distance each, and the rest a log scale.
+        """
+        buckets = self.spec.relative_buckets // 2  # of one direction
+        exact = buckets // 2
         ahead = np.arange(length) - np.arange(length)[:, None]
-        half, exact, distance = self.spec.relative_buckets // 2, self.spec.relative_buckets // 4, np.abs(ahead)
-        share = np.log2(np.maximum(distance, exact) / exact) / np.log2(self.spec.relative_reach / exact)
-        far = np.minimum(exact + (share * (half - exact)).astype(int), half - 1)
-        bucket = half * (ahead > 0) + np.where(distance < exact, distance, far)
+        distance = np.abs(ahead)
+        fraction = np.log2(np.maximum(distance, exact) / exact) / np.log2(self.spec.relative_reach / exact)
+        far = np.minimum(exact + (fraction * (buckets - exact)).astype(int), buckets - 1)
+        bucket = np.where(ahead > 0, buckets, 0) + np.where(distance < exact, distance, far)
         return self.table[...][bucket].transpose(2, 0, 1)[None]
 
 
@@ -177,55 +198,84 @@ class Transformer(nnx.Module):
         rows: int,
         mask: Mask | None,
         dropout: Dropout,
-        only: Int[Array, " kept"] | None,
+        only: Int[Array, " pooled"] | None,
         compute: Compute,
         coordinates: Coordinates | None = None,
-        taps: tuple[int, ...] = (),
+        output_blocks: tuple[int, ...] = (),
     ) -> Tokens:
-        """Runs `rows` sequences of equal length. Returns all tokens, or `only` these.
+        """Runs `rows` sequences of equal length, and returns all tokens or `only` these.
 
-        With `taps`, a token is its states after each of those blocks, side by side, each through the final norm.
+        With `output_blocks`, a token is its states after each of those blocks, side by side, each through the final
+        norm. Blocks count from 1, and 0 is the first one's input.
         """
         layout = TokenLayout.of(x, rows, compute.position_major)
         compute = dataclasses.replace(compute, position_major=layout.position_major)
         x, dropout = jax.tree.map(layout.arrange, (x.astype(compute.activations), dropout))
-        only = None if only is None else layout.locate(only)
-        length, mask = layout.padded_length, layout.pad_mask(mask)
+        if only is not None:
+            only = layout.locate(only)
+        length = layout.padded_length
+        mask = layout.pad_mask(mask)
         if coordinates is not None and length > layout.length:
             coordinates = jnp.pad(coordinates, [(0, 0), (0, length - layout.length), (0, 0)])
         bias = None if self.relative_bias is None else self.relative_bias(length)
 
-        def run(x: Tokens, block: Block, number: int | Array, only: Int[Array, " kept"] | None = None) -> Tokens:
+        def run(x: Tokens, block: Block, number: int | Array, only: Int[Array, " pooled"] | None = None) -> Tokens:
             visible, angles = self._mask_and_angles(number - 1, length, mask, coordinates)
             return block(x, layout, visible, bias, angles, dropout.fold(number), only, compute)
 
         run = blockwise(run, compute.remat, compute.dtype)
-        x = dropout.fold(0)(x if self.input_norm is None else self.input_norm(x))
-        blocks, states = list(enumerate(self.blocks, 1)), {0: x}
-        if compute.scan and len(blocks) > 2 and not taps:  # the last block differs, in that it may drop tokens
-            if not self.spec.first_attention_norm:  # it cannot be stacked with the others
-                x = run(x, blocks.pop(0)[1], 1)
-            numbers, stack = jax.tree.map(lambda *alike: jnp.stack(alike), *blocks[:-1])
-            x, _ = jax.lax.scan(lambda x, layer: (run(x, *layer), None), x, (stack, numbers))
-            blocks = blocks[-1:]
-        for number, block in blocks:
-            x = states[number] = run(x, block, number, only if number == len(self.blocks) else None)
-        if only is not None and not self.blocks:
-            x = x[only]
-        outputs = [states[number] for number in taps] or [x]
-        x = jnp.concatenate(outputs if self.output_norm is None else list(map(self.output_norm, outputs)), axis=-1)
+        input_dropout = dropout.fold(0)
+        if self.input_norm is not None:
+            x = self.input_norm(x)
+        x = input_dropout(x)
+        if output_blocks:
+            states = self._unroll(run, x, only)
+            outputs = [states[number] for number in output_blocks]
+        elif compute.scan and len(self.blocks) > 2:
+            outputs = [self._scan(run, x, only)]
+        else:
+            outputs = [self._unroll(run, x, only)[-1]]
+        if self.output_norm is not None:
+            outputs = [self.output_norm(output) for output in outputs]
+        x = jnp.concatenate(outputs, axis=-1)
         return layout.restore(x) if only is None else x
+
+    def _unroll(self, run: Callable[..., Tokens], x: Tokens, only: Int[Array, " pooled"] | None) -> list[Tokens]:
+        """Runs the blocks one by one. Returns the input and each block's output, of which the last has `only` those."""
+        if not self.blocks and only is not None:
+            return [x[only]]
+        states = [x]
+        for number, block in enumerate(self.blocks, 1):
+            is_last = number == len(self.blocks)
+            states.append(run(states[-1], block, number, only if is_last else None))
+        return states
+
+    def _scan(self, run: Callable[..., Tokens], x: Tokens, only: Int[Array, " pooled"] | None) -> Tokens:
+        """Runs the blocks as one compiled loop. The last stays outside it, since it may drop tokens."""
+        *alike, (last_number, last_block) = enumerate(self.blocks, 1)
+        if not self.spec.first_attention_norm:  # the first block then lacks a weight that the others have
+            number, block = alike.pop(0)
+            x = run(x, block, number)
+        numbers, stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *alike)
+
+        def step(x: Tokens, layer: tuple[Block, Array]) -> tuple[Tokens, None]:
+            block, number = layer
+            return run(x, block, number), None
+
+        x, _ = jax.lax.scan(step, x, (stacked, numbers))
+        return run(x, last_block, last_number, only)
 
     def _mask_and_angles(
         self, block: int | Array, length: int, mask: Mask | None, coordinates: Coordinates | None
     ) -> tuple[Mask | None, Angles | None]:
-        """What differs between local and global blocks. Within a scan, `block` is traced."""
+        """Returns what differs between local and global blocks. Within a scan, `block` is traced."""
         spec = self.spec
         base: float | Array = spec.rotary_base
         if spec.local_blocks and mask is not None:
-            local = jnp.any(block == jnp.array(spec.local_blocks))
-            mask &= ~local | (np.abs(np.arange(length) - np.arange(length)[:, None]) <= spec.window)
-            base = jnp.where(local, spec.local_rotary_base, base)
+            is_local = jnp.any(block == jnp.array(spec.local_blocks))
+            distance = np.abs(np.arange(length) - np.arange(length)[:, None])
+            mask &= ~is_local | (distance <= spec.window)
+            base = jnp.where(is_local, spec.local_rotary_base, base)
         if not spec.rotary_base or coordinates is None:
             return mask, None
         return mask, rotary_angles(coordinates, base, spec.head_width)

@@ -55,13 +55,14 @@ def text_features(
 
 
 def project(spec: TwoTowerSpec, weights: Weights, side: Literal["image", "text"], features: Array) -> Array:
-    """One side's features through its head, to unit length, always in float32."""
+    """Passes one side's features through its head and scales them to unit length, always in float32."""
     with Compute().products():
         head = _bind(f"{side}_head", getattr(spec, f"{side}_head"), weights)
         return unit_length(head(features.astype(jnp.float32)))
 
 
 def part_of(weights: Weights, part: str) -> Weights:
+    """Selects the weights of one tower or head."""
     return {name: weight for name, weight in weights.items() if name.startswith(f"{part}.")}
 
 
@@ -73,39 +74,52 @@ def in_blocks(spec: TwoTowerSpec, name: str) -> bool:
 
 
 def random_weights(part: str, spec: Part, seed: int) -> Weights:
+    """Initialises one tower or head."""
     key = jax.random.fold_in(jax.random.key(seed), list(PARTS).index(part))
-    return _flatten(part, nnx.state(PARTS[part].of(spec)(spec, nnx.Rngs(params=key))))
+    module_class = PARTS[part].of(spec)
+    return _flatten(part, nnx.state(module_class(spec, nnx.Rngs(params=key))))
 
 
 def part_shapes(part: str, spec: Part) -> Weights:
-    return _flatten(part, _skeleton(PARTS[part].of(spec), spec)[1])
+    """Returns the weights of one tower or head, each as a `ShapeDtypeStruct`."""
+    _, state = _skeleton(PARTS[part].of(spec), spec)
+    return _flatten(part, state)
 
 
 def shapes(spec: TwoTowerSpec) -> Weights:
-    """Every weight of the model, as a `ShapeDtypeStruct`."""
-    scalars = ["log_scale", "logit_bias"] if spec.logit_bias else ["log_scale"]
-    parts = {name: shape for part in PARTS for name, shape in part_shapes(part, getattr(spec, part)).items()}
-    return parts | {name: jax.ShapeDtypeStruct((), jnp.float32) for name in scalars}
+    """Returns every weight of the model, as a `ShapeDtypeStruct`."""
+    weights: Weights = {}
+    for part in PARTS:
+        weights |= part_shapes(part, getattr(spec, part))
+    weights["log_scale"] = jax.ShapeDtypeStruct((), jnp.float32)
+    if spec.logit_bias:
+        weights["logit_bias"] = jax.ShapeDtypeStruct((), jnp.float32)
+    return weights
 
 
 def output_width(part: str, spec: Part, example: Any, *settings: Any) -> int:
-    """The width of a module's output, found by tracing it on the shapes of a batch of one."""
-    output = jax.eval_shape(
-        lambda weights, x: _bind(part, spec, weights)(x, *settings), part_shapes(part, spec), example
-    )
-    if len(shape := list(getattr(output, "shape", ()))) != 2 or shape[0] != 1:
+    """Finds the width of a module's output by tracing it on the shapes of a batch of one."""
+
+    def run(weights: Weights, x: Any) -> Any:
+        return _bind(part, spec, weights)(x, *settings)
+
+    output = jax.eval_shape(run, part_shapes(part, spec), example)
+    shape = list(getattr(output, "shape", ()))
+    if len(shape) != 2 or shape[0] != 1:
         raise InputError(f"{PARTS[part].of(spec).__name__} must return [n, width], but gives {shape} for n = 1.")
     return shape[1]
 
 
 @functools.cache
 def _skeleton(module: Any, spec: Part) -> tuple[Any, nnx.State]:
+    """Returns a module's graph and the shapes of its weights, without making any."""
     graph, weights = nnx.split(nnx.eval_shape(lambda: module(spec, nnx.Rngs(0))))
-    if other := [".".join(map(str, path)) for path, x in nnx.to_flat_state(weights) if not isinstance(x, nnx.Param)]:
-        raise InputError(
-            f"{module.__name__}.{other[0]} is not an nnx.Param. A tower or head can hold no other state, such as "
-            "BatchNorm's statistics or Dropout's keys, because a step must not depend on how its batch is split."
-        )
+    for path, variable in nnx.to_flat_state(weights):
+        if not isinstance(variable, nnx.Param):
+            raise InputError(
+                f"{_name(module.__name__, path)} is not an nnx.Param. A tower or head can hold no other state, such as "
+                "BatchNorm's statistics or Dropout's keys, because a step must not depend on how its batch is split."
+            )
     return graph, weights
 
 
@@ -118,6 +132,11 @@ def _flatten(part: str, state: nnx.State) -> Weights:
 
 
 def _bind(part: str, spec: Part, weights: Weights) -> Any:
+    """Builds the module that a spec describes, around the given weights."""
+
+    def look_up(path: tuple[Any, ...], _: Any) -> nnx.Param:
+        weight = weights[_name(part, path)]  # an array, or a `Shard` of one
+        return nnx.Param(jax.tree.map(jnp.asarray, weight))
+
     graph, state = _skeleton(PARTS[part].of(spec), spec)
-    state = nnx.map_state(lambda path, _: nnx.Param(jax.tree.map(jnp.asarray, weights[_name(part, path)])), state)
-    return nnx.merge(graph, state)
+    return nnx.merge(graph, nnx.map_state(look_up, state))

@@ -28,24 +28,32 @@ class ViTSpec:
     resize_as: Literal["transformers", "timm", "big_vision"] = "transformers"  # whose rule resizes the positions
     kind: Literal["vit"] = "vit"
     registers: int = 0  # learned tokens that have no position and are never pooled (Darcet et al., 2024)
-    taps: Taps | None = None  # the features are then each block's class token and mean patch, and any attention pool's
+    # Intermediate features: the class token and mean patch of each of these blocks, after any attention pool's output.
+    taps: Taps | None = None
 
     @property
     def width(self) -> int:
-        """Of the tower's features."""
+        """The width of the tower's features."""
         if self.taps is None:
             return self.encoder.width
-        pooled = len(self.taps.blocks) * (1 + self.class_token) + (self.pooling == "attention")
-        return self.encoder.width * (pooled + self.taps.tokens * self.taps.token_blocks)
+        vectors = len(self.taps.blocks) * (self.class_tokens + 1) + self.taps.tokens * self.taps.token_blocks
+        if self.pooling == "attention":
+            vectors += 1
+        return self.encoder.width * vectors
 
     @property
     def grid(self) -> int:
+        """The number of patches along a side."""
         return self.size // self.patch
 
     @property
+    def class_tokens(self) -> int:
+        return 1 if self.class_token else 0
+
+    @property
     def length(self) -> int:
-        """The tokens that have a position: all but the registers."""
-        return self.class_token + self.grid**2
+        """The number of tokens that have a position: all but the registers."""
+        return self.class_tokens + self.grid**2
 
 
 class AttentionPool(nnx.Module):
@@ -54,9 +62,13 @@ class AttentionPool(nnx.Module):
     def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs) -> None:
         self.spec = spec
         self.probe = normal(rngs, (spec.width,), spec.width**-0.5)
-        self.query, self.key, self.value, self.out = (Dense(spec.width, spec.width, rngs) for _ in range(4))
+        self.query = Dense(spec.width, spec.width, rngs)
+        self.key = Dense(spec.width, spec.width, rngs)
+        self.value = Dense(spec.width, spec.width, rngs)
+        self.out = Dense(spec.width, spec.width, rngs)
         self.mlp_norm = spec.norm()
-        self.up, self.down = Dense(spec.width, spec.mlp_width, rngs), Dense(spec.mlp_width, spec.width, rngs)
+        self.up = Dense(spec.width, spec.mlp_width, rngs)
+        self.down = Dense(spec.mlp_width, spec.width, rngs)
 
     def __call__(self, x: Float[Array, "n length width"]) -> Float[Array, "n width"]:
         count, _, width = x.shape
@@ -70,46 +82,74 @@ class ViT(nnx.Module):
     BLOCKS = "encoder.blocks"
 
     def __init__(self, spec: ViTSpec, rngs: nnx.Rngs) -> None:
-        self.spec, width = spec, spec.encoder.width
+        self.spec = spec
+        width = spec.encoder.width
         self.patches = Dense(spec.patch * spec.patch * 3, width, rngs, spec.patch_bias)
         self.class_token = normal(rngs, (width,), width**-0.5) if spec.class_token else None
-        learned = not spec.encoder.rotary_base
-        self.positions = normal(rngs, (spec.length, width), width**-0.5) if learned else None
+        learns_positions = not spec.encoder.rotary_base
+        self.positions = normal(rngs, (spec.length, width), width**-0.5) if learns_positions else None
         self.encoder = Transformer(spec.encoder, rngs)
         self.pool = AttentionPool(spec.encoder, rngs) if spec.pooling == "attention" else None
         self.registers = normal(rngs, (spec.registers, width), width**-0.5) if spec.registers else None
 
     def __call__(self, pixels: Pixels, compute: Compute) -> Float[Array, "n width"]:
-        spec, count, width = self.spec, pixels.shape[0], self.spec.encoder.width
+        spec = self.spec
+        x = self._embed(pixels, compute)
+        count, length, _ = x.shape
+        x = x.reshape(count * length, -1)
+        coordinates = _patch_centres(spec.grid, length) if self.positions is None else None
+
+        if spec.taps is not None:
+            x = self.encoder(x, count, None, Dropout(), None, compute, coordinates, output_blocks=spec.taps.blocks)
+            return self._intermediate_features(x.reshape(count, length, -1), spec.taps)
+        if spec.pooling == "first":
+            first_tokens = jnp.arange(count) * length
+            return self.encoder(x, count, None, Dropout(), first_tokens, compute, coordinates).astype(jnp.float32)
+        x = self.encoder(x, count, None, Dropout(), None, compute, coordinates).reshape(count, length, -1)
+        if self.pool is not None:
+            return self.pool(x).astype(jnp.float32)
+        return self._mean_patch(x)
+
+    def _embed(self, pixels: Pixels, compute: Compute) -> Float[Array, "n length width"]:
+        """Returns each image's tokens: any class token, any registers, and then the patches."""
+        spec = self.spec
+        count = pixels.shape[0]
+        width = spec.encoder.width
+        patches = spec.grid**2
         x = normalise(cut_patches(pixels, spec.patch), spec.mean, spec.std, compute)
-        x = self.patches(x.reshape(count * spec.grid**2, -1)).reshape(count, spec.grid**2, -1)
+        x = self.patches(x.reshape(count * patches, -1)).reshape(count, patches, -1)
         if self.class_token is not None:
             x = jnp.concatenate([jnp.broadcast_to(self.class_token[...], (count, 1, width)), x], axis=1)
         if self.positions is not None:
             x += self.positions[...]
         if self.registers is not None:
             registers = jnp.broadcast_to(self.registers[...], (count, spec.registers, width))
-            x = jnp.concatenate([x[:, : -(spec.grid**2)], registers, x[:, -(spec.grid**2) :]], axis=1)
-        length = x.shape[1]
-        x = x.reshape(count * length, -1)
+            x = jnp.concatenate([x[:, :-patches], registers, x[:, -patches:]], axis=1)
+        return x
 
-        coordinates = _patch_centres(spec.grid, length) if self.positions is None else None
-        only = jnp.arange(count) * length if spec.pooling == "first" and not spec.taps else None
-        x = self.encoder(x, count, None, Dropout(), only, compute, coordinates, spec.taps.blocks if spec.taps else ())
-        if only is not None:
-            return x.astype(jnp.float32)
-        x = x.reshape(count, length, -1)
-        mean = x[:, -(spec.grid**2) :].mean(axis=1, dtype=jnp.float32)
-        pooled = [] if self.pool is None else [self.pool(x[..., -width:]).astype(jnp.float32)]
-        if spec.taps is None:
-            return (*pooled, mean)[0]
-        kept = spec.taps.token_blocks * width
-        tokens = x[:, : spec.taps.tokens, -kept:].reshape(count, spec.taps.tokens * kept)
-        first = x[:, : int(spec.class_token)].reshape(count, spec.class_token * x.shape[-1])
-        return jnp.concatenate([*pooled, first, mean, tokens], axis=1)
+    def _mean_patch(self, x: Float[Array, "n length states"]) -> Float[Array, "n states"]:
+        patches = self.spec.grid**2
+        return x[:, -patches:].mean(axis=1, dtype=jnp.float32)
+
+    def _intermediate_features(self, x: Float[Array, "n length states"], taps: Taps) -> Float[Array, "n features"]:
+        """Lays out the features as taps.py describes. Each token of `x` holds the states of several blocks."""
+        spec = self.spec
+        count, _, states = x.shape
+        width = spec.encoder.width
+        mean = self._mean_patch(x)
+        attended = []
+        if self.pool is not None:
+            attended.append(self.pool(x[..., -width:]).astype(jnp.float32))  # it reads only the last block
+        token_width = taps.token_blocks * width
+        tokens = x[:, : taps.tokens, -token_width:].reshape(count, taps.tokens * token_width)
+        class_token = x[:, : spec.class_tokens].reshape(count, spec.class_tokens * states)
+        return jnp.concatenate([*attended, class_token, mean, tokens], axis=1)
 
 
 def _patch_centres(grid: int, length: int) -> Coordinates:
-    """DINOv3's coordinates, from -2 pi to 2 pi at any size. The tokens before the patches get 0, and are not turned."""
-    centres = 2 * np.pi * ((2 * np.indices((grid, grid)).reshape(2, -1).T + 1) / grid - 1)
-    return jnp.asarray(np.pad(centres, ((length - grid**2, 0), (0, 0)))[None], jnp.float32)
+    """Returns DINOv3's coordinates, which run from -2 pi to 2 pi at any size."""
+    rows_and_columns = np.indices((grid, grid)).reshape(2, -1).T
+    centres = 2 * np.pi * ((2 * rows_and_columns + 1) / grid - 1)
+    # The tokens before the patches get 0, and so are not turned.
+    coordinates = np.pad(centres, ((length - grid**2, 0), (0, 0)))
+    return jnp.asarray(coordinates[None], jnp.float32)
