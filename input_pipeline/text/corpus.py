@@ -16,6 +16,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import columns
 from input_pipeline.io.tf import cores, without_autotune
 from input_pipeline.pairs import Pairs
+from input_pipeline.text import word_cache
 from input_pipeline.text.tf_tokenizer import GraphTokenizer
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 
@@ -39,12 +40,14 @@ def end_to_end(tokenizer: Tokenizer, parts: Sequence[RaggedTokens]) -> RaggedTok
     """Joins several results of `tokenize` into one, with a single empty caption at its end."""
     if len(parts) == 1:
         return parts[0]
-    return _join(tokenizer, (_first(part, len(part.offsets) - 2) for part in parts))
+    return _join(tokenizer, (part.first(len(part.offsets) - 2) for part in parts))
 
 
 def _plain_chunks(tokenizer: Tokenizer, captions: pa.Array) -> Iterator[RaggedTokens]:
-    for rows in columns.chunks(len(captions)):
-        yield tokenizer.tokenize(captions[rows].to_pylist())
+    chunks = (captions[rows] for rows in columns.chunks(len(captions)))
+    if word_cache.suits(tokenizer.vocabulary):
+        return map(word_cache.WordCache(tokenizer).tokenize, chunks)
+    return (tokenizer.tokenize(chunk.to_pylist()) for chunk in chunks)
 
 
 def _graph_chunks(tokenizer: Tokenizer, captions: pa.Array) -> Iterator[RaggedTokens]:
@@ -71,14 +74,9 @@ def _graph_chunks(tokenizer: Tokenizer, captions: pa.Array) -> Iterator[RaggedTo
     for start, (ids, offsets) in zip(starts, dataset.as_numpy_iterator(), strict=True):
         tokens = RaggedTokens(ids, offsets)
         sample = captions[start : start + CHECKED].to_pylist()
-        if not _equal(_first(tokens, len(sample)), tokenizer.tokenize(sample)):
+        if not _equal(tokens.first(len(sample)), tokenizer.tokenize(sample)):
             raise InputError("It splits some of these captions differently from the model's tokenizer.")
         yield tokens
-
-
-def _first(tokens: RaggedTokens, count: int) -> RaggedTokens:
-    """Returns the tokens of the first `count` captions."""
-    return RaggedTokens(tokens.ids[: tokens.offsets[count]], tokens.offsets[: count + 1])
 
 
 def _equal(one: RaggedTokens, other: RaggedTokens) -> bool:

@@ -35,6 +35,10 @@ class RaggedTokens(NamedTuple):
     ids: Int[np.ndarray, " tokens"]
     offsets: Int[np.ndarray, " captions+1"]
 
+    def first(self, count: int) -> "RaggedTokens":
+        """Returns the tokens of the first `count` captions."""
+        return RaggedTokens(self.ids[: self.offsets[count]], self.offsets[: count + 1])
+
 
 class Tokens(NamedTuple):
     ids: Int[np.ndarray, "captions longest"]  # 0 past each caption's length
@@ -61,9 +65,11 @@ class Framing:
         return self.max_tokens - len(self.start) - len(self.end)
 
     def lengths(self, counts: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-        """Of captions with these counts of tokens, once framed. Pooling needs a token, even of an empty caption."""
-        least = 1 if self.fill is None else self.max_tokens
-        return np.clip(len(self.start) + counts + len(self.end), least, self.max_tokens)
+        """Returns the framed lengths of captions with these counts of tokens."""
+        if self.fill is not None:
+            return np.full_like(counts, self.max_tokens)
+        # Pooling needs a token, even of an empty caption.
+        return np.clip(len(self.start) + counts + len(self.end), 1, self.max_tokens)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,45 +97,54 @@ class Tokenizer:
         return Tokenizer(self.vocabulary, dataclasses.replace(self.framing, prefix=prefix))
 
     def tokenize(self, texts: Iterable[str]) -> RaggedTokens:
-        """The tokens of the prefix and each text, with no special ones. A lone surrogate reads as U+FFFD."""
+        """Returns the tokens of the prefix and each text, with no special ones. A lone surrogate reads as U+FFFD."""
         dtype = np.min_scalar_type(self.vocabulary.size)
-        ids, counts = [np.zeros(0, dtype)], [np.zeros(1, np.int64)]
-        for chunk in _chunks(self._clean(self.framing.prefix + text[:MAX_CHARACTERS]) for text in texts):
+        ids = [np.zeros(0, dtype)]
+        counts = [np.zeros(1, np.int64)]  # the first offset
+        cleaned = (self._clean(self.framing.prefix + text[:MAX_CHARACTERS]) for text in texts)
+        for chunk in _chunks(cleaned):
             captions = self.vocabulary.encode(chunk)
             ids.append(np.fromiter(itertools.chain.from_iterable(captions), dtype))
             counts.append(np.fromiter(map(len, captions), np.int64))
         return RaggedTokens(np.concatenate(ids), np.concatenate(counts).cumsum())
 
     def _clean(self, text: str) -> str:
-        return CLEANINGS[self.framing.cleaning](text if text.isascii() else _SURROGATE.sub("\ufffd", text))
+        if not text.isascii():
+            text = _SURROGATE.sub("\ufffd", text)
+        return CLEANINGS[self.framing.cleaning](text)
 
     def frame(
         self, tokens: RaggedTokens, captions: Int[np.ndarray, " n"], shift: Float[np.ndarray, " n"] | None = None
     ) -> Tokens:
         """Frames the given captions. A long one keeps its start, or the window that its `shift` in [0, 1) picks."""
-        start, end, fill = self.framing.start, self.framing.end, self.framing.fill
+        framing = self.framing
         first = tokens.offsets[captions]
-        count = tokens.offsets[captions + 1] - first
-        kept = np.minimum(count, self.framing.room)
+        counts = tokens.offsets[captions + 1] - first
+        truncated = np.minimum(counts, framing.room)
+        lengths = framing.lengths(counts)
+        lead = len(framing.start)
+        ids = np.full((len(captions), lengths.max(initial=lead)), framing.fill or 0, np.int32)
 
-        lengths = self.framing.lengths(count)
-        ids = np.full((len(captions), lengths.max(initial=len(start))), fill or 0, np.int32)
-        row, column = np.nonzero(np.arange(ids.shape[1]) < kept[:, None])
-        ids[:, : len(start)] = start
+        row, column = np.nonzero(np.arange(ids.shape[1]) < truncated[:, None])
         source = first[row] + column
-        if shift is not None:  # the prefix stays
-            source += (shift * (count - kept + 1)).astype(np.int64)[row] * (column >= self.prefix_length)
-        ids[row, len(start) + column] = tokens.ids[source]
-        for place, token in enumerate(end):
-            ids[np.arange(len(captions)), len(start) + kept + place] = token
+        if shift is not None:
+            windows = counts - truncated + 1
+            skipped = (shift * windows).astype(np.int64)
+            source += np.where(column < self.prefix_length, 0, skipped[row])  # the prefix stays
+
+        ids[:, :lead] = framing.start
+        ids[row, lead + column] = tokens.ids[source]
+        for place, token in enumerate(framing.end):
+            ids[np.arange(len(captions)), lead + truncated + place] = token
         return Tokens(ids, lengths.astype(np.int32))
 
 
 def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Groups texts into lists of about `_CHUNK` characters."""
     chunk, size = [], 0
     for text in texts:
         chunk.append(text)
-        size += len(text) + 16
+        size += len(text) + 16  # even an empty text takes memory
         if size >= _CHUNK:
             yield chunk
             chunk, size = [], 0

@@ -25,13 +25,13 @@ class Vocabulary(Protocol):
     unknown: int | None  # the id of what it cannot spell
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """The ids of each text, with no special tokens."""
+        """Returns the ids of each text, with no special tokens."""
 
     def pieces(self) -> list[str]:
-        """Each token's text, in order of id."""
+        """Returns each token's text, in order of id."""
 
     def to_bytes(self) -> bytes:
-        """The content of `file_name`."""
+        """Returns the content of `file_name`."""
 
 
 class HuggingFaceVocabulary:
@@ -48,8 +48,9 @@ class HuggingFaceVocabulary:
         if getattr(tokenizer.model, "dropout", None):  # BPE dropout would give other tokens each time
             tokenizer.model.dropout = None
         probe = tokenizer.encode("a \U0001d11e")  # the rare sign fails here if the unknown token is missing
-        text = [place for place, special in enumerate(probe.special_tokens_mask) if not special]
-        self.start, self.end = tuple(probe.ids[: text[0]]), tuple(probe.ids[text[-1] + 1 :])
+        ordinary = [place for place, special in enumerate(probe.special_tokens_mask) if not special]
+        self.start = tuple(probe.ids[: ordinary[0]])
+        self.end = tuple(probe.ids[ordinary[-1] + 1 :])
         self.unknown = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "<unk>")
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -69,7 +70,9 @@ class SentencePieceVocabulary:
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.size = self._processor.vocab_size()
         self.start: tuple[int, ...] = ()
-        self.end: tuple[int, ...] = (self._processor.eos_id(),) if self._processor.eos_id() >= 0 else ()
+        self.end: tuple[int, ...] = ()
+        if self._processor.eos_id() >= 0:
+            self.end = (self._processor.eos_id(),)
         self.unknown: int | None = self._processor.unk_id()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -126,13 +129,16 @@ def read(path: Path) -> Vocabulary:
 
 
 def steps_of(step: dict[str, Any] | None, members: str) -> list[dict[str, Any]]:
-    """A tokenizer.json's normaliser or pre-tokenizer as a flat list. A sequence has its steps under `members`."""
+    """Flattens a tokenizer.json's normaliser or pre-tokenizer into a list. A sequence has its steps under `members`."""
     if step is None:
         return []
-    return [inner for member in step[members] for inner in steps_of(member, members)] if members in step else [step]
+    if members not in step:
+        return [step]
+    return [inner for member in step[members] for inner in steps_of(member, members)]
 
 
 def wordpiece(ids: dict[str, int], normalizer: normalizers.Normalizer) -> tokenizers.Tokenizer:
+    """Builds a tokenizer like BERT's from its ids."""
     tokenizer = tokenizers.Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
     tokenizer.normalizer = normalizer
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
@@ -141,8 +147,9 @@ def wordpiece(ids: dict[str, int], normalizer: normalizers.Normalizer) -> tokeni
 
 
 def _clip_bpe(merges_file: str) -> tokenizers.Tokenizer:
-    """CLIP's ids: the bytes, the bytes that end a word, the first 48,894 merges, and two special tokens."""
-    merges = [(left, right) for left, right in map(str.split, merges_file.strip().split("\n")[1:48_895])]
+    """Builds CLIP's vocabulary: the bytes, the bytes that end a word, 48,894 merges, and two special tokens."""
+    lines = merges_file.strip().split("\n")[1:48_895]  # the first is a header
+    merges = [(left, right) for left, right in map(str.split, lines)]
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     start, end = "<|startoftext|>", "<|endoftext|>"
     pieces = [*alphabet, *(byte + "</w>" for byte in alphabet), *map("".join, merges), start, end]

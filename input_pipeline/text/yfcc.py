@@ -12,7 +12,8 @@ from input_pipeline.io import columns
 from input_pipeline.pairs import Pairs
 from input_pipeline.sampler import Purpose, generator
 
-KINDS = TITLE, DESCRIPTION, TAGS = range(3)
+KINDS = range(3)
+TITLE, DESCRIPTION, TAGS = KINDS
 SEPARATORS = (" ", "\n", ", ", "; ", ". ")
 
 
@@ -25,34 +26,46 @@ def prepare(pairs: Pairs, seed: int) -> Pairs:
         )
     # The published metadata is URL-encoded, and so has not one space.
     sample = pairs.captions.take(np.flatnonzero(pairs.kinds >= 0)[: columns.CHUNK])
-    encoded = not pc.any(pc.match_substring(sample, " ")).as_py()
+    is_encoded = not pc.any(pc.match_substring(sample, " ")).as_py()
 
-    captions, kept = columns.Strings(), np.zeros(len(pairs), bool)
+    captions = columns.Strings()
+    passes = np.zeros(len(pairs), bool)
     for rows in columns.chunks(len(pairs)):
-        texts, kinds = pairs.captions[rows].cast(pa.large_string()), pairs.kinds[rows]
+        texts = pairs.captions[rows].cast(pa.large_string())
+        kinds = pairs.kinds[rows]
         tags = _join(texts.filter(kinds == TAGS), generator(seed, Purpose.TAGS, rows.start))
         texts = pc.replace_with_mask(texts, pa.array(kinds == TAGS), tags)
-        if encoded:
-            decoded = map(urllib.parse.unquote_plus, texts.filter(kinds >= 0).to_pylist())
-            texts = pc.replace_with_mask(texts, pa.array(kinds >= 0), pc.utf8_trim_whitespace(columns.as_text(decoded)))
-        kept[rows] = (pc.binary_length(texts).to_numpy() > 0) & ~((kinds == TITLE) & _says_nothing(texts))
+        if is_encoded:
+            texts = pc.replace_with_mask(texts, pa.array(kinds >= 0), _unquote(texts.filter(kinds >= 0)))
+        is_empty = pc.binary_length(texts).to_numpy() == 0
+        is_camera_title = (kinds == TITLE) & _says_nothing(texts)
+        passes[rows] = ~(is_empty | is_camera_title)
         captions.add(texts)
-    if not kept.any():
+    if not passes.any():
         raise InputError(f"No text of {pairs.pictures.unreadable.source} passes the filters of data.yfcc.")
-    return dataclasses.replace(pairs, captions=captions.finish()).filter(kept)
+    return dataclasses.replace(pairs, captions=captions.finish()).filter(passes)
+
+
+def _unquote(texts: pa.Array) -> pa.Array:
+    decoded = map(urllib.parse.unquote_plus, texts.to_pylist())
+    return pc.utf8_trim_whitespace(columns.as_text(decoded))
 
 
 def _says_nothing(titles: pa.Array) -> np.ndarray:
-    usual = np.asarray(pc.match_substring_regex(titles, r"^(DSC|IMG|Picture|(?i:image)$)"))
+    """Marks the titles that start as a camera's file names do, or are mostly digits."""
+    is_usual = np.asarray(pc.match_substring_regex(titles, r"^(DSC|IMG|Picture|(?i:image)$)"))
     digits = pc.utf8_length(pc.replace_substring_regex(titles, r"\D+", "")).to_numpy()
-    return usual | (2 * digits > pc.utf8_length(titles).to_numpy())
+    return is_usual | (2 * digits > pc.utf8_length(titles).to_numpy())
 
 
 def _join(lists: pa.Array, rng: np.random.Generator) -> pa.Array:
-    """Each list's tags in random order, with a random separator."""
+    """Joins each list's tags in random order, with a random separator."""
     split = pc.split_pattern(lists, ",")
-    tags, owner = pc.utf8_trim_whitespace(split.flatten()), pc.list_parent_indices(split).to_numpy()
+    tags = pc.utf8_trim_whitespace(split.flatten())
+    owner = pc.list_parent_indices(split).to_numpy()
     order = np.lexsort((rng.random(len(tags)), owner))
-    order = order[pc.binary_length(tags).to_numpy()[order] > 0]
-    shuffled = pa.LargeListArray.from_arrays(np.searchsorted(owner[order], np.arange(len(lists) + 1)), tags.take(order))
-    return pc.binary_join(shuffled, columns.as_text(SEPARATORS).take(rng.integers(len(SEPARATORS), size=len(lists))))
+    order = order[pc.binary_length(tags).to_numpy()[order] > 0]  # drops empty tags
+    offsets = np.searchsorted(owner[order], np.arange(len(lists) + 1))
+    shuffled = pa.LargeListArray.from_arrays(offsets, tags.take(order))
+    separators = columns.as_text(SEPARATORS).take(rng.integers(len(SEPARATORS), size=len(lists)))
+    return pc.binary_join(shuffled, separators)

@@ -4,12 +4,13 @@ import dataclasses
 
 import numpy as np
 import pytest
+from tokenizers import normalizers
 
 from input_pipeline.io import columns
 from input_pipeline.pairs import ImageFiles, Pairs
-from input_pipeline.text import corpus, tf_tokenizer
+from input_pipeline.text import corpus, tf_tokenizer, vocabulary, word_cache
 from input_pipeline.text.learn_vocabulary import learn_sentencepiece, learn_wordpiece
-from input_pipeline.text.tokenizer import Framing, Tokenizer
+from input_pipeline.text.tokenizer import MAX_CHARACTERS, Framing, Tokenizer
 
 BITS = [*"abcdeé,!猫Σ\t\n\u0301\u00a0\u200b¨", "A", "[SEP]", "x" * 60, "dog", " ", " ", " ", "  "]
 RNG = np.random.default_rng(0)
@@ -31,10 +32,32 @@ def tokenizer():
 def test_a_source_is_tokenized_as_its_captions_are_one_by_one(monkeypatch, learn):
     monkeypatch.setattr(columns, "CHUNK", 90)
     monkeypatch.setattr(columns, "IN_MEMORY", 500)
-    vocabulary = learn(CAPTIONS[:50], 100)
+    monkeypatch.setattr(word_cache, "MOST_WORDS", 40)
+    learned = learn(CAPTIONS[:50], 100)
     for cleaning, prefix in ("none", ""), ("lower", "A b"), ("canonical", "b: "):
-        tokenizer = Tokenizer(vocabulary, Framing(8, cleaning=cleaning, prefix=prefix))
+        tokenizer = Tokenizer(learned, Framing(8, cleaning=cleaning, prefix=prefix))
         np.testing.assert_equal(corpus.tokenize(tokenizer, pairs_of(CAPTIONS)), tokenizer.tokenize([*CAPTIONS, ""]))
+
+
+def test_wordpiece_sees_each_word_once(tokenizer, monkeypatch):
+    monkeypatch.setattr(columns, "CHUNK", 2)
+    encode = tokenizer.vocabulary.encode
+    seen = []
+    monkeypatch.setattr(tokenizer.vocabulary, "encode", lambda texts: seen.extend(texts) or encode(texts))
+    corpus.tokenize(tokenizer, pairs_of(["a dog", "dog b", "b a dog", "c a", "c"]))
+    assert sorted(seen) == ["", "a", "b", "c", "dog"]
+
+
+def test_a_very_long_caption_is_cut_where_the_tokenizer_cuts_it(tokenizer):
+    captions = ["é a " * (MAX_CHARACTERS // 4) + "dog", "b"]
+    np.testing.assert_equal(corpus.tokenize(tokenizer, pairs_of(captions)), tokenizer.tokenize([*captions, ""]))
+
+
+def test_a_normaliser_that_looks_across_words_sees_whole_captions():
+    ids = {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "a": 3, "b": 4, "c": 5}
+    joining = vocabulary.HuggingFaceVocabulary(vocabulary.wordpiece(ids, normalizers.Replace("a b", "c")))
+    tokens = corpus.tokenize(Tokenizer(joining, Framing(8)), pairs_of(["a b", "b a"]))
+    assert tokens.ids.tolist() == [5, 4, 3]
 
 
 def test_parts_are_joined_with_one_empty_caption_at_the_end(tokenizer):

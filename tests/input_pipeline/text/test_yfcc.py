@@ -8,7 +8,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.sources import Options, mixture
 from input_pipeline.text import yfcc
 
-TITLES = {"DSC_0012": 0, "IMG 5": 0, "Image 3": 0, "image": 0, "2008-01-05": 0, "ab12": 1, "An image": 1, "Año": 1}
+TITLES = {"DSC_0012": 0, "IMG 5": 0, "Picture 3": 0, "image": 0, "2008-01-05": 0, "ab12": 1, "An image": 1, "Año": 1}
 
 
 def read(path, seed=0):
