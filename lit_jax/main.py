@@ -221,7 +221,7 @@ def _parser() -> argparse.ArgumentParser:
         help="run this Python file first, for what it registers",
     )
     parser.add_argument("--workdir", help="where the run keeps what it makes: a folder, or gs://")
-    parser.add_argument("--accept_changes", **switch, help="resume although the config has changed")
+    parser.add_argument("--accept_changes", **switch, help="resume with a changed config, or let --update lose rows")
 
     models = parser.add_argument_group("eval, encode, search, export and report")
     models.add_argument("--model", help="a model folder, a run's workdir, a hub id or a LiT .npz")

@@ -112,7 +112,7 @@ def _as_query(text: str, image: ImageSet | None) -> Any:
 def _collection(config: Config, index: Index, source: str | None) -> ImageSet | None:
     """Opens the images that were encoded, or returns None if they are no longer where the index says."""
     stored = stored_fields(index.about)
-    options = {}
+    options: dict[str, Any] = {}
     for field in LOCATING:
         name = field.removeprefix("data.")
         options[name] = getattr(config.data, name) or stored.get(field)
