@@ -16,10 +16,16 @@ import time
 # Aligning a block cuts a few bytes off its end. In a thread's cache, they never rejoin it.
 TUNABLES = "glibc.malloc.tcache_count=0"
 
-_MXFAST, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = 1, -1, -3, -8  # from malloc.h
-_LARGEST_KEPT = 2**31 - 1  # larger blocks still go back, which bounds what fragmentation can waste
+# The options of mallopt, from malloc.h.
+_MXFAST = 1
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_ARENA_MAX = -8
+
+_LARGEST_REUSED = 2**31 - 1  # larger blocks still go back, which bounds what fragmentation can waste
 _TRIM_SECONDS = 1.0
-_HOLES, _HOLE_BYTES = 16, 2**27  # address space, which takes memory only once it is used
+_HOLES = 16
+_HOLE_BYTES = 2**27  # of address space, which takes memory only once it is used
 
 
 def restart_with_tunables() -> None:
@@ -28,10 +34,14 @@ def restart_with_tunables() -> None:
     Call it first of all. It does nothing within another program, or if the user has set GLIBC_TUNABLES.
     """
     program = sys.orig_argv[-len(sys.argv) :][0]
-    ours = program == "lit_jax.main" or os.path.basename(program) == "lit-jax"
-    if ours and _is_glibc_on_a_cpu() and not {"GLIBC_TUNABLES", "LIT_JAX_RESTARTED"} & os.environ.keys():
-        added = {"GLIBC_TUNABLES": TUNABLES, "LIT_JAX_RESTARTED": "1"}  # glibc hides its own from privileged programs
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | added)
+    is_ours = program == "lit_jax.main" or os.path.basename(program) == "lit-jax"
+    if not is_ours or not _is_glibc_on_a_cpu():
+        return
+    # glibc hides GLIBC_TUNABLES from privileged programs, so a second variable prevents endless restarts.
+    if "GLIBC_TUNABLES" in os.environ or "LIT_JAX_RESTARTED" in os.environ:
+        return
+    added = {"GLIBC_TUNABLES": TUNABLES, "LIT_JAX_RESTARTED": "1"}
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | added)
 
 
 def keep_freed_memory() -> None:
@@ -39,7 +49,7 @@ def keep_freed_memory() -> None:
     if not _is_glibc_on_a_cpu() or TUNABLES not in os.environ.get("GLIBC_TUNABLES", ""):
         return
     libc = ctypes.CDLL(None)
-    if libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT):  # glibc before 2.35 refuses
+    if libc.mallopt(_MMAP_THRESHOLD, _LARGEST_REUSED):  # glibc before 2.35 refuses
         libc.mallopt(_TRIM_THRESHOLD, -1)
         libc.mallopt(_MXFAST, 0)  # fast bins would hold those few bytes too
         libc.mallopt(_ARENA_MAX, 1)  # the other arenas map large blocks regardless
@@ -48,19 +58,22 @@ def keep_freed_memory() -> None:
 
 
 def _give_back_idle_pages(libc: ctypes.CDLL) -> None:
-    """Scratch memory is in use nearly all the time, so this finds only what compiling and saving have left behind."""
+    """Frees what compiling and saving leave behind. Scratch memory stays, since it is in use nearly all the time."""
     while True:
         time.sleep(_TRIM_SECONDS)
         libc.malloc_trim(0)
 
 
 def _is_glibc_on_a_cpu() -> bool:
-    accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    return platform.libc_ver()[0] == "glibc" and (not accelerated or os.environ.get("JAX_PLATFORMS") == "cpu")
+    has_plugin = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+    runs_on_cpu = not has_plugin or os.environ.get("JAX_PLATFORMS") == "cpu"
+    return platform.libc_ver()[0] == "glibc" and runs_on_cpu
 
 
 def _make_room_for_small_blocks(libc: ctypes.CDLL) -> None:
     """Leaves holes low in the heap, which malloc fills first, so that the top holds nothing but scratch memory."""
-    libc.malloc.restype = libc.realloc.restype = ctypes.c_void_p
-    for block in [libc.malloc(ctypes.c_size_t(_HOLE_BYTES)) for _ in range(_HOLES)]:
+    libc.malloc.restype = ctypes.c_void_p
+    libc.realloc.restype = ctypes.c_void_p
+    blocks = [libc.malloc(ctypes.c_size_t(_HOLE_BYTES)) for _ in range(_HOLES)]
+    for block in blocks:
         libc.realloc(ctypes.c_void_p(block), ctypes.c_size_t(1))  # the byte that stays keeps two holes from merging

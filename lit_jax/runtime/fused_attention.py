@@ -1,5 +1,6 @@
 """The fused attention kernels that JAX ships. `kernels.py` decides whether one is used."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,40 +24,45 @@ class Kernel(NamedTuple):
 
 
 def has_bfloat16(device: Any) -> bool:
-    """True for an accelerator with bfloat16 matrix units. NVIDIA's have them from Ampere on: a T4 has none."""
+    """Returns True for an accelerator with bfloat16 matrix units. NVIDIA's have them from Ampere on."""
+    if device.platform == "cpu":
+        return False
     capability = getattr(device, "compute_capability", "")  # "7.5" for a T4, and "gfx942" for one of AMD's
-    return device.platform != "cpu" and not (capability[:1].isdigit() and float(capability) < 8)
+    is_nvidia = capability[:1].isdigit()
+    return not is_nvidia or float(capability) >= 8
 
 
 def is_split_by_xla(x: Array) -> bool:
-    """True if `x` is on several devices and outside a `shard_map`, as in inference."""
+    """Returns True if `x` is on several devices and outside a `shard_map`, as in inference."""
     mesh = jax.typeof(x).sharding.mesh
     return mesh.size > 1 and not mesh.manual_axes
 
 
 def cudnn(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: float, **lengths: Any) -> Heads:
-    """cuDNN's flash attention."""
+    """Runs cuDNN's flash attention."""
     by_head = None if mask is None else mask[:, None]
     return jax.nn.dot_product_attention(query, key, value, mask=by_head, scale=scale, implementation="cudnn", **lengths)
 
 
 def cudnn_at_even_length(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: float) -> Heads:
-    """cuDNN's backward pass refuses odd lengths, such as 77 and 197. They get a token that it is told to ignore."""
+    """Pads an odd length, such as 77 or 197, which cuDNN's backward pass refuses. It is told to ignore the padding."""
     rows, length, _, _ = query.shape
     if length % 2 == 0:
         return cudnn(query, key, value, mask, scale)
     query, key, value = (_pad(x, 1) for x in (query, key, value))
-    mask = None if mask is None else jnp.pad(mask, [(0, 0), (0, 1), (0, 1)])
-    true = jnp.full(rows, length, jnp.int32)
-    return cudnn(query, key, value, mask, scale, query_seq_lengths=true, key_value_seq_lengths=true)[:, :length]
+    if mask is not None:
+        mask = jnp.pad(mask, [(0, 0), (0, 1), (0, 1)])
+    lengths = jnp.full(rows, length, jnp.int32)
+    attended = cudnn(query, key, value, mask, scale, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
+    return attended[:, :length]
 
 
 def splash(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: float, interpret: bool = False) -> Heads:
-    """Splash attention, for TPUs. Rows are padded to whole blocks, and the padding is a segment of its own."""
+    """Runs splash attention on a TPU. Rows are padded to whole blocks, and the padding is a segment of its own."""
     from jax.experimental.pallas.ops.tpu import splash_attention as library
 
     _, length, heads, _ = query.shape
-    padded = length + -length % 128
+    padded = 128 * math.ceil(length / 128)
     block = next(size for size in (512, 384, 256, 128) if padded % size == 0)
     kernel = library.make_splash_mha_single_device(
         library.MultiHeadMask([library.FullMask((padded, padded))] * heads),
@@ -66,7 +72,8 @@ def splash(query: Heads, key: Heads, value: Heads, mask: Mask | None, scale: flo
     is_padding = (jnp.arange(padded) >= length).astype(jnp.int32)
     segments = library.SegmentIds(is_padding, is_padding)
     by_head = (_pad(x, padded - length).swapaxes(1, 2) for x in (query * scale, key, value))
-    return jax.vmap(lambda *row: kernel(*row, segments))(*by_head).swapaxes(1, 2)[:, :length]
+    attended = jax.vmap(lambda *row: kernel(*row, segments))(*by_head)
+    return attended.swapaxes(1, 2)[:, :length]
 
 
 def _pad(x: Heads, tokens: int) -> Heads:

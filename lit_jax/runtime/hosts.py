@@ -16,14 +16,17 @@ from input_pipeline.errors import InputError
 from input_pipeline.lanes import Channel, Host
 
 _BYTES_AT_ONCE = 1 << 28  # a gather passes through the devices
+_MOST_LAG = 4  # messages by which one host can be behind another
 _channels = itertools.count()
 
 
 def connect(coordinator: str | None, hosts: int | None = None, host: int | None = None) -> None:
     """Joins the other processes of a run. With no address, JAX asks the TPU pod or Slurm for all three."""
-    given: dict[str, Any] = {"cluster_detection_method": "deactivate", "coordinator_bind_address": coordinator}
+    options: dict[str, Any] = {}
+    if coordinator:
+        options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": coordinator}
     try:
-        jax.distributed.initialize(coordinator, hosts, host, **(given if coordinator else {}))
+        jax.distributed.initialize(coordinator, hosts, host, **options)
     except ValueError as error:
         raise InputError(f"No hosts were found: {error} Give --coordinator, --hosts and --host.") from None
     if jax.process_count() > 1 and jax.default_backend() == "gpu":
@@ -33,7 +36,7 @@ def connect(coordinator: str | None, hosts: int | None = None, host: int | None 
 
 
 def is_lead() -> bool:
-    """Whether this is the host that writes logs and the model."""
+    """Returns True if this is the host that writes logs and the model."""
     return jax.process_index() == 0
 
 
@@ -43,43 +46,62 @@ def wait_for_all_hosts(name: str) -> None:
 
 
 def my_share(items: np.ndarray) -> np.ndarray:
+    """Splits the items evenly among the hosts, and returns this host's."""
     return np.array_split(items, jax.process_count())[jax.process_index()]
 
 
 def from_all_hosts(value: np.ndarray | np.generic) -> np.ndarray:
-    """Each host's value, stacked."""
-    return np.asarray(value)[None] if jax.process_count() == 1 else multihost_utils.process_allgather(np.asarray(value))
+    """Returns each host's value, stacked."""
+    if jax.process_count() == 1:
+        return np.asarray(value)[None]
+    return multihost_utils.process_allgather(np.asarray(value))
 
 
 def sum_over_hosts(array: Float64[np.ndarray, "*shape"]) -> Float64[np.ndarray, "*shape"]:
-    """In parts, to save memory, and as integers, since JAX would round to float32."""
-    parts = np.array_split(array.ravel(), max(1, array.nbytes * jax.process_count() // _BYTES_AT_ONCE))
-    sums = [from_all_hosts(part.view(np.uint32)).view(np.float64).sum(axis=0) for part in parts]
+    """Adds up all hosts' arrays in float64, in parts that bound the memory."""
+    parts = max(1, array.nbytes * jax.process_count() // _BYTES_AT_ONCE)
+    sums = []
+    for part in np.array_split(array.ravel(), parts):
+        gathered = from_all_hosts(part.view(np.uint32))  # as integers, since JAX would round floats to float32
+        sums.append(gathered.view(np.float64).sum(axis=0))
     return np.concatenate(sums).reshape(array.shape)
 
 
 def this() -> Host:
-    return Host() if jax.process_count() == 1 else Host(jax.process_index(), jax.process_count(), _channel)
+    """Describes this host to the input pipeline, which does not import JAX."""
+    if jax.process_count() == 1:
+        return Host()
+    return Host(jax.process_index(), jax.process_count(), _channel)
 
 
 def _channel() -> Channel:
-    """Through the coordinator's key-value store. Unlike a collective, any thread may use it at any time."""
-    store, name, numbers = distributed.global_state.client, f"lit_jax/{next(_channels)}", itertools.count()
+    """Opens a channel through the coordinator's key-value store. Any thread may use it, unlike a collective."""
+    store = distributed.global_state.client
     assert store is not None
-    me, count = jax.process_index(), jax.process_count()
+    name = f"lit_jax/{next(_channels)}"
+    numbers = itertools.count()
+    me = jax.process_index()
+    count = jax.process_count()
+
+    def wait_for_all(number: int) -> list[tuple[str, str]]:
+        while True:
+            messages = store.key_value_dir_get(f"{name}/{number}/")
+            if len(messages) >= count:
+                return sorted(messages)
+            senders = {int(key[-6:]) for key, _ in messages}
+            missing = min(set(range(count)) - senders)
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # in short waits, so that signals are heard
+                store.blocking_key_value_get(f"{name}/{number}/{missing:06}", 1000)
 
     def send(value: Any) -> Callable[[], list[Any]]:
         number = next(numbers)
         store.key_value_set(f"{name}/{number}/{me:06}", json.dumps(value))
 
         def receive() -> list[Any]:
-            while len(found := store.key_value_dir_get(f"{name}/{number}/")) < count:
-                missing = min(set(range(count)) - {int(key[-6:]) for key, _ in found})
-                with contextlib.suppress(jax.errors.JaxRuntimeError):  # in short waits, so that signals are heard
-                    store.blocking_key_value_get(f"{name}/{number}/{missing:06}", 1000)
-            if number >= 4:  # no host is so far behind
-                store.key_value_delete(f"{name}/{number - 4}/{me:06}")
-            return [json.loads(text) for _, text in sorted(found)]
+            messages = wait_for_all(number)
+            if number >= _MOST_LAG:
+                store.key_value_delete(f"{name}/{number - _MOST_LAG}/{me:06}")
+            return [json.loads(text) for _, text in messages]
 
         return receive
 
@@ -87,28 +109,39 @@ def _channel() -> Channel:
 
 
 def union_over_hosts(numbers: Iterable[int]) -> set[int]:
-    return set().union(*this().gather(list(map(int, numbers))))
+    """Returns the numbers that any host has."""
+    of_each_host = this().gather([int(number) for number in numbers])
+    return set().union(*of_each_host)
 
 
 def shared(count: int, work: Callable[[Int[np.ndarray, " mine"]], list[np.ndarray]]) -> list[np.ndarray]:
-    """Arrays of `count` rows, of which `work` makes this host's. It may be asked for none."""
+    """Computes arrays of `count` rows on all hosts together, and gives each host the whole of them.
+
+    `work` takes the numbers of this host's rows, of which there may be none, and returns those rows of each array.
+    """
     arrays = work(my_share(np.arange(count)))
-    return arrays if jax.process_count() == 1 or not count else [_gather(array, count) for array in arrays]
+    if jax.process_count() == 1 or count == 0:
+        return arrays
+    return [_gather(array, count) for array in arrays]
 
 
 def _gather(mine: np.ndarray, count: int) -> np.ndarray:
+    """Joins all hosts' rows, a few at a time."""
     whole = np.empty((count, *mine.shape[1:]), mine.dtype)
-    shares = np.array_split(whole, jax.process_count())
-    step = min(len(shares[0]), max(1, _BYTES_AT_ONCE // (len(shares) * whole[:1].nbytes)))
-    for first in range(0, len(shares[0]), step):
+    shards = np.array_split(whole, jax.process_count())  # views, of which the first is the longest
+    longest = len(shards[0])
+    row_bytes = whole[:1].nbytes
+    step = min(longest, max(1, _BYTES_AT_ONCE // (len(shards) * row_bytes)))
+    for first in range(0, longest, step):
         gathered = from_all_hosts(pad(mine[first : first + step], step))
-        for share, rows in zip(shares, gathered, strict=True):
-            part = share[first : first + step]
+        for shard, rows in zip(shards, gathered, strict=True):
+            part = shard[first : first + step]
             part[:] = rows[: len(part)]
     return whole
 
 
 def pad(array: np.ndarray, rows: int, value: int = 0) -> np.ndarray:
+    """Appends rows of `value` until the array has `rows` rows."""
     if len(array) == rows:
         return array
     return np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1), constant_values=value)

@@ -57,7 +57,9 @@ class Trial(NamedTuple):
     fault: str = ""  # why it must not be used
 
     def __str__(self) -> str:
-        return self.fault or f"{1e3 * (self.seconds or 0):.3g} ms"
+        if self.fault or self.seconds is None:
+            return self.fault
+        return f"{1e3 * self.seconds:.3g} ms"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,21 +72,24 @@ class Kernels:
 
     @classmethod
     def on(cls, device: Any, dtype: np.dtype, setting: str = "auto", workdir: Path | None = None) -> "Kernels":
-        """The rule for `device`. One that is absent, as in a plan, can try nothing and gets the plain kernel.
+        """Returns the rule for `device`. One that is absent, as in a plan, can try nothing and gets plain.
 
         Raises:
             InputError: if `setting` is not auto, plain or the name of a kernel.
         """
-        if setting not in (known := ["auto", "plain", *KERNELS]):
+        known = ["auto", "plain", *KERNELS]
+        if setting not in known:
             raise InputError(f"There is no kernel named {setting!r}. Set kernels to one of: {', '.join(known)}.")
         suited = candidates(device, dtype) if device in jax.devices() else []
         if setting not in ("auto", "plain", *suited):
             log.warning("kernels=%s cannot run on this %s in %s. Using plain.", setting, device.device_kind, dtype)
             return cls()
-        return cls(setting, jax.local_devices()[0], workdir) if suited and setting != "plain" else cls()
+        if setting == "plain" or not suited:
+            return cls()
+        return cls(setting, jax.local_devices()[0], workdir)
 
     def choose(self, case: Case, plain: Attention) -> Attention:
-        """The kernel for `case`: the forced one, or the one that the run had before, or the fastest."""
+        """Returns the kernel for `case`: the forced one, or the one that the run had before, or the fastest."""
         if self.setting == "plain":
             return plain
         name = _choose(self, case, plain)
@@ -92,7 +97,7 @@ class Kernels:
 
 
 def candidates(device: Any, dtype: Any, masked: bool = False) -> list[str]:
-    """The names of the fused kernels that are worth trying."""
+    """Returns the names of the fused kernels that are worth trying."""
     usable = {name: kernel for name, kernel in KERNELS.items() if kernel.takes_masks or not masked}
     return [name for name, kernel in usable.items() if kernel.suits(device, np.dtype(dtype))]
 
@@ -110,7 +115,8 @@ def compare(case: Case, plain: Attention, device: Any) -> dict[str, Trial]:
         try:
             got, seconds = _run(_function(name, case), case, inputs)
             error = float(np.max([_error(*pair) for pair in zip(got, wanted, strict=True)]))
-            trials[name] = Trial(seconds, error, "" if error <= TOLERANCES[case.dtype] else f"is off by {error:.2g}")
+            fault = "" if error <= TOLERANCES[case.dtype] else f"is off by {error:.2g}"
+            trials[name] = Trial(seconds, error, fault)
         except Exception as failure:  # a driver, a compiler and a library can each refuse in their own way
             trials[name] = Trial(fault=_describe(failure))
     return trials
@@ -118,29 +124,41 @@ def compare(case: Case, plain: Attention, device: Any) -> dict[str, Trial]:
 
 @functools.cache
 def _choose(kernels: Kernels, case: Case, plain: Attention) -> str:
-    record = kernels.workdir / RECORD if kernels.workdir else None
-    recorded = _read(record) if record else {}
-    wanted = recorded.get(str(case)) if kernels.setting == "auto" else kernels.setting
-    name, trials = "plain", {}
+    """Chooses a kernel's name, agrees on it with the other hosts, logs it and records it in any workdir."""
+    recorded = _read(kernels.workdir / RECORD) if kernels.workdir else {}
+    wanted: str | None = kernels.setting
+    if kernels.setting == "auto":
+        wanted = recorded.get(str(case))
+
+    trials = {}
     if wanted != "plain" and candidates(kernels.device, case.dtype, case.masked):
         trials = _cached_trials(case, plain, kernels.device)
-        times = {name: trial.seconds or 0.0 for name, trial in trials.items() if not trial.fault}
-        if wanted is None:
-            name = min(times, key=times.__getitem__, default="plain")
-        elif wanted in times:
-            name = wanted
-    name = _as_the_first_host(f"{kernels.setting}/{kernels.workdir}/{case}", name)
-    level = logging.INFO if wanted in (None, name) else logging.WARNING
+    name = _first_answer(f"{kernels.setting}/{kernels.workdir}/{case}", _best(trials, wanted))
+
     details = "; ".join(f"{each} {trial}" for each, trial in trials.items()) or "no trial"
-    log.log(level, "Attention on %s: %s%s (%s).", case, name, f", not {wanted}" * (level > logging.INFO), details)
-    if record and hosts.is_lead() and recorded.get(str(case)) != name:
-        files.write_json(record, recorded | {str(case): name})
+    if wanted in (None, name):
+        log.info("Attention on %s: %s (%s).", case, name, details)
+    else:
+        log.warning("Attention on %s: %s, not %s (%s).", case, name, wanted, details)
+    if kernels.workdir and hosts.is_lead() and recorded.get(str(case)) != name:
+        files.write_json(kernels.workdir / RECORD, recorded | {str(case): name})
     return name
 
 
-def _as_the_first_host(question: str, answer: str) -> str:
-    """The answer of whichever host had one first. No host waits for another, as some embed or evaluate alone."""
-    if (store := distributed.global_state.client) is None:
+def _best(trials: dict[str, Trial], wanted: str | None) -> str:
+    """Names the wanted kernel or, if none is wanted, the fastest. Plain takes the place of one that has a fault."""
+    seconds = {name: trial.seconds or 0.0 for name, trial in trials.items() if not trial.fault}
+    if wanted is None:
+        return min(seconds, key=lambda name: seconds[name], default="plain")
+    if wanted in seconds:
+        return wanted
+    return "plain"
+
+
+def _first_answer(question: str, answer: str) -> str:
+    """Returns the answer of whichever host had one first. None waits for another, as some embed or evaluate alone."""
+    store = distributed.global_state.client
+    if store is None:
         return answer
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # the key is taken
         store.key_value_set(f"lit_jax/kernels/{question}", answer)
@@ -148,15 +166,13 @@ def _as_the_first_host(question: str, answer: str) -> str:
 
 
 def _cached_trials(case: Case, plain: Attention, device: Any) -> dict[str, Trial]:
+    """Does what `compare` does, on a bounded number of rows, unless the cache on disk has the trials."""
     per_row = case.length * case.heads * max(case.length, case.head_width)
-    case = case._replace(rows=min(case.rows, max(1, _TRIAL_SIZE // per_row)))
-    versions = (jax.__version__, device.client.platform_version, _cudnn_version())
-    key = (device.device_kind, versions, case, candidates(device, case.dtype, case.masked))
-    try:
-        path = files.cache_folder("kernels") / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
-    except InputError:  # inference must work where nothing can be written
-        path = None
-    if path and (cached := _read(path)):
+    most_rows = max(1, _TRIAL_SIZE // per_row)
+    case = case._replace(rows=min(case.rows, most_rows))
+    path = _cache_path(case, device)
+    cached = _read(path) if path else {}
+    if cached:
         return {name: Trial(*trial) for name, trial in cached.items()}
     try:
         with ThreadPoolExecutor(1) as thread:  # a new thread is outside the caller's trace, and its shard_map
@@ -169,6 +185,17 @@ def _cached_trials(case: Case, plain: Attention, device: Any) -> dict[str, Trial
     return trials
 
 
+def _cache_path(case: Case, device: Any) -> Path | None:
+    """Returns the file of these trials, or None if no cache can be made. Inference must work there too."""
+    versions = (jax.__version__, device.client.platform_version, _cudnn_version())
+    key = (device.device_kind, versions, case, candidates(device, case.dtype, case.masked))
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    try:
+        return files.cache_folder("kernels") / f"{digest}.json"
+    except InputError:
+        return None
+
+
 def _cudnn_version() -> int | None:
     with contextlib.suppress(AttributeError, RuntimeError):
         return jax._src.lib.cuda_versions.cudnn_get_version()  # type: ignore[union-attr]
@@ -176,7 +203,7 @@ def _cudnn_version() -> int | None:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """A missing or damaged file only means that the choice is made again."""
+    """Reads earlier trials or choices. A missing or damaged file only means that the choice is made again."""
     try:
         return files.read_json(path)
     except InputError:
@@ -188,26 +215,33 @@ def _function(name: str, case: Case) -> Attention:
 
 
 def _inputs(case: Case) -> tuple[Any, ...]:
-    """Query, key, value, the output's gradient and the mask. A few rows are drawn, and repeated."""
+    """Draws the query, key, value, the output's gradient and the mask. A few rows are drawn, and repeated."""
     rng = np.random.default_rng(0)
-    query, key, value, gradient = rng.standard_normal((4, 7, *case[1:4]), np.float32)
+    drawn = 7
+    shape = (drawn, case.length, case.heads, case.head_width)
+    query, key, value, gradient = rng.standard_normal((4, *shape), np.float32)
     # With all logits well below 0, a kernel that attends to its own padding is far off.
-    query[..., 0], key[..., 0] = 2 * case.head_width**0.25, -2 * case.head_width**0.25
-    caption = np.sort(rng.integers(3, size=(7, case.length)))
+    query[..., 0] = 2 * case.head_width**0.25
+    key[..., 0] = -2 * case.head_width**0.25
+    rows = np.arange(case.rows) % drawn
+    heads = [_in_memory(x.astype(case.dtype)[rows], case) for x in (query, key, value, gradient)]
+    if not case.masked:
+        return *heads, None
+
+    # Each row packs up to three captions, and every other row is causal.
+    caption = np.sort(rng.integers(3, size=(drawn, case.length)))
     mask = caption[:, :, None] == caption[:, None, :]
     mask[::2] = np.tril(mask[::2])
-    rows = np.arange(case.rows) % 7
-    heads = (_in_memory(x.astype(case.dtype)[rows], case) for x in (query, key, value, gradient))
-    return *heads, mask[rows] if case.masked else None
+    return *heads, mask[rows]
 
 
 def _in_memory(x: Any, case: Case) -> Any:
-    """Its own inverse."""
+    """Swaps rows and positions if the case is position-major. Doing it again swaps them back."""
     return x.swapaxes(0, 1) if case.position_major else x
 
 
 def _run(attention: Attention, case: Case, inputs: tuple[Any, ...]) -> tuple[list[jax.Array], float]:
-    """The output, then any gradients; and the seconds that a call takes."""
+    """Returns the output followed by any gradients, and the seconds that a call takes."""
 
     @jax.jit
     def program(query: Any, key: Any, value: Any, gradient: Any, mask: Any) -> list[jax.Array]:
@@ -225,11 +259,14 @@ def _run(attention: Attention, case: Case, inputs: tuple[Any, ...]) -> tuple[lis
             results = program(*inputs)
         jax.block_until_ready(results)
 
-    return jax.block_until_ready(program(*inputs)), min(timeit.repeat(three_calls, repeat=3, number=1)) / 3
+    results = jax.block_until_ready(program(*inputs))  # this call also compiles
+    seconds = min(timeit.repeat(three_calls, repeat=3, number=1)) / 3
+    return results, seconds
 
 
 @jax.jit
 def _error(got: jax.Array, wanted: jax.Array) -> jax.Array:
+    """Returns the largest error relative to the largest value, or infinity if `got` is not finite."""
     worst = abs(got.astype("float32") - wanted).max() / abs(wanted).max().clip(1e-6)
     return jnp.where(jnp.isfinite(got).all(), worst, np.inf)
 

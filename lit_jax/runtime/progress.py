@@ -16,12 +16,15 @@ class _Bar(tqdm):
         if self._warm or self.disable or not n or self.n + n >= self.total:
             return super().update(n)
         self._warm = True
-        self.initial = self.last_print_n = self.n = self.n + n
+        self.n += n
+        self.initial = self.n
+        self.last_print_n = self.n
         self.unpause()
         return None
 
 
 def bar(title: str, total: int, unit: str, done: int = 0) -> tqdm:
+    """Makes a bar that only the first host shows. `done` counts what an earlier start finished."""
     return _Bar(
         desc=title,
         total=total,
