@@ -31,78 +31,128 @@ RIGHT = {
     **{f"{loss} gradients": "benchmarks.numerics:gradients" for loss in ("softmax", "psd", "sigmoid", "distill")},
     "fused kernels": "benchmarks.numerics:fused_kernels",
 }
+GROUPS = {  # the names that --only takes, with their rows
+    "right": list(RIGHT),
+    "fast": list(works.CHECKED),
+    "gradients": [name for name in RIGHT if "gradients" in name],
+    "main": ["main job"],
+    "resume": ["kill and resume"],
+    "kernels": ["fused kernels"],
+    **{name: [name] for name in works.SHAPES["device"]},
+}
+OURS = "benchmarks.ours:measure"
+LOOP = "benchmarks.command_line:loop"
 PEER = "benchmarks.peers:measure"
 HUNG = 0.45  # of the budget: a job that takes longer to prepare, or to be timed, is stopped
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    began, (parser, arguments) = time.monotonic(), _parse(argv)
-    deadline = began + 60 * arguments.minutes - min(10, 6 * arguments.minutes)  # ending takes a little too
-    patience = 60 * HUNG * arguments.minutes
+    """Runs the check, prints its report, and returns the exit status."""
+    began = time.monotonic()
+    parser = _parser()
+    arguments = _parse(parser, argv)
+    budget = 60 * arguments.minutes
+    deadline = began + budget - min(10, budget / 10)  # ending takes a little too
+    patience = HUNG * budget
+
     with tempfile.TemporaryDirectory(prefix="lit_jax_check_") as scratch:
         _set_environment(arguments.cpu, arguments.shapes, scratch)
-        found = dict(scheduler.run([Job("machine", "benchmarks.machine:describe", scratch)], 1, deadline, patience))
-        machine = next(iter(found.values()), {"status": "out of time"})
+        machine = _describe_machine(scratch, deadline, patience)
         if machine["status"] != "passed":
             parser.exit(2, f"{machine.get('log', '')}JAX did not start: {machine.get('fault', 'out of time')}\n")
         if machine["backend"] == "cpu" and not arguments.cpu:
             parser.exit(2, "JAX sees no GPU or TPU. Install its plugin (the cuda or tpu extra), or give --cpu.\n")
-        if not arguments.data:
-            pairs.draw(Path(scratch, "drawn"))
-        shapes = arguments.shapes
-        repeats, data = (
-            arguments.repeats or (1 if shapes == "tiny" else 7),
-            str(arguments.data or Path(scratch, "drawn")),
-        )
-        base = Job("", "", scratch, "", shapes, machine["backend"], data, tuple(arguments.towers), repeats)
+
+        base = _base_job(arguments, scratch, machine["backend"])
         stages = plan(base, arguments.only, arguments.setting, machine["kernels"])
-        rows = {
-            job: {"name": job.name, "side": report.PEER if job.function == PEER else "lit_jax", "setting": job.setting}
-            | {"status": "not run"}
-            for stage in stages
-            for job in stage
-        }
-        results = {"format_version": 1, "machine": machine, "shapes": shapes, "repeats": repeats}
+        rows = {job: _empty_row(job) for stage in stages for job in stage}
+        results = {"format_version": 1, "machine": machine, "shapes": base.shapes, "repeats": base.repeats}
         results["rows"] = list(rows.values())
         files.write_json(arguments.json, results)
+
+        at_once = arguments.jobs or _jobs_at_once(machine)
         for stage in stages:
-            for job, result in scheduler.run(stage, arguments.jobs or _jobs_at_once(machine), deadline, patience):
+            for job, result in scheduler.run(stage, at_once, deadline, patience):
                 rows[job] |= result
-                files.write_json(arguments.json, results | {"seconds": round(time.monotonic() - began)})
-                print(
-                    f"{result.get('log', '')}[{time.monotonic() - began:3.0f} s] {report.progress(rows[job])}",
-                    file=sys.stderr,
-                )
+                seconds = time.monotonic() - began
+                files.write_json(arguments.json, results | {"seconds": round(seconds)})
+                print(f"{result.get('log', '')}[{seconds:3.0f} s] {report.progress(rows[job])}", file=sys.stderr)
+
     print(report.markdown(results))
-    return int(any("fault" in row or (row["status"] != "passed" and not row["setting"]) for row in rows.values()))
+    return 1 if any(_fails_the_check(row) for row in rows.values()) else 0
 
 
 def plan(base: Job, only: list[str], settings: list[str] | None, kernels: list[str]) -> list[list[Job]]:
-    """The Right jobs, then the Fast ones: each work and its peer, and after all of those the settings."""
+    """Lists the Right jobs, and then the Fast ones: each work and its peer, and after all of those the settings."""
     shapes = works.SHAPES[base.shapes]
     right = [dataclasses.replace(base, name=name, function=RIGHT[name]) for name in RIGHT if name in only]
-    ours, fast = {}, []
-    for name in (name for name in only if name in shapes):
-        ours[name] = dataclasses.replace(
-            base, name=name, function="benchmarks.command_line:loop" if name == "loop" else "benchmarks.ours:measure"
-        )
+
+    ours = {}
+    fast = []
+    for name in only:
+        if name not in shapes:
+            continue
+        ours[name] = dataclasses.replace(base, name=name, function=LOOP if name == "loop" else OURS)
         fast.append(ours[name])
         if base.backend != "tpu":
             fast.append(dataclasses.replace(base, name=shapes[name].peer or name, function=PEER))
-    tried = works.settings(base.shapes, base.backend, kernels) if settings is None else dict.fromkeys(settings, only)
+
+    if settings is None:
+        tried = works.settings(base.shapes, base.backend, kernels)
+    else:
+        tried = {setting: tuple(only) for setting in settings if setting}
     for setting, names in tried.items():
-        fast += [dataclasses.replace(job, setting=setting) for name, job in ours.items() if setting and name in names]
-    return [right, list(dict.fromkeys(fast))]
+        fast += [dataclasses.replace(job, setting=setting) for name, job in ours.items() if name in names]
+    return [right, list(dict.fromkeys(fast))]  # several works may have one peer
+
+
+def _describe_machine(scratch: str, deadline: float, patience: float) -> scheduler.Result:
+    job = Job("machine", "benchmarks.machine:describe", scratch)
+    results = dict(scheduler.run([job], 1, deadline, patience))
+    return results.get(job, {"status": "out of time"})
+
+
+def _base_job(arguments: argparse.Namespace, scratch: str, backend: str) -> Job:
+    """Returns what all jobs have in common. It draws their pairs if the user gave none."""
+    if arguments.data:
+        data = arguments.data.resolve()
+    else:
+        data = Path(scratch, "drawn")
+        pairs.draw(data)
+    usual_repeats = 1 if arguments.shapes == "tiny" else 7
+    return Job(
+        name="",
+        function="",
+        scratch=scratch,
+        shapes=arguments.shapes,
+        backend=backend,
+        data=str(data),
+        towers=tuple(os.path.abspath(tower) for tower in arguments.towers),
+        repeats=arguments.repeats or usual_repeats,
+    )
+
+
+def _empty_row(job: Job) -> dict[str, Any]:
+    side = report.PEER if job.function == PEER else "lit_jax"
+    return {"name": job.name, "side": side, "setting": job.setting, "status": "not run"}
+
+
+def _fails_the_check(row: dict[str, Any]) -> bool:
+    if "fault" in row:
+        return True
+    return row["status"] != "passed" and not row["setting"]  # a setting may go untried
 
 
 def _jobs_at_once(machine: dict[str, Any]) -> int:
     if machine["backend"] == "gpu":  # a job that waits holds its weights and inputs
         return max(1, min(8, machine["cores"] // 2, round(machine["device_memory"] / 9e9)))
-    return min(4, machine["cores"]) if machine["backend"] == "cpu" else 1  # a TPU serves one process
+    if machine["backend"] == "cpu":
+        return min(4, machine["cores"])
+    return 1  # a TPU serves one process
 
 
 def _set_environment(cpu: bool, shapes: str, scratch: str) -> None:
-    """For all jobs. Their caches start empty unless the user names some."""
+    """Sets the environment of all jobs. Their caches start empty unless the user names some."""
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
@@ -120,13 +170,10 @@ def _set_environment(cpu: bool, shapes: str, scratch: str) -> None:
         os.environ["JAX_PLATFORMS"] = ",".join(dict.fromkeys([*os.environ["JAX_PLATFORMS"].split(","), "cpu"]))
 
 
-def _parse(argv: Sequence[str] | None) -> tuple[argparse.ArgumentParser, argparse.Namespace]:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.check", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    groups = {"right": list(RIGHT), "fast": list(works.CHECKED), "gradients": [x for x in RIGHT if "gradients" in x]}
-    groups |= {"main": ["main job"], "resume": ["kill and resume"], "kernels": ["fused kernels"]}
-    groups |= {name: [name] for name in works.SHAPES["device"]}
     add = parser.add_argument
     add("--cpu", action="store_true", help="run on the CPU, by default at tiny shapes")
     add("--data", type=Path, metavar="FOLDER", help="real pairs, as train.tsv and val.tsv; default: drawn ones")
@@ -141,39 +188,51 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.ArgumentParser, argpars
         help="rewritten after each row; default: check.json",
     )
     add("--minutes", type=float, default=9, help="the time budget; default: 9")
-    add("--only", default="right,fast", metavar="ROWS", help=f"any of {', '.join(groups)}; default: right,fast")
+    add("--only", default="right,fast", metavar="ROWS", help=f"any of {', '.join(GROUPS)}; default: right,fast")
     add("--setting", action="append", help="FIELD=VALUE or an XLA flag, to try in place of the usual ones; '': none")
     add("--shapes", choices=works.SHAPES, help="cpu: those of the published CPU figures")
     add("--repeats", type=int, help="timed calls of each work; default: 7")
     add("--jobs", type=int, help="how many may compile side by side; default: by cores and memory")
-    arguments = parser.parse_args(argv)
+    return parser
 
-    if unknown := [name for name in arguments.only.split(",") if name not in groups]:
-        parser.error(f"There is no row {unknown[0]!r}. Choose from {', '.join(groups)}.")
-    arguments.only = [row for name in arguments.only.split(",") for row in groups[name]]
-    arguments.shapes = arguments.shapes or ("tiny" if arguments.cpu else "device")
-    if "C_million" in arguments.only and arguments.shapes != "device":
+
+def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parses and checks the flags. In the result, `only` is a list of rows and `shapes` is always set."""
+    arguments = parser.parse_args(argv)
+    rows = []
+    for name in arguments.only.split(","):
+        if name not in GROUPS:
+            parser.error(f"There is no row {name!r}. Choose from {', '.join(GROUPS)}.")
+        rows += GROUPS[name]
+    arguments.only = rows
+    if arguments.shapes is None:
+        arguments.shapes = "tiny" if arguments.cpu else "device"
+    if "C_million" in rows and arguments.shapes != "device":
         parser.error("C_million has only --shapes=device.")
     for name in ("minutes", "repeats", "jobs"):
-        if getattr(arguments, name) is not None and not 0 < getattr(arguments, name) < 10**4:
+        value = getattr(arguments, name)
+        if value is not None and not 0 < value < 10**4:
             parser.error(f"--{name} must be above 0 and below 10,000.")
-    needed = [arguments.data / f"{split}.tsv" for split in ("train", "val") if arguments.data]
-    if missing := [
-        path for path in [*needed, *map(Path, arguments.towers), arguments.json.parent] if not path.exists()
-    ]:
-        parser.error(f"{missing[0]} does not exist.")
-    if arguments.json.is_dir():
-        parser.error(f"--json names a file, and {arguments.json} is a folder.")
     try:
+        _check_paths(arguments)
         for setting in arguments.setting or ():
             build(Config(), Job("", "", "", setting).fields)
     except InputError as error:
         parser.error(str(error))
-    arguments.data, arguments.towers = (
-        arguments.data and arguments.data.resolve(),
-        map(os.path.abspath, arguments.towers),
-    )
-    return parser, arguments
+    return arguments
+
+
+def _check_paths(arguments: argparse.Namespace) -> None:
+    needed = []
+    if arguments.data:
+        needed += [arguments.data / "train.tsv", arguments.data / "val.tsv"]
+    needed += [Path(tower) for tower in arguments.towers]
+    needed.append(arguments.json.parent)
+    for path in needed:
+        if not path.exists():
+            raise InputError(f"{path} does not exist.")
+    if arguments.json.is_dir():
+        raise InputError(f"--json names a file, and {arguments.json} is a folder.")
 
 
 if __name__ == "__main__":

@@ -38,12 +38,13 @@ SMALL_TOWERS = {
 
 
 def main_job(job: Job, folder: Path) -> Figures:
-    """Embed into a store, train, evaluate and write the model. Held-out R@10 must rise by more than luck would give."""
+    """Embeds into a store, trains, evaluates and writes the model. Held-out R@10 must rise by more than luck."""
     from benchmarks import ours
 
     fields = {"data.train": f"{job.data}/train.tsv", "data.eval": f"{job.data}/val.tsv", "least_aligned": 0}
     if job.towers:
-        towers, image, text = "pretrained towers", *job.towers
+        towers = "pretrained towers"
+        image, text = job.towers
         config = build(recipe("lit_small"), fields | {"image.init": image, "text.init": text})
     else:
         towers = "a locked random image tower under a trained head, and a text tower from scratch"
@@ -56,14 +57,13 @@ def main_job(job: Job, folder: Path) -> Figures:
     if main(_flags(config, folder / "run")):
         sys.exit(1)
     results = json.loads((folder / "run/results.json").read_text())
-    before, after = (results[scores]["text_to_image_r10"] for scores in ("scores_before", "scores"))
+    before = results["scores_before"]["text_to_image_r10"]
+    after = results["scores"]["text_to_image_r10"]
     images = len(pairs.real(job, "val").pictures)
     luck = 2 * math.sqrt((before * (1 - before) + after * (1 - after)) / images)  # two standard errors
-    used = (
-        "drawn pairs, not real ones (give --data)"
-        if Path(job.data).parent == Path(job.scratch)
-        else Path(job.data).name
-    )
+    used = Path(job.data).name
+    if Path(job.data).parent == Path(job.scratch):
+        used = "drawn pairs, not real ones (give --data)"
     yield {name: results[name] for name in ("scores_before", "scores", "precision")}
     recall = f"text-to-image R@10 from {before:.1%} to {after:.1%} among {images:,} images"
     yield {"found": f"{recall}. On {used}, with {towers}"}
@@ -107,7 +107,8 @@ def loop(job: Job, folder: Path) -> Figures:
     from benchmarks import ours
 
     jax.config.update("jax_platforms", "cpu")  # this process only writes files, and leaves the device to the runs
-    work, made_up = job.work, pairs.made_up(job, job.work)
+    work = job.work
+    made_up = pairs.made_up(job, work)
     for number in range(len(made_up)):
         Image.effect_noise((work.patch, work.patch), 64).save(folder / f"{number}.png")
     rows = (f"{number}.png\t{caption}\n" for number, caption in enumerate(made_up.captions.to_pylist()))
@@ -128,7 +129,9 @@ def loop(job: Job, folder: Path) -> Figures:
 
 
 def _flags(config: Config, workdir: Path) -> list[str]:
-    base, defaults = workdir.with_suffix(".py"), flatten(Config())
+    """Spells a config as command-line flags, over a file of the defaults that it writes beside the workdir."""
+    defaults = flatten(Config())
+    base = workdir.with_suffix(".py")
     base.write_text("from lit_jax.config import defaults as get_config\n")
     fields = [f"--config.{name}={value}" for name, value in flatten(config).items() if value != defaults[name]]
     return [f"--config={base}", f"--workdir={workdir}", *fields]
@@ -136,7 +139,7 @@ def _flags(config: Config, workdir: Path) -> list[str]:
 
 @contextlib.contextmanager
 def _running(flags: list[str], until: Callable[[], bool]) -> Iterator[subprocess.Popen]:
-    """The command line, once it has got that far. It is killed at the end of the block."""
+    """Starts the command line, and waits for `until` to hold. The process is killed at the end of the block."""
     with subprocess.Popen([sys.executable, "-m", "lit_jax.main", *flags], stdin=subprocess.DEVNULL) as run:
         try:
             while run.poll() is None and not until():

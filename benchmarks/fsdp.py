@@ -47,20 +47,19 @@ def main() -> None:
 
 
 def _step(encoder: TransformerSpec, changes: dict[str, object]) -> AbstractStep:
-    """A step that trains a ViT with this encoder, which no config names, and a text tower of next to no size."""
+    """Returns a step that trains a ViT with this encoder, which no config names, and a tiny text tower."""
     fields = {"locking": "uu", "precision": "bfloat16", "batch_size": 4 * DEVICES}
     fields |= {"image.variant": "Ti/32", "image.head": "linear"}
     fields |= {"text.variant": "Ti", "text.depth": 1, "text.max_tokens": 16, "text.tokenizer": "wordpiece"}
     settings = config.build(config.defaults(), fields | changes)
     step = abstract_step(settings, sharding.make_mesh(fsdp=settings.fsdp))
-    spec, replace = step.trainer.spec, dataclasses.replace
-    spec = replace(
-        spec, image=replace(spec.image, encoder=encoder), image_head=replace(spec.image_head, inputs=encoder.width)
-    )
-    trainer = replace(step.trainer, spec=spec)
-    return replace(
-        step, trainer=trainer, arguments=(trainer.abstract_state(two_tower.shapes(spec)), *step.arguments[1:])
-    )
+    spec = step.trainer.spec
+    image = dataclasses.replace(spec.image, encoder=encoder)
+    image_head = dataclasses.replace(spec.image_head, inputs=encoder.width)
+    spec = dataclasses.replace(spec, image=image, image_head=image_head)
+    trainer = dataclasses.replace(step.trainer, spec=spec)
+    state = trainer.abstract_state(two_tower.shapes(spec))
+    return dataclasses.replace(step, trainer=trainer, arguments=(state, *step.arguments[1:]))
 
 
 if __name__ == "__main__":

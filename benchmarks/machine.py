@@ -16,9 +16,11 @@ def describe(job: Job, _: Path) -> Figures:
 
     from lit_jax.runtime import kernels
 
-    device, processor, versions = jax.devices()[0], platform.machine(), {"Python": platform.python_version()}
+    device = jax.devices()[0]
+    processor = platform.machine()
     with contextlib.suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    versions = {"Python": platform.python_version()}
     for package in ("jax", "flax", "torch", "transformers", "tensorflow"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)

@@ -1,6 +1,7 @@
 """Does the device compute what the CPU does, and a fused kernel what the plain one does?"""
 
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -33,11 +34,18 @@ Gradients = dict[str, np.ndarray]
 
 
 def gradients(job: Job, folder: Path) -> Figures:
-    """One loss's gradients, through two small towers, against those of the CPU's float32 step on the whole batch."""
-    loss, device, cpu = job.name.split()[0], jax.devices()[0], jax.devices("cpu")[0]
-    batch = TILE + 512 if job.shapes == "device" else 32  # more than a tile, and not a multiple
-    work = Work("clip", batch, "Ti", "Ti", 2 if job.shapes == "device" else 1, 32, vocabulary=500, real_lengths=True)
-    config, train = build(ours.configure(work, folder), {"image.pooling": "mean"}), pairs.made_up(job, work)
+    """Compares one loss's gradients, through two small towers, with the CPU's in float32 on the whole batch."""
+    loss = job.name.split()[0]
+    device = jax.devices()[0]
+    cpu = jax.devices("cpu")[0]
+    if job.shapes == "device":
+        batch, depth = TILE + 512, 2  # more than a tile, and not a multiple
+    else:
+        batch = 32
+        depth = 1
+    work = Work("clip", batch, "Ti", "Ti", depth, pixels=32, vocabulary=500, real_lengths=True)
+    config = build(ours.configure(work, folder), {"image.pooling": "mean"})
+    train = pairs.made_up(job, work)
     fields = {"loss.name": loss}
     if loss == "distill":
         model_folder.write(initial_model.assemble(build(config, {"seed": 1}), train), folder / "teacher")
@@ -51,52 +59,61 @@ def gradients(job: Job, folder: Path) -> Figures:
         as_a_gpu = (device, precision, microbatches) == (cpu, "bfloat16", 1)
         switches = {"float32_activations": False, "position_major": True} if as_a_gpu else {}
         run = ours.open_run(build(config, fields | how), train, sharding.make_mesh([device]), **switches)
-        state, (fed,) = run.trainer.initial_state(run.trained), ours.fed_by_hand(run, pixels)
+        state = run.trainer.initial_state(run.trained)
+        (fed,) = ours.fed_by_hand(run, pixels)
         found, _ = jax.jit(jax.grad(run.trainer.loss, has_aux=True))(state.weights, state, run.frozen(), fed)
         return {name: np.asarray(x, np.float64) for name, x in found.items()}
 
     wanted = compute(cpu, "float32", 1, "plain")
-    ways = [("float32", 1, "auto")] * (device != cpu) + [("float32", 4, "auto"), ("bfloat16", 4, "auto")]
+    ways = [("float32", 4, "auto"), ("bfloat16", 4, "auto")]
+    if device != cpu:
+        ways.insert(0, ("float32", 1, "auto"))
     ways += [("bfloat16", 1, kernel) for kernel in ("plain", *kernels.candidates(device, "bfloat16"))]
-    errors, cosines = {}, {}
+    errors = {}
+    cosines = {}
     for precision, microbatches, kernel in ways:
-        got, name = compute(device, precision, microbatches, kernel), f"microbatches={microbatches}, kernels={kernel}"
+        got = compute(device, precision, microbatches, kernel)
+        name = f"microbatches={microbatches}, kernels={kernel}"
         if precision == "float32":
             errors[name] = error(got, wanted)
         else:
             cosines[name] = cosine(got, wanted)
         yield {"float32_errors": errors, "bfloat16_cosines": cosines}
-    worst, least = np.max(list(errors.values())), np.min(list(cosines.values()))
+    worst = np.max(list(errors.values()))
+    least = np.min(list(cosines.values()))
     yield {"found": f"error {worst:.1e} in float32, cosine {least:.4f} in bfloat16"}
     if not (worst <= MOST_ERROR and least >= LEAST_COSINE):
         yield {"fault": f"wants an error of {MOST_ERROR:.0e} and a cosine of {LEAST_COSINE}"}
 
 
 def error(got: Gradients, wanted: Gradients) -> float:
-    """The worst weight's relative error. The floor is for those whose gradient is 0 but for rounding: keys' biases."""
+    """Returns the worst weight's relative error."""
     norms = {name: np.linalg.norm(x) for name, x in wanted.items()}
-    floor = 1e-2 * max(norms.values())
+    floor = 1e-2 * max(norms.values())  # for gradients that are 0 but for rounding, as those of keys' biases are
     return float(np.max([np.linalg.norm(got[name] - x) / max(norms[name], floor) for name, x in wanted.items()]))
 
 
 def cosine(got: Gradients, wanted: Gradients) -> float:
-    """That of the worst tower or head."""
+    """Returns the cosine between the two gradients of the tower or head where they agree least."""
     cosines = []
     for part in {name.split(".")[0] for name in wanted if "." in name}:
-        a, b = (
-            np.concatenate([x[name].ravel() for name in wanted if name.startswith(f"{part}.")]) for x in (got, wanted)
-        )
+        names = [name for name in wanted if name.startswith(f"{part}.")]
+        a = np.concatenate([got[name].ravel() for name in names])
+        b = np.concatenate([wanted[name].ravel() for name in names])
         cosines.append(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
     return float(np.min(cosines))
 
 
 def fused_kernels(job: Job, _: Path) -> Figures:
-    """Each candidate's output and gradients against the plain kernel's, and their times."""
-    device, cases, note = jax.devices()[0], CASES, ""
+    """Compares each candidate's output and gradients with the plain kernel's, and times them."""
+    device = jax.devices()[0]
+    cases = CASES
+    note = ""
     if job.shapes != "device":
         cases = [case._replace(rows=2, heads=2) for case in CASES[-1:]]
     if not kernels.candidates(device, "bfloat16"):
-        note, fused_attention.KERNELS["xla"] = "No fused kernel suits this device, so JAX's own stands in. ", _STAND_IN
+        note = "No fused kernel suits this device, so JAX's own stands in. "
+        fused_attention.KERNELS["xla"] = _STAND_IN
         cases = [case._replace(rows=min(case.rows, 64)) for case in cases]
     for case in cases:
         kernels.compare(case, plain, device)  # compiles, beside the other jobs
@@ -107,9 +124,22 @@ def fused_kernels(job: Job, _: Path) -> Figures:
         yield {"trials": trials}
         # Fills the cache of choices on a quiet device. The works are traced beside each other.
         kernels.Kernels.on(device, np.dtype(case.dtype)).choose(case, plain)
-    fused = [(case, name, trial) for case, each in trials.items() for name, trial in each.items() if name != "plain"]
-    yield {"found": f"{note}{len(fused)} trials, worst error {max(trial['error'] or 0 for *_, trial in fused):.1e}"}
-    if faults := [f"{name} on {case} {trial['fault']}" for case, name, trial in fused if trial["fault"]]:
+    yield from _judge(trials, note)
+
+
+def _judge(trials: dict[str, dict[str, Any]], note: str) -> Figures:
+    """Sums up the fused kernels' trials, which are listed by case and then by kernel."""
+    errors = []
+    faults = []
+    for case, by_kernel in trials.items():
+        for name, trial in by_kernel.items():
+            if name == "plain":
+                continue
+            errors.append(trial["error"] or 0)
+            if trial["fault"]:
+                faults.append(f"{name} on {case} {trial['fault']}")
+    yield {"found": f"{note}{len(errors)} trials, worst error {max(errors):.1e}"}
+    if faults:
         yield {"fault": "; ".join(faults)}
 
 

@@ -24,11 +24,13 @@ COLUMNS = ("Format", "MB", "Images/s", "Captions/s", "Text to image R@1", "Image
 
 
 def embed(path: Path, inputs: dict[str, np.ndarray], batch: int) -> tuple[Float[np.ndarray, "n width"], float]:
-    """The embeddings, and how many a second the median batch gave."""
+    """Returns the embeddings, and how many a second the median batch gave."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = cores(), 3
+    options.intra_op_num_threads = cores()
+    options.log_severity_level = 3  # errors only
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    parts, rates = [], []
+    parts = []
+    rates = []
     for start in range(0, len(next(iter(inputs.values()))), batch):
         began = time.perf_counter()
         parts += session.run(["embeddings"], {name: x[start : start + batch] for name, x in inputs.items()})
@@ -45,18 +47,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--batch", type=int, default=16)
     flags = parser.parse_args(argv)
 
-    model, pairs = formats.load_model(flags.model), sources.read_pairs(flags.pairs, sources.Options())
+    model = formats.load_model(flags.model)
+    pairs = sources.read_pairs(flags.pairs, sources.Options())
     count = len(pairs.pictures)
     rows = np.concatenate([np.flatnonzero(pairs.picture == image)[: flags.captions] for image in range(count)])
     pixels = np.stack([model.preprocessing(pairs.pictures.open(image)) for image in range(count)])
     tokens = onnx_reduced.text_inputs(model, pairs.captions.take(rows).to_pylist())
-    group, text_group = pairs.group, pairs.group[pairs.picture[rows]]
+    group = pairs.group
+    text_group = group[pairs.picture[rows]]
 
     print(f"{count:,} images and {len(rows):,} captions, {flags.batch} a call, on {cores()} cores.\n")
     print("|", " | ".join(COLUMNS), "|\n|" + "---|" * len(COLUMNS))
     for format in flags.formats:
         with tempfile.TemporaryDirectory() as name:
-            FORMATS[format].write(model, folder := Path(name), name)
+            folder = Path(name)
+            FORMATS[format].write(model, folder, name)
             size = sum(path.stat().st_size for path in folder.glob("*.onnx*"))
             images, image_rate = embed(folder / "image.onnx", {"pixels": pixels}, flags.batch)
             texts, text_rate = embed(folder / "text.onnx", tokens, flags.batch)

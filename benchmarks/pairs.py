@@ -19,7 +19,8 @@ _COLOURS = ["red", "green", "blue", "yellow", "purple", "orange", "white", "blac
 
 def draw(folder: Path) -> None:
     """Writes train.tsv and val.tsv, of coloured discs on coloured grounds, with captions of about Flickr8k's length."""
-    rng, colours = np.random.default_rng(0), list(itertools.permutations(_COLOURS, 2))
+    rng = np.random.default_rng(0)
+    colours = list(itertools.permutations(_COLOURS, 2))
     folder.mkdir()
     for split, count in {"train": 1056, "val": len(colours)}.items():
         rows = ["filepath\ttitle\n"]
@@ -36,18 +37,20 @@ def real(job: Job, split: str = "train") -> Pairs:
 
 
 def made_up(job: Job, work: Work) -> Pairs:
-    """Random words and no images. Real lengths are counts of words and marks; otherwise packing can gain nothing."""
-    rng, lengths = np.random.default_rng(0), np.full(work.batch, work.tokens)
+    """Makes pairs of random words and no images. A real length is a real caption's count of words and marks."""
+    rng = np.random.default_rng(0)
+    lengths = np.full(work.batch, work.tokens)  # so that packing can gain nothing
     if work.real_lengths:
         counts = [len(re.findall(r"\w+|\S", caption)) for caption in real(job).captions[:10_000].to_pylist()]
         lengths = rng.choice(counts, job.calls * work.batch)
-    words, rows = np.array(_words(work), object), np.arange(len(lengths))
+    words = np.array(_words(work), object)
+    rows = np.arange(len(lengths))
     captions = pa.array(" ".join(words[rng.integers(len(words), size=length)]) for length in lengths)
     return Pairs(ImageFiles("made up", ".", pa.array(map(str, rows)), 0), rows, captions, rows)
 
 
 def write_vocabulary(work: Work, folder: Path) -> str:
-    """One of the full size, since updating the token table is part of a step."""
+    """Writes a vocabulary of the full size, since updating the token table is part of a step."""
     path = folder / f"vocab{work.vocabulary}.txt"
     path.write_text("\n".join(_SPECIAL + _words(work)) + "\n")
     return str(path)

@@ -21,18 +21,32 @@ from benchmarks.works import DINO, MINILM, WIDTHS, Work
 
 
 def measure(job: Job, _: Path) -> Figures:
-    """The seconds of a call in the faster precision, and in each."""
+    """Yields the seconds of a call in the faster precision, and in each."""
     gpu = job.backend != "cpu"
     if gpu and not torch.cuda.is_available():
         raise RuntimeError("PyTorch has no GPU.")
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True  # as open_clip's trainer does
-    dtypes = ["float32", "bfloat16"] if not gpu else ["bfloat16" if torch.cuda.is_bf16_supported(False) else "float16"]
-    kinds = {"embed": _embed, "loss": _loss, "small": _small, "images": _images, "captions": _captions}
+    if not gpu:
+        dtypes = ["float32", "bfloat16"]
+    elif torch.cuda.is_bf16_supported(False):
+        dtypes = ["bfloat16"]
+    else:
+        dtypes = ["float16"]
+    kinds = {
+        "embed": _embed,
+        "loss": _loss,
+        "small": _small,
+        "images": _images,
+        "captions": _captions,
+        "product": _product,
+    }
+    make = kinds.get(job.work.kind, _train)
     with torch.device("cuda" if gpu else "cpu"):
-        make = (kinds | {"product": _product}).get(job.work.kind, _train)
         steps = {name: make(job, getattr(torch, name)) for name in dtypes}
-    seconds = medians(job, {name: _warmed_up(job, step) for name, step in steps.items()} if gpu else steps)
+    if gpu:
+        steps = {name: _warmed_up(job, step) for name, step in steps.items()}
+    seconds = medians(job, steps)
     yield {"seconds": min(seconds.values()), "by_precision": seconds}
     if gpu:
         yield {"memory": torch.cuda.max_memory_allocated()}
@@ -52,18 +66,23 @@ class Block(nn.Module):
 
     def __init__(self, width: int, clip: bool, causal: bool) -> None:
         super().__init__()
-        self.clip, self.causal = clip, causal
-        self.norm1, self.qkv, self.out = Norm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.norm2, self.up, self.down = Norm(width), nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.clip = clip
+        self.causal = causal
+        self.norm1 = Norm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.norm2 = Norm(width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(self.norm1(x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         wide = self.up(self.norm2(x))
-        return x + self.down(
-            wide * (1.702 * wide).sigmoid() if self.clip else functional.gelu(wide, approximate="tanh")
-        )
+        if self.clip:
+            return x + self.down(wide * (1.702 * wide).sigmoid())
+        return x + self.down(functional.gelu(wide, approximate="tanh"))
 
 
 class Norm(nn.LayerNorm):
@@ -75,7 +94,8 @@ class Patches(nn.Module):
     def __init__(self, work: Work) -> None:
         super().__init__()
         width = WIDTHS[work.image]
-        self.convolution, self.first = nn.Conv2d(3, width, work.patch, work.patch), nn.Parameter(torch.randn(width))
+        self.convolution = nn.Conv2d(3, width, work.patch, work.patch)
+        self.first = nn.Parameter(torch.randn(width))
         self.positions = nn.Parameter(torch.randn((work.pixels // work.patch) ** 2 + 1, width))
         self.norm = Norm(width) if work.kind == "clip" else nn.Identity()
 
@@ -87,7 +107,8 @@ class Patches(nn.Module):
 class Tokens(nn.Module):
     def __init__(self, work: Work, dtype: torch.dtype) -> None:
         super().__init__()
-        self.table, self.dtype = nn.Embedding(work.vocabulary, work.width), dtype
+        self.table = nn.Embedding(work.vocabulary, work.width)
+        self.dtype = dtype
         self.positions = nn.Parameter(torch.randn(work.tokens, work.width))
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -97,7 +118,8 @@ class Tokens(nn.Module):
 class Pool(nn.Module):
     def __init__(self, token: int, width: int, outputs: int | None) -> None:
         super().__init__()
-        self.token, self.norm = token, Norm(width)
+        self.token = token
+        self.norm = Norm(width)
         self.head = nn.Linear(width, outputs, bias=False) if outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -105,12 +127,14 @@ class Pool(nn.Module):
 
 
 def contrastive_loss(image: Tensor, text: Tensor, scale: Tensor) -> Tensor:
-    logits, labels = scale * image @ text.T, torch.arange(len(image), device=image.device)
+    logits = scale * image @ text.T
+    labels = torch.arange(len(image), device=image.device)
     return (functional.cross_entropy(logits, labels) + functional.cross_entropy(logits.T, labels)) / 2
 
 
 def image_tower(work: Work) -> nn.Sequential:
-    width, clip = WIDTHS[work.image], work.kind == "clip"
+    width = WIDTHS[work.image]
+    clip = work.kind == "clip"
     blocks = (Block(width, clip, causal=False) for _ in range(work.depth))
     return nn.Sequential(Patches(work), *blocks, Pool(0, width, work.width if clip else None))
 
@@ -121,12 +145,17 @@ def text_tower(work: Work, dtype: torch.dtype) -> nn.Sequential:
 
 
 def _train(job: Job, dtype: torch.dtype) -> Step:
-    work, log_scale, loss = job.work, nn.Parameter(torch.tensor(math.log(10))), _compiled(job, contrastive_loss)
-    texts, ids = _by_layer(job, text_tower(work, dtype)), torch.randint(work.vocabulary, (work.batch, work.tokens))
+    work = job.work
+    log_scale = nn.Parameter(torch.tensor(math.log(10)))
+    loss = _compiled(job, contrastive_loss)
+    texts = _by_layer(job, text_tower(work, dtype))
+    ids = torch.randint(work.vocabulary, (work.batch, work.tokens))
     if work.kind == "stored":
-        images, inputs = nn.Identity(), functional.normalize(torch.randn(work.batch, work.width))
+        images = nn.Identity()
+        inputs = functional.normalize(torch.randn(work.batch, work.width))
     else:
-        images, inputs = _by_layer(job, image_tower(work)), _pixels(work, dtype)
+        images = _by_layer(job, image_tower(work))
+        inputs = _pixels(work, dtype)
     if work.kind == "live":
         images.requires_grad_(False).to(dtype)
     weights = [*images.parameters(), *texts.parameters(), log_scale]
@@ -134,12 +163,15 @@ def _train(job: Job, dtype: torch.dtype) -> Step:
 
 
 def _small(job: Job, dtype: torch.dtype) -> Step:
-    work, rng = job.work, torch.Generator().manual_seed(0)
-    (bert, tokenize), captions = _minilm(work), pairs.real(job).captions
+    work = job.work
+    rng = torch.Generator().manual_seed(0)
+    bert, tokenize = _minilm(work)
+    captions = pairs.real(job).captions
     drawn = torch.randint(len(captions), (job.calls, work.batch), generator=rng, device="cpu")
     fed = [tokenize(captions.take(rows).to_pylist()) for rows in drawn.tolist()]
     width = bert.config.hidden_size
-    head, log_scale = nn.Linear(width, width, bias=False), nn.Parameter(torch.tensor(math.log(10)))
+    head = nn.Linear(width, width, bias=False)
+    log_scale = nn.Parameter(torch.tensor(math.log(10)))
     images = functional.normalize(torch.randn(work.batch, width))
 
     def forward(ids: Tensor, mask: Tensor) -> Tensor:
@@ -150,7 +182,8 @@ def _small(job: Job, dtype: torch.dtype) -> Step:
 
 
 def _embed(job: Job, dtype: torch.dtype) -> Step:
-    tower, pixels = _by_layer(job, image_tower(job.work).to(dtype)), _pixels(job.work, dtype)
+    tower = _by_layer(job, image_tower(job.work).to(dtype))
+    pixels = _pixels(job.work, dtype)
     return torch.no_grad()(lambda _: tower(pixels))
 
 
@@ -169,7 +202,9 @@ def _product(job: Job, dtype: torch.dtype) -> Step:
 def _images(job: Job, dtype: torch.dtype) -> Step:
     from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
-    work, images, size = job.work, pairs.real(job).pictures, 32 if job.backend == "cpu" else 256
+    work = job.work
+    images = pairs.real(job).pictures
+    size = 32 if job.backend == "cpu" else 256
     square = {"height": work.pixels, "width": work.pixels}
     processor = AutoImageProcessor.from_pretrained(DINO, size=square, do_center_crop=False)
     stages = {"num_hidden_layers": work.depth, "out_features": None, "out_indices": None}
@@ -186,9 +221,11 @@ def _images(job: Job, dtype: torch.dtype) -> Step:
 
 
 def _captions(job: Job, dtype: torch.dtype) -> Step:
-    """Sorted by length, as Sentence Transformers does it."""
-    (bert, tokenize), size = _minilm(job.work), 64 if job.backend == "cpu" else 1024
-    captions, pooled = pairs.real(job).captions[: job.work.batch].to_pylist(), _compiled(job, _mean_pooled, True)
+    """Encodes captions in order of length, as Sentence Transformers does."""
+    bert, tokenize = _minilm(job.work)
+    size = 64 if job.backend == "cpu" else 1024
+    captions = pairs.real(job).captions[: job.work.batch].to_pylist()
+    pooled = _compiled(job, _mean_pooled, True)
     captions = (captions * job.work.batch)[: job.work.batch]
     bert.to(dtype).eval()
 
@@ -202,12 +239,13 @@ def _captions(job: Job, dtype: torch.dtype) -> Step:
 
 
 def _minilm(work: Work) -> tuple[nn.Module, Callable[[list[str]], list[Tensor]]]:
-    """The model, and a function from captions to their ids and mask, padded to the longest."""
+    """Returns the model, and a function from captions to their ids and mask, padded to the longest."""
     from transformers import AutoTokenizer, BertConfig, BertModel
 
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     config = BertConfig.from_pretrained(MINILM, num_hidden_layers=work.depth, attn_implementation="sdpa", **no_dropout)
-    bert, tokenizer = BertModel(config, add_pooling_layer=False), AutoTokenizer.from_pretrained(MINILM)
+    bert = BertModel(config, add_pooling_layer=False)
+    tokenizer = AutoTokenizer.from_pretrained(MINILM)
 
     def tokenize(captions: list[str]) -> list[Tensor]:
         tokens = tokenizer(captions, padding="longest", truncation=True, max_length=work.tokens)
@@ -221,8 +259,9 @@ def _mean_pooled(bert: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
 
 
 def _updating(weights: list[nn.Parameter], dtype: torch.dtype, loss: Callable[[int], Tensor]) -> Step:
-    """A step of AdamW with clipping, on float32 weights."""
-    trained, loss = [weight for weight in weights if weight.requires_grad], _autocast(dtype)(loss)
+    """Returns a step of AdamW with clipping, on float32 weights."""
+    trained = [weight for weight in weights if weight.requires_grad]
+    loss = _autocast(dtype)(loss)
     adamw = torch.optim.AdamW(trained, lr=1e-5, weight_decay=0.05, fused=True)
 
     def step(call: int) -> None:
@@ -243,10 +282,10 @@ def _compiled(job: Job, function: Any, dynamic: bool = False) -> Any:
 
 
 def _by_layer(job: Job, tower: nn.Sequential) -> nn.Sequential:
-    """Compiled a layer at a time, so that the blocks share one compilation. Whole towers would overrun the budget."""
+    """Compiles a layer at a time, so that the blocks share one compilation. Whole towers would overrun the budget."""
     return nn.Sequential(*(_compiled(job, layer) for layer in tower))
 
 
 def _pixels(work: Work, dtype: torch.dtype) -> Tensor:
-    """Already normalised, which our side does within its step."""
+    """Draws pixels that are already normalised. Our side normalises within its step."""
     return torch.randn(work.batch, 3, work.pixels, work.pixels, dtype=dtype)

@@ -25,7 +25,7 @@ from benchmarks.worker import READY, Job
 from lit_jax.runtime.allocator import TUNABLES
 
 Result = dict[str, Any]  # a job's figures, its "status", and why that is not "passed"
-TURN_SECONDS = 4.0  # kept back from the budget for each job that may be waiting to be timed
+TURN_SECONDS = 4.0  # of the budget are reserved for each job that may be waiting to be timed
 
 _OUT_OF_MEMORY = "RESOURCE_EXHAUSTED|[Oo]ut of memory|MemoryError|can't allocate memory|ALLOC_FAILED"
 
@@ -38,7 +38,8 @@ def run(jobs: Iterable[Job], at_once: int, deadline: float, patience: float) -> 
         deadline: the `time.monotonic()` by which all have ended.
         patience: the seconds after which a job that is neither ready nor done counts as hung.
     """
-    queue, last_call = collections.deque(jobs), deadline - TURN_SECONDS * (at_once - 1)
+    queue = collections.deque(jobs)
+    last_call = deadline - TURN_SECONDS * (at_once - 1)
     preparing: dict[futures.Future[None], Process] = {}
     ready: list[Process] = []
     crowded: list[Job] = []  # these ran out of memory beside others, and get another try
@@ -77,12 +78,16 @@ class Process:
     """A running job, with any processes that it starts."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.result = job, None
+        self.job = job
+        self.result: Result | None = None
         self._figures: Result = {}
-        self._began, self._overdue = time.monotonic(), {}
+        self._began = time.monotonic()
+        self._overdue: Result = {}  # why it was stopped, if it was
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         reading, writing = os.pipe()
-        flags = f"{os.environ.get('XLA_FLAGS', '')} {job.setting if job.setting.startswith('--') else ''}".strip()
+        flags = os.environ.get("XLA_FLAGS", "")
+        if job.setting.startswith("--"):
+            flags += f" {job.setting}"
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.worker", json.dumps(dataclasses.asdict(job)), str(writing)],
             stdin=subprocess.PIPE,
@@ -91,7 +96,7 @@ class Process:
             bufsize=0,
             pass_fds=[writing],
             cwd=Path(__file__).parents[1],
-            env={"GLIBC_TUNABLES": TUNABLES} | os.environ | {"XLA_FLAGS": flags},
+            env={"GLIBC_TUNABLES": TUNABLES} | os.environ | {"XLA_FLAGS": flags.strip()},
             start_new_session=True,
         )
         os.close(writing)
@@ -104,29 +109,35 @@ class Process:
     def follow(self, deadline: float, patience: float) -> None:
         """Collects figures until the job is ready to be timed, or has ended and has a `result`."""
         left = deadline - time.monotonic()
-        why = (
-            {"status": "out of time"}
-            if left < patience
-            else {"status": "failed", "fault": f"hung for {patience:.0f} s"}
-        )
+        if left < patience:
+            why = {"status": "out of time"}
+        else:
+            why = {"status": "failed", "fault": f"hung for {patience:.0f} s"}
         alarm = threading.Timer(min(left, patience), self._stop, [why])
         alarm.start()
         try:
             for line in self._messages:
-                if (message := json.loads(line)) == READY:
+                message = json.loads(line)
+                if message == READY:
                     return
                 self._figures |= message
             code = self._process.wait()
         finally:
             alarm.cancel()
         self._kill()
+        self.result = self._conclude(code)
+
+    def _conclude(self, code: int) -> Result:
         self._log.seek(0)
         log = self._log.read().decode(errors="replace")[-4000:]
-        result = self._figures | (self._overdue or {"fault": _fault(code, log)} if code else {})
+        result = dict(self._figures)
+        if code != 0:
+            result |= self._overdue or {"fault": _fault(code, log)}
         result.setdefault("status", "failed" if "fault" in result else "passed")
-        self.result = (
-            result | {"took": round(time.monotonic() - self._began, 1)} | ({"log": log} if "fault" in result else {})
-        )
+        result["took"] = round(time.monotonic() - self._began, 1)
+        if "fault" in result:
+            result["log"] = log
+        return result
 
     def close(self) -> None:
         if self.result is None:
@@ -142,6 +153,7 @@ class Process:
 
 
 def _fault(code: int, log: str) -> str:
+    """Says in one line why a process ended with this exit code."""
     if re.search(_OUT_OF_MEMORY, log) or code == -signal.SIGKILL:  # which is how Linux ends the largest process
         return "out of memory"
     if code < 0:

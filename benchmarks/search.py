@@ -32,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"rows": 1_000_000, "width": 384, "repeats": 20}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    flags, rng = parser.parse_args(argv), np.random.default_rng(0)
+    flags = parser.parse_args(argv)
+    rng = np.random.default_rng(0)
 
     def report(name: str, work: Callable[[], object], repeats: int = flags.repeats) -> None:
         seconds = []
@@ -43,7 +44,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"{name:<36}{1000 * statistics.median(seconds):9.0f} ms", flush=True)
 
     print(f"{flags.rows:,} x {flags.width}, the 10 best, on {cores()} cores. Medians of {flags.repeats} once opened.")
-    queries, opened, limits = unit(rng, 10, flags.width), [], itertools.count(21)
+    queries = unit(rng, 10, flags.width)
+    opened = []
+    limits = itertools.count(21)
     with tempfile.TemporaryDirectory() as folder:
         writing.write(path := Path(folder, "index.parquet"), chunks(rng, flags.rows, flags.width), {})
         report("one query, from the file", lambda: index.Index(path).search(queries[:1], 10), 1)

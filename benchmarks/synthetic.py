@@ -18,9 +18,8 @@ def write(folder: Path, rows: int, lane: int, lanes: int) -> None:
     if (folder / "vocab.txt").exists():
         return
     rng = np.random.default_rng(0)
-    words = list(
-        dict.fromkeys("".join(rng.choice(_SYLLABLES, 1 + (n > 50) + (n > 2000) + n % 2)) for n in range(200_000))
-    )
+    drawn = ("".join(rng.choice(_SYLLABLES, _syllables_of(rank))) for rank in range(200_000))
+    words = list(dict.fromkeys(drawn))
     known = columns.as_text(words)
     filler = _block(0, known, rng)
     folder.mkdir(parents=True, exist_ok=True)
@@ -34,6 +33,17 @@ def write(folder: Path, rows: int, lane: int, lanes: int) -> None:
                     (folder / _name(block, row)).open("w").close()
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", ",", *_SYLLABLES, *(f"##{s}" for s in _SYLLABLES), *words[:30_000]]
     (folder / "vocab.txt").write_text("\n".join(dict.fromkeys(pieces)) + "\n")
+
+
+def _syllables_of(rank: int) -> int:
+    """Returns a word's length. Common words are shorter."""
+    if rank <= 50:
+        least = 1
+    elif rank <= 2000:
+        least = 2
+    else:
+        least = 3
+    return least + rank % 2
 
 
 def _name(block: int, row: int) -> str:

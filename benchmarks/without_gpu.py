@@ -64,8 +64,9 @@ def _trace(work: Work, mesh: Mesh) -> jax.stages.Traced:
 
 
 def _moved(program: str) -> int | None:
-    """The bytes of every fused kernel's inputs and outputs. None where microbatches hide them in a loop."""
-    sizes, total = {}, 0
+    """Adds up the bytes of all fused kernels' inputs and outputs. Returns None if a loop hides them."""
+    sizes = {}
+    total = 0
     entry = program[program.index("\nENTRY") :]
     for name, result, kind, operands in re.findall(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)", entry):
         arrays = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", result)

@@ -38,14 +38,17 @@ class Work:
 
     @property
     def width(self) -> int:
-        """Of the shared space."""
+        """The width of the shared space."""
         return WIDTHS[self.text]
 
     def __str__(self) -> str:
         image = f"ViT-{self.image}/{self.patch} of depth {self.depth} at {self.pixels} px"
         text = f"text {self.depth} x {self.width}, {'real lengths up to' if self.real_lengths else 'all'} {self.tokens}"
         what = _WHAT[self.kind].format_map(vars(self) | {"image": image, "text": f"{text} tokens", "width": self.width})
-        return f"{what}, {self.batch:,} a call" + f" in {self.microbatches} microbatches" * (self.microbatches > 1)
+        description = f"{what}, {self.batch:,} a call"
+        if self.microbatches > 1:
+            description += f" in {self.microbatches} microbatches"
+        return description
 
 
 _CLIP = Work("clip", 1024, "B", "M", patch=32, tokens=77, vocabulary=49_408)
@@ -89,7 +92,7 @@ TARGETS = {"B": 1.3, "C": 1.0, "D": 1.1, "E": 1.05, "F": 1.6, "G": 2.5}  # on a 
 
 
 def settings(shapes: str, backend: str, kernels: list[str]) -> dict[str, tuple[str, ...]]:
-    """The candidate settings, each with the works that it is tried on."""
+    """Returns the candidate settings, each with the works that it is tried on."""
     if shapes == "tiny":  # one of each kind
         return {"precision=bfloat16": ("D",), "--xla_cpu_prefer_vector_width=128": ("G",)}
     if backend == "cpu":
