@@ -52,7 +52,7 @@ def logistic(features: Features, labels: Labels, classes: int, l2: float, mesh: 
     """
     mesh, (count, width) = sharding.local_mesh(mesh), features.shape
     mean = features.mean(axis=0, dtype=np.float64)  # the bias is free, so centring changes only the speed
-    mine = hosts.my_share(np.arange(count))
+    mine = hosts.my_shard(np.arange(count))
     size = mesh.size * max(1, -(-len(mine) // mesh.size))
     x, y = hosts.pad(features[mine] - mean.astype(np.float32), size), hosts.pad(labels[mine], size, -1)
     rows = sharding.distribute((x, y), mesh)

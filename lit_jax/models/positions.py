@@ -21,7 +21,7 @@ def resize_grid(positions: Float[np.ndarray, "old width"], spec: ViTSpec) -> Flo
     return np.concatenate([class_position, patches.reshape(spec.grid**2, -1)], dtype=np.float32)
 
 
-def stretch(positions: Float[np.ndarray, "old width"], length: int) -> Float[np.ndarray, "length width"]:
+def interpolate(positions: Float[np.ndarray, "old width"], length: int) -> Float[np.ndarray, "length width"]:
     """Interpolates a text tower's positions linearly, as open_clip does. Transformers and big_vision have no rule."""
     old = len(positions)
     mix = _linear(_centres(old, length), old)

@@ -45,7 +45,7 @@ def wait_for_all_hosts(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
-def my_share(items: np.ndarray) -> np.ndarray:
+def my_shard(items: np.ndarray) -> np.ndarray:
     """Splits the items evenly among the hosts, and returns this host's."""
     return np.array_split(items, jax.process_count())[jax.process_index()]
 
@@ -119,7 +119,7 @@ def shared(count: int, work: Callable[[Int[np.ndarray, " mine"]], list[np.ndarra
 
     `work` takes the numbers of this host's rows, of which there may be none, and returns those rows of each array.
     """
-    arrays = work(my_share(np.arange(count)))
+    arrays = work(my_shard(np.arange(count)))
     if jax.process_count() == 1 or count == 0:
         return arrays
     return [_gather(array, count) for array in arrays]

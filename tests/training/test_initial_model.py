@@ -171,4 +171,4 @@ def test_positions_resize_as_each_library_does():
                 positions.resize_grid(grid.reshape(-1, 3), spec), wanted.reshape(-1, 3), atol=2e-5
             )
         wanted = interpolate(planes[:, :, 0], old + new, mode="linear")[0].T
-        np.testing.assert_allclose(positions.stretch(grid[0], old + new), wanted, atol=2e-5)
+        np.testing.assert_allclose(positions.interpolate(grid[0], old + new), wanted, atol=2e-5)

@@ -95,7 +95,7 @@ def _weights(side: str, tower: ImageTower | TextTower, letter: str, seed: int, m
         log.warning(
             "Stretching the text tower's %d positions to %d, which it must relearn.", len(table), spec.positions
         )
-        weights["text.positions"] = positions.stretch(table, spec.positions)
+        weights["text.positions"] = positions.interpolate(table, spec.positions)
     return weights
 
 
