@@ -57,6 +57,11 @@ class DiskCache:
                 file.write(_checksum(np.memmap(file.name, mode="r")))
         return made
 
+    def replace(self, key: object, arrays: Sequence[np.ndarray]) -> None:
+        """Writes arrays over those of `key`, in every folder."""
+        for folder in self.folders:
+            DiskCache(folder).arrays(key, lambda: arrays, reuse=False)
+
 
 def _name(key: object) -> str:
     return f"{hashlib.blake2b(repr(key).encode(errors='replace'), digest_size=16).hexdigest()}.arrow"
