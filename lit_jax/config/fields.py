@@ -278,7 +278,7 @@ class DataConfig:
     eval_share: BelowOne = setting(0.0, CONSENT, HELD_OUT | TEACH, scoring=True)
     """The fraction of the training groups to hold out, in place of `data.eval`."""
     near_copy_cosine: PositiveFraction | None = setting(
-        0.95, CONSENT, HELD_OUT, unless=[when.NO_EVAL_SHARE], scoring=True
+        0.9, CONSENT, HELD_OUT, unless=[when.NO_EVAL_SHARE], scoring=True
     )
     """Images whose stored embeddings are this close stay on one side of the held-out split. None: only copies do."""
     queries: str | None = setting(None, DIGEST, HELD_OUT, scoring=True, in_auto=WINNER)
@@ -347,6 +347,8 @@ class EvalConfig:
         "relevant", FINISH, SCORING | TEACH, unless=[when.NO_HELD_OUT_PAIRS], scoring=True, in_auto=WINNER
     )
     """Whether an equal caption of another image counts as a hit (relevant) or, as in the papers, as a miss."""
+    include_trained: bool = setting(False, CONSENT, SCORING, unless=[when.NO_HELD_OUT_DATA], scoring=True)
+    """Also scores the images that the model was trained on. By default they are left out."""
     tasks: tuple[str, ...] = setting((), FINISH, HELD_OUT, scoring=True, in_auto=WINNER)
     """Named benchmarks, such as `cifar10` or `imagenet_a=FOLDER`."""
     data_dir: str | None = setting(None, DIGEST, HELD_OUT, unless=[when.NO_CLASSES], scoring=True, in_auto=WINNER)
