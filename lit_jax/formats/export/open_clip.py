@@ -68,7 +68,7 @@ def check(model: Bundle) -> None:
 
 def write(model: Bundle, folder: Path, hub_id: str | None) -> Notes:
     image, text, quick_gelu = _towers(model)
-    text_config = text.config | {"context_length": model.tokenizer.framing.max_tokens}
+    text_config: Config = text.config | {"context_length": model.tokenizer.framing.max_tokens}
     text_config["hf_tokenizer_name"] = hub_id or "."  # under local-dir:, open_clip reads the folder's own
     if text.transformers_config:
         text_config["hf_model_name"] = hub_id or _PUBLIC_CONFIGS[text.transformers_config["model_type"]]
