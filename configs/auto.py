@@ -2,8 +2,8 @@
 
     lit-jax --config=auto --workdir=runs/mine --config.data.train=train.tsv
 
-It holds out some groups and tries candidates from cheap to dear. --config.auto.minutes sets the time, and
---config.data.eval names pairs that choose nothing, for the winner's score.
+It holds out some groups and tries candidates, the cheapest first. --config.auto.minutes sets the time.
+--config.data.eval names pairs on which only the winner is scored, so they play no part in the choice.
 """
 
 from ml_collections import ConfigDict

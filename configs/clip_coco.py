@@ -30,7 +30,7 @@ def get_config() -> ConfigDict:
     config.data.epoch = "pictures"
     config.augment.min_crop_area = 0.9  # the crop is the paper's, and its least area ours
     config.loss.initial_scale = 1 / 0.07
-    config.loss.mask_groups = False
+    config.loss.mask_groups = False  # equal captions are still masked, which is ours
     # Ours, from here on.
     config.optimizer.learning_rate = 5e-4
     config.optimizer.weight_decay = 0.2

@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
     config.data.epoch = "pictures"
     config.augment.flip = True
     config.augment.randaugment_ops = 2  # ours: the RandAugment paper's operations, where theirs add a few
-    config.loss.mask_groups = False
+    config.loss.mask_groups = False  # equal captions are still masked, which is ours
     config.loss.max_scale = None
     config.optimizer.learning_rate = 1e-3
     config.optimizer.warmup_steps = 150

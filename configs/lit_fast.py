@@ -23,7 +23,8 @@ def get_config(heads: str = "joined") -> ConfigDict:
     config.head_bias = True
     if heads == "closed_form":
         config.image.head = config.text.head = "linear"
-        config.embed_dim, config.steps = 256, 0
+        config.embed_dim = 256
+        config.steps = 0
         return config
     config.image.head = config.text.head = "joined"
     config.image.anchor_blocks = config.text.anchor_blocks = 2

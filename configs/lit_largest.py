@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
     config.steps = 55_000
     config.batch_size = 32_768
     config.scan_layers = True
-    config.loss.mask_groups = False
+    config.loss.mask_groups = False  # equal captions are still masked, which is ours
     config.loss.max_scale = None
     config.optimizer.name = "adafactor"
     config.optimizer.warmup_steps = 10_000

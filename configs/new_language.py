@@ -12,6 +12,13 @@ from ml_collections import ConfigDict
 from lit_jax.config import Computed, defaults
 
 
+def held_out_fraction(eval_table: str | None) -> float:
+    """Some sentences are held out, unless a table of them is given."""
+    if eval_table:
+        return 0.0
+    return 0.05
+
+
 def get_config() -> ConfigDict:
     config = defaults()
     config.text.init = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -19,7 +26,7 @@ def get_config() -> ConfigDict:
     config.head_bias = True  # a model's text embeddings share a large mean
     config.head_init = "closed_form"
     config.loss.name = "regression"
-    config.data.eval_share = Computed(lambda table: 0.0 if table else 0.05, config.data.get_ref("eval"))
+    config.data.eval_share = Computed(held_out_fraction, config.data.get_ref("eval"))
     config.batch_size = 128
     config.steps = 200
     config.least_aligned = 0

@@ -11,8 +11,10 @@ from lit_jax.config import recipe
 
 
 def get_config() -> ConfigDict:
-    config, demo = recipe("lit_fast:closed_form"), recipe("quickstart")
-    config.data, config.searches = demo.data, demo.searches
+    config = recipe("lit_fast:closed_form")
+    quickstart = recipe("quickstart")
+    config.data = quickstart.data
+    config.searches = quickstart.searches
     config.text.max_tokens = 16
     config.image.size = 168  # in the same time, more pixels gain more than anchors or training do
     return config

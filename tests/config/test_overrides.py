@@ -67,6 +67,19 @@ def test_another_image_tower_keeps_its_own_size_unless_one_is_set(name):
     assert size(recipe, **{"image.init": "another"}) == 160
 
 
+@pytest.mark.parametrize("folder", ["dinov2-small", "not-dinov2-small/tower", "tower"])
+def test_lit_small_knows_its_tower_by_what_it_is_and_not_by_its_path(tmp_path, folder):
+    def size(field, **settings):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / "config.json").write_text(json.dumps(settings))
+        return config.build(config.recipe("lit_small"), {field: tmp_path / folder}).image.size
+
+    assert size("image.init", model_type="dinov2", hidden_size=384) == 112
+    assert size("image.init", model_type="dinov2", hidden_size=768) is None
+    assert size("image.init", model_type="vit", hidden_size=384) is None
+    assert size("init", model_type="siglip") is None
+
+
 @pytest.mark.parametrize("source", ["pairs.npy", "pairs.NPY@train"])
 def test_external_embeddings_need_no_image_tower(source):
     fields = {"locking": "Lu", "text.variant": "Ti"}
