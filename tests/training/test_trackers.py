@@ -4,6 +4,7 @@ import json
 import struct
 import sys
 import threading
+from unittest import mock
 
 import pytest
 
@@ -33,6 +34,7 @@ def stand_in(monkeypatch):
 
         def __init__(self, run_id, name, config):
             self.heard.append(run_id)
+            StandIn.name, StandIn.config = name, config
 
         def send(self, lines):
             self.heard.extend(lines)
@@ -92,6 +94,17 @@ def test_wandb_continues_one_run_and_keeps_steps_that_come_twice(tmp_path, capfd
     configs = [wandb_values(x.config.update) for x in records if x.HasField("config")]
     assert [x for x in configs if "steps" in x][-1] == {"steps": 4, "data.weights": [1, 3]}
     assert capfd.readouterr() == ("", "")
+    assert not [x for x in records if str(tmp_path) in str(x) or str(toys.ROOT) in str(x)]
+
+
+@pytest.mark.heavy
+def test_wandb_is_told_not_to_describe_the_machine(tmp_path, monkeypatch):
+    """Only `init` reads the fixture's variables, so its stand-in sees our own settings."""
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setattr(wandb, "init", mock.MagicMock())
+    trackers.TRACKERS["wandb"](None, "run", {})
+    settings = wandb.init.call_args.kwargs["settings"]
+    assert settings.x_disable_meta and settings.disable_git and settings.disable_code
 
 
 @pytest.mark.heavy
@@ -116,6 +129,8 @@ def test_mlflow_gets_a_run_that_is_stopped_and_then_lengthened(toy, tmp_path, ca
     assert tracked().info.status == "KILLED"
     results, found = train(5), tracked()
     assert (found.info.status, found.data.params["steps"], found.data.tags["resumed.steps"]) == ("FINISHED", "4", "5")
+    assert (found.info.run_name, found.data.params["data.train"]) == ("run", "pairs.tsv")
+    assert str(tmp_path.parent) not in str([found.data.params, found.data.tags])
     losses = {metric.step: metric.value for metric in client.get_metric_history(found.info.run_id, "loss")}
     assert losses == {line["step"]: line["loss"] for line in metrics_writer.read(workdir) if line["step"]}
     assert found.data.metrics["final/text_to_image_r1"] == results["scores"]["text_to_image_r1"]
@@ -124,6 +139,32 @@ def test_mlflow_gets_a_run_that_is_stopped_and_then_lengthened(toy, tmp_path, ca
     client.delete_run(found.info.run_id)
     track(workdir, 6, tracker="mlflow")
     assert tracked().info.run_id != found.info.run_id and tracked().data.metrics["final/top_1"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("value", "sent"),
+    [
+        ("/home/ann/my data/train.tsv", "train.tsv"),
+        ("~/photos/", "photos"),
+        ("../ann/shards/{00..99}.tar", "{00..99}.tar"),
+        ("clients/acme/*.parquet@train", "*.parquet@train"),
+        ("/home/ann/a.tsv::gs://private/b.tsv", "a.tsv::b.tsv"),
+        ("https://ann:secret@example.com/pairs.tar?token=secret", "pairs.tar"),
+        (("cifar10", "imagenet_a=/home/ann/a"), ("cifar10", "imagenet_a=a")),
+        ([{"name": "big", "image.init": "/home/ann/vit"}], [{"name": "big", "image.init": "vit"}]),
+        *[(same, same) for same in ("facebook/dinov2-small", "B/16", "a cat and/or a {}", "demo:emoji/val", 3, None)],
+    ],
+)
+def test_a_tracker_gets_no_local_paths(stand_in, tmp_path, value, sent):
+    (tmp_path / "clients").mkdir()
+    track(tmp_path, 1, config={"field": value})
+    assert (stand_in.name, stand_in.config) == (tmp_path.name, {"field": sent})
+
+
+def test_a_sweeps_trials_keep_their_variant_in_their_name(stand_in, tmp_path):
+    (tmp_path / "psd/seed_1").mkdir(parents=True)
+    track(tmp_path / "psd/seed_1", 1)
+    assert stand_in.name == "psd/seed_1"
 
 
 def test_a_missing_package_is_named_before_anything_is_read(toy, tmp_path, monkeypatch):

@@ -1,7 +1,8 @@
 """Sends a run's config and metrics to Weights & Biases or MLflow, through a callback.
 
 Where they go is each tracker's own matter: WANDB_PROJECT, WANDB_MODE, MLFLOW_TRACKING_URI and so on. The workdir's
-tracker.json holds the tracked run's id, so that a resumed run goes on in it.
+tracker.json holds the tracked run's id, so that a resumed run goes on in it. Other people read a tracker, so it gets
+no local paths.
 """
 
 import contextlib
@@ -12,9 +13,10 @@ import queue
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
@@ -22,7 +24,8 @@ from lit_jax.runtime import hosts
 
 log = logging.getLogger(__name__)
 
-FILE, FORMAT_VERSION = "tracker.json", 1
+FILE = "tracker.json"
+FORMAT_VERSION = 1
 PROJECT = "lit_jax"  # unless the environment names one
 LAST_WAIT = 60.0  # seconds that the end of a run waits for a tracker
 
@@ -40,7 +43,15 @@ class _Wandb:
             id=run_id,
             resume="allow",
             reinit="create_new",  # a run that the caller has open stays theirs
-            settings=wandb.Settings(silent=True, console="off", finish_timeout=LAST_WAIT),
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                finish_timeout=LAST_WAIT,
+                # Left on, these send the command line, and the paths of the program, of Python and of the clone.
+                x_disable_meta=True,
+                disable_git=True,
+                disable_code=True,
+            ),
         )
         self._run.config.update(config, allow_val_change=True)
         # An axis of our own: wandb's drops a step that comes twice, as those after the last checkpoint may.
@@ -59,22 +70,41 @@ class _Wandb:
 class _Mlflow:
     def __init__(self, run_id: str | None, name: str, config: dict[str, Any]) -> None:
         import mlflow
-        from mlflow.entities import Param, RunTag
 
         logging.getLogger("mlflow.store").setLevel(logging.WARNING)  # it tells of each table that it makes
-        self._client = client = mlflow.MlflowClient()
+        self._client = mlflow.MlflowClient()
         title = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
-        known = client.get_experiment_by_name(title)
-        experiment = known.experiment_id if known else client.create_experiment(title)
-        earlier = client.search_runs([experiment], f"attributes.run_id = '{run_id}'") if run_id else []
-        run = earlier[0] if earlier else client.create_run(experiment, run_name=name)
-        self.id, self.place = run.info.run_id, f"the experiment {title} of {mlflow.get_tracking_uri()}"
-        client.update_run(self.id, status="RUNNING")
-        # A parameter cannot change, so a resumed run's new values become tags.
-        first, now = run.data.params, {field: str(value) for field, value in config.items()}
-        params = [Param(field, value) for field, value in now.items() if field not in first]
-        tags = [RunTag(f"resumed.{field}", value) for field, value in now.items() if first.get(field, value) != value]
-        client.log_batch(self.id, params=params, tags=tags)
+        run = self._find_or_create_run(title, run_id, name)
+        self.id = run.info.run_id
+        server = re.sub(r"//[^/]*@", "//", mlflow.get_tracking_uri())  # without a password
+        self.place = f"the experiment {title} of {server}"
+        self._client.update_run(self.id, status="RUNNING")
+        self._send_config(config, run.data.params)
+
+    def _find_or_create_run(self, title: str, run_id: str | None, name: str) -> Any:
+        experiment = self._client.get_experiment_by_name(title)
+        if experiment:
+            experiment_id = experiment.experiment_id
+        else:
+            experiment_id = self._client.create_experiment(title)
+        if run_id:
+            found = self._client.search_runs([experiment_id], f"attributes.run_id = '{run_id}'")
+            if found:  # the user may have deleted it
+                return found[0]
+        return self._client.create_run(experiment_id, run_name=name)
+
+    def _send_config(self, config: dict[str, Any], recorded: Mapping[str, str]) -> None:
+        """A parameter cannot change, so a resumed run's new values become tags."""
+        from mlflow.entities import Param, RunTag
+
+        params = []
+        tags = []
+        for field, value in config.items():
+            if field not in recorded:
+                params.append(Param(field, str(value)))
+            elif recorded[field] != str(value):
+                tags.append(RunTag(f"resumed.{field}", str(value)))
+        self._client.log_batch(self.id, params=params, tags=tags)
 
     def send(self, lines: Sequence[Line]) -> None:
         from mlflow.entities import Metric
@@ -115,7 +145,9 @@ def tracking(
     Raises:
         InputError: A new tracked run cannot be started. Any later failure is only a warning.
     """
-    run = _open(tracker, config, workdir) if tracker and hosts.is_lead() else None
+    run = None
+    if tracker and hosts.is_lead():
+        run = _open(tracker, config, workdir)
     if run is None:
         yield []
         return
@@ -124,7 +156,8 @@ def tracking(
     try:
         yield [sender.add]
         results = files.read_json(workdir / "results.json")
-        sender.add(results["step"], {f"final/{name}": x for name, x in results["scores"].items() if x is not None})
+        scores = {f"final/{name}": score for name, score in results["scores"].items() if score is not None}
+        sender.add(results["step"], scores)
         ending = "FINISHED"
     except KeyboardInterrupt:
         ending = "KILLED"
@@ -135,9 +168,11 @@ def tracking(
 
 def _open(tracker: str, config: dict[str, Any], workdir: Path) -> Tracker | None:
     path = workdir / FILE
-    ids: dict[str, Any] = files.read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+    ids: dict[str, Any] = {}
+    if path.exists():
+        ids = files.read_versioned(path, FORMAT_VERSION)
     try:
-        run = TRACKERS[tracker](ids.get(tracker), str(workdir), config)
+        run = TRACKERS[tracker](ids.get(tracker), _run_name(workdir), _without_paths(config))
     except Exception as error:
         if tracker not in ids:
             raise InputError(f"Cannot start {tracker}: {_reason(error)}. Mend that, or set tracker=None.") from None
@@ -148,11 +183,46 @@ def _open(tracker: str, config: dict[str, Any], workdir: Path) -> Tracker | None
     return run
 
 
+def _run_name(workdir: Path) -> str:
+    """Returns the workdir's last part. A sweep's trial, which is VARIANT/seed_N, keeps both."""
+    if not files.is_remote(workdir):
+        workdir = workdir.resolve()
+    if re.fullmatch(r"seed_\d+", workdir.name):
+        return f"{workdir.parent.name}/{workdir.name}"
+    return workdir.name
+
+
+def _without_paths(value: Any) -> Any:
+    """Returns a config's value with each path or address in it cut down to its last part."""
+    if isinstance(value, Mapping):
+        return {key: _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_without_paths, value))
+    if isinstance(value, str):
+        return "::".join(map(_last_part, value.split("::")))
+    return value
+
+
+def _last_part(text: str) -> str:
+    """Shortens a path or an address. Other text stays, such as a hub id, a size like B/16 or a prompt."""
+    task = re.fullmatch(r"(\w+=)(.*)", text)  # as in eval.tasks
+    if task:
+        return task[1] + _last_part(task[2])
+    if "://" in text:  # the host's part and the query may hold a token
+        address = urlsplit(text)
+        return PurePosixPath(address.path).name or address.hostname or ""
+    start, slash, _ = text.partition("/")
+    if slash and (start.startswith("~") or os.path.exists(start + slash)):
+        return PurePosixPath(text).name
+    return text
+
+
 class _Sender:
     """Talks to a tracker from a thread, so that one that is slow, hangs or fails does not hold up training."""
 
     def __init__(self, run: Tracker) -> None:
-        self._run, self._warned = run, False
+        self._run = run
+        self._warned = False
         self._queue: queue.SimpleQueue[Line | Ending] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
         self._thread.start()
@@ -168,10 +238,13 @@ class _Sender:
 
     def _work(self) -> None:
         while True:
-            waiting = [self._queue.get() for _ in range(max(1, self._queue.qsize()))]
+            waiting = [self._queue.get()]
+            while not self._queue.empty():
+                waiting.append(self._queue.get())
             self._try(self._run.send, [line for line in waiting if not isinstance(line, str)])
             if isinstance(waiting[-1], str):
-                return self._try(self._run.end, waiting[-1])
+                self._try(self._run.end, waiting[-1])
+                return
 
     def _try(self, call: Callable[[Any], None], argument: Any) -> None:
         try:
@@ -186,4 +259,5 @@ class _Sender:
 
 
 def _reason(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line[:300].rstrip(".") or type(error).__name__
