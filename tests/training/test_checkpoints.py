@@ -1,4 +1,4 @@
-"""Checkpoints by themselves: seals, checksums, damage and a full disk."""
+"""Checkpoints by themselves: manifests, checksums, damage and a full disk."""
 
 import contextlib
 import logging
@@ -40,10 +40,10 @@ def opened(folder, keep=2):
     return contextlib.closing(Checkpoints(folder, keep))
 
 
-def save(folder, merits, keep=2, mesh=None):
+def save(folder, scores, keep=2, mesh=None):
     with opened(folder, keep) as saved:
-        for step, merit in merits.items():
-            saved.save(step, state(step, mesh), merit)
+        for step, score in scores.items():
+            saved.save(step, state(step, mesh), score)
             saved.confirm(step)
     return folder
 
@@ -94,9 +94,9 @@ def test_a_flipped_bit_in_any_file_is_harmless_or_falls_back_and_deletes_nothing
     assert fallbacks >= 2 * flips
 
 
-def test_other_arrays_under_a_seal_fail_its_checksums_and_a_sole_checkpoint_is_left_alone(two, tmp_path):
+def test_other_arrays_under_a_manifest_fail_its_checksums_and_a_sole_checkpoint_is_left_alone(two, tmp_path):
     shutil.copytree(two / "1", tmp_path / "2")
-    shutil.copy(two / "2" / checkpoints.SEAL, tmp_path / "2")
+    shutil.copy(two / "2" / checkpoints.MANIFEST, tmp_path / "2")
     before = toys.contents(tmp_path)
     with opened(tmp_path) as saved:
         with pytest.raises(Damaged, match="weights/kernel does not match its checksum"):

@@ -34,7 +34,7 @@ def held(pairs, share=0.2, seed=0, workdir=None):
 
 def start(workdir):
     (workdir / "checkpoints/3").mkdir(parents=True)
-    (workdir / "checkpoints/3" / checkpoints.SEAL).touch()
+    (workdir / "checkpoints/3" / checkpoints.MANIFEST).touch()
     (workdir / "config.json").write_text("{}")
     return workdir
 

@@ -8,14 +8,16 @@ from jaxtyping import Array, Float, UInt32
 
 
 def measure(tree: Any) -> tuple[dict[str, int], dict[str, float]]:
-    """Each array's checksum and its largest magnitude, by its path in `tree`. All hosts must call this.
+    """Returns each array's checksum and its largest magnitude, by its path in `tree`. All hosts must call this.
 
     The largest magnitude is infinite if any element is not finite.
     """
     checksums, largest = {}, {}
     for path, array in jax.tree.leaves_with_path(tree):  # one by one, so that equal shapes share a compilation
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        checksums[name], largest[name] = (value.item() for value in jax.device_get(_measure(array)))
+        checksum, magnitude = jax.device_get(_measure(array))
+        checksums[name] = checksum.item()
+        largest[name] = magnitude.item()
     return checksums, largest
 
 

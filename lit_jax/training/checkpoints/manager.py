@@ -1,10 +1,10 @@
 """Checkpoints of the training state. Locked weights are not in them, and neither is any iterator.
 
 STEP/default/          the state, as Orbax writes it
-STEP/checkpoint.json   the seal: each array's checksum, and the checkpoint's merit
+STEP/checkpoint.json   the manifest: each array's checksum, and the checkpoint's held-out score
 
-The seal comes last, once a later step has shown that the weights work, and a folder without one is no checkpoint.
-Version 0.1 wrote no seals. Its checkpoints are known by the commit file of Orbax's `CheckpointManager`.
+The manifest is written last, once a later step has shown that the weights work. A folder without one is no checkpoint.
+The first format had no manifest, and its checkpoints are known by the commit file of Orbax's `CheckpointManager`.
 """
 
 import collections
@@ -38,7 +38,9 @@ from lit_jax.training.step import State
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-SEAL, OLD_SEAL, ITEM = "checkpoint.json", "commit_success.txt", "default"
+MANIFEST = "checkpoint.json"
+ORBAX_COMMIT = "commit_success.txt"
+ITEM = "default"
 BUCKET_READS = 3  # TensorStore repeats a request that fails, but takes a short answer for damage
 
 
@@ -46,24 +48,29 @@ class Damaged(InputError):
     """A checkpoint cannot be read, or does not hold what was saved."""
 
 
-class Seal(NamedTuple):
-    merit: float | None  # None: the step was not evaluated
-    checksums: dict[str, int] | None  # None: written by version 0.1
+class Manifest(NamedTuple):
+    score: float | None  # None: the step was not evaluated
+    checksums: dict[str, int] | None  # None: it is in the first format
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """The steps of the checkpoints in `folder`, in order."""
-    found = (path for path in folder.iterdir() if path.name.isdecimal()) if folder.exists() else ()
-    return sorted(int(path.name) for path in found if (path / SEAL).exists() or (path / OLD_SEAL).exists())
+    """Returns the steps of the checkpoints in `folder`, in order."""
+    if not folder.exists():
+        return []
+    numbered = [path for path in folder.iterdir() if path.name.isdecimal()]
+    return sorted(int(path.name) for path in numbered if (path / MANIFEST).exists() or (path / ORBAX_COMMIT).exists())
 
 
 class Checkpoints:
-    """Keeps the latest `keep` checkpoints, and the one of the highest merit. All hosts must make the same calls."""
+    """Keeps the latest `keep` checkpoints, and the one with the best score. All hosts must make the same calls."""
 
     def __init__(self, folder: Path, keep: int = 1) -> None:
-        self.folder, self.keep = folder if files.is_remote(folder) else folder.absolute(), keep
-        self._seals = {step: _read_seal(self._path(step)) for step in saved_steps(folder)}
-        self._untested: dict[int, Seal] = {}  # saved, but not yet seen to work
+        if not files.is_remote(folder):
+            folder = folder.absolute()
+        self.folder = folder
+        self.keep = keep
+        self._manifests = {step: _read_manifest(self._path(step)) for step in saved_steps(folder)}
+        self._untested: dict[int, Manifest] = {}  # saved, but not yet seen to work
         self._has_saved = False
         self._jobs: collections.deque[futures.Future[None]] = collections.deque()
         with contextlib.ExitStack() as stack:
@@ -79,46 +86,55 @@ class Checkpoints:
 
     @property
     def steps(self) -> list[int]:
-        return sorted(self._seals)
+        return sorted(self._manifests)
 
-    def best(self, start_merit: float | None = None) -> tuple[int, float]:
-        """The step of the highest merit, and that merit. The earlier step wins a tie, and step 0 is the run's start."""
-        merits = {step: seal.merit for step, seal in (self._seals | self._untested).items() if seal}
-        rated = {step: merit for step, merit in ({0: start_merit} | merits).items() if merit is not None}
-        return max(sorted(rated.items()), key=lambda entry: entry[1], default=(0, -math.inf))
+    def best(self, start_score: float | None = None) -> tuple[int, float]:
+        """Returns the step with the best score, and that score. Step 0 is the start. The earlier step wins ties."""
+        scores = {0: start_score}
+        for step, manifest in (self._manifests | self._untested).items():
+            if manifest:
+                scores[step] = manifest.score
+        scored = {step: score for step, score in scores.items() if score is not None}
+        if not scored:
+            return 0, -math.inf
+        best_step = max(sorted(scored), key=lambda step: scored[step])
+        return best_step, scored[best_step]
 
     def resume(self, like: State) -> tuple[State, int] | None:
-        """The latest sound checkpoint and its step, in the shardings of `like`. None if there are no checkpoints.
+        """Returns the latest sound checkpoint, in the shardings of `like`, and its step. None if there is none.
 
-        Damaged ones are set aside with a warning, and what a killed run left unsealed is removed.
+        Damaged ones are set aside with a warning, and what a killed run left unfinished is removed.
 
         Raises:
             InputError: if all are damaged. Nothing is touched then, since the fault may be the network's.
         """
-        found, damaged = None, {}
+        found = None
+        damaged = {}
         for step in reversed(self.steps):
             try:
-                self._seal_of(step)
-                found = found or (State(**self._read(step, like._asdict())), step)
+                self._manifest(step)  # the older checkpoints' manifests are checked too
+                if found is None:
+                    found = State(**self._read(step, like._asdict())), step
             except Damaged as error:
                 damaged[step] = error
         if damaged and not found:
             raise InputError(f"{damaged[max(damaged)]} No other can be read. To start again, move {self.folder} away.")
         for step, fault in damaged.items():
             self.set_aside(step, fault)
-        self._remove_unsealed()
+        self._remove_uncommitted()
         return found
 
     def weights(self, step: int, like: Weights) -> Weights:
-        """A checkpoint's weights without the optimizer's state, in the shardings of `like`. May raise `Damaged`."""
+        """Returns only a checkpoint's weights, in the shardings of `like`. May raise `Damaged`."""
         return self._read(step, {"weights": like})["weights"]
 
     def set_aside(self, step: int, fault: Damaged) -> None:
         """Renames a damaged checkpoint, so that it is neither read again nor ever deleted."""
-        del self._seals[step]
+        del self._manifests[step]
         if hosts.is_lead():
             names = (self.folder / f"{step}.damaged{number or ''}" for number in itertools.count())
-            source, target = self._path(step), next(name for name in names if not name.exists())
+            source = self._path(step)
+            target = next(name for name in names if not name.exists())
             if files.is_remote(source):
                 files.copy_folder(source, target)
                 _remove(source)
@@ -127,7 +143,7 @@ class Checkpoints:
             log.warning("%s Going on without it. Its files are now in %s.", fault, target)
         hosts.wait_for_all_hosts("set aside")
 
-    def save(self, step: int, state: State, merit: float | None = None) -> None:
+    def save(self, step: int, state: State, score: float | None = None) -> None:
         """Returns once the state is copied. Writing goes on in the background, and `confirm` makes it count.
 
         Raises:
@@ -137,22 +153,23 @@ class Checkpoints:
         if fault := divergence.fault(largest):
             raise divergence.Diverged(step, fault)
         self.wait()
-        self._untested[step], self._has_saved = Seal(merit, sums), True
+        self._untested[step] = Manifest(score, sums)
+        self._has_saved = True
         with self._writing():
             self._writer.save(str(self._path(step) / ITEM), args=ocp.args.StandardSave(state._asdict()))
         self._jobs.append(self._background.submit(self._writer.wait_until_finished))
 
     def confirm(self, working: int) -> None:
-        """Seals the checkpoints up to step `working`, whose weights were seen to work. Also reports a failed write."""
+        """Commits the checkpoints up to step `working`, whose weights were seen to work. Reports a failed write too."""
         for step in [step for step in self._untested if step <= working]:
-            self._seals[step] = seal = self._untested.pop(step)
-            best = max(self.steps, key=self._merit)
-            kept = [*self.steps[-self.keep :], *([best] if self._merit(best) > -math.inf else [])]
-            old = [other for other in self.steps if other not in kept]
-            self._seals = {other: self._seals[other] for other in kept}
+            manifest = self._untested.pop(step)
+            self._manifests[step] = manifest
+            displaced = self._displaced()
+            for other in displaced:
+                del self._manifests[other]
             if hosts.is_lead():
                 before = self._jobs[-1] if self._jobs else None
-                self._jobs.append(self._background.submit(self._commit, step, seal, old, before))
+                self._jobs.append(self._background.submit(self._commit, step, manifest, displaced, before))
         while self._jobs and self._jobs[0].done():
             self._finish_job()
 
@@ -162,34 +179,46 @@ class Checkpoints:
             self._finish_job()
 
     def close(self) -> None:
-        """Finishes writing, and removes what was saved but could not be sealed."""
+        """Finishes writing, and removes what was saved but never confirmed."""
         with self._resources:
             futures.wait(self._jobs)
             if self._has_saved:
                 if self._orbax.failed or any(job.exception() for job in self._jobs):
                     time.sleep(1)  # Orbax abandons its other writes, which go on adding files and cannot be awaited
                 with contextlib.suppress(OSError):  # what stays is removed at the next start
-                    self._remove_unsealed()
+                    self._remove_uncommitted()
             self.wait()
 
     def _path(self, step: int) -> Path:
         return self.folder / str(step)
 
-    def _merit(self, step: int) -> float:
-        seal = self._seals[step]
-        return seal.merit if seal and seal.merit is not None else -math.inf
+    def _displaced(self) -> list[int]:
+        """Returns the steps that are neither among the latest `keep` nor the best."""
+        older = self.steps[: -self.keep]
+        best = max(self.steps, key=self._score)
+        if self._score(best) == -math.inf:  # none was evaluated
+            return older
+        return [step for step in older if step != best]
 
-    def _seal_of(self, step: int) -> Seal:
-        if seal := self._seals[step]:
-            return seal
-        raise self._damaged(step, f"its {SEAL} has changed since it was written")
+    def _score(self, step: int) -> float:
+        manifest = self._manifests[step]
+        if manifest is None or manifest.score is None:
+            return -math.inf
+        return manifest.score
+
+    def _manifest(self, step: int) -> Manifest:
+        manifest = self._manifests[step]
+        if manifest is None:
+            raise self._damaged(step, f"its {MANIFEST} has changed since it was written")
+        return manifest
 
     def _damaged(self, step: int, reason: str) -> Damaged:
         return Damaged(f"The checkpoint {self._path(step)} is damaged: {reason}.")
 
     def _read(self, step: int, like: dict[str, Any]) -> dict[str, Any]:
-        saved = self._seal_of(step).checksums
-        for _ in range(BUCKET_READS if files.is_remote(self.folder) else 1):
+        saved = self._manifest(step).checksums
+        attempts = BUCKET_READS if files.is_remote(self.folder) else 1
+        for _ in range(attempts):
             tree, reason = self._restore(step, like)
             if reason is None:
                 break
@@ -197,13 +226,16 @@ class Checkpoints:
             raise self._damaged(step, reason or "another host cannot read it")
         sums, largest = checksums.measure(tree)
         changed = [path for path in sums if saved is not None and saved.get(path) != sums[path]]
-        reason = f"{changed[0]} does not match its checksum" if changed else divergence.fault(largest)
+        if changed:
+            reason = f"{changed[0]} does not match its checksum"
+        else:
+            reason = divergence.fault(largest)
         if hosts.from_all_hosts(np.bool_(reason is not None)).any():  # each host has read its own replica
             raise self._damaged(step, reason or "another host read other values")
         return tree
 
     def _restore(self, step: int, like: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-        """This host's part of the arrays, or else why it cannot be read."""
+        """Returns this host's part of the arrays, and the reason if it cannot be read."""
         how = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like), partial_restore=True)
         try:  # with a bare handler: a checkpointer would wait for a host whose shard is the damaged one
             with contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
@@ -213,21 +245,23 @@ class Checkpoints:
         except Exception as error:  # TensorStore raises a bare Exception
             self._orbax.failed = True
             return {}, _reason(error)
-        return tree, None if _layout(tree) == _layout(like) else "its arrays are not this model's"
+        if _layout(tree) != _layout(like):
+            return tree, "its arrays are not this model's"
+        return tree, None
 
-    def _commit(self, step: int, seal: Seal, old: list[int], before: futures.Future[None] | None) -> None:
+    def _commit(self, step: int, manifest: Manifest, displaced: list[int], before: futures.Future[None] | None) -> None:
         if before:
-            before.result()  # after a failed write, nothing is sealed and nothing removed
-        content = {"format_version": FORMAT_VERSION, **seal._asdict()}
-        files.write_json(self._path(step) / SEAL, content | {"crc32": _crc32(content)})
-        for other in old:
+            before.result()  # after a failed write, nothing is committed and nothing removed
+        content = {"format_version": FORMAT_VERSION, "merit": manifest.score, "checksums": manifest.checksums}
+        files.write_json(self._path(step) / MANIFEST, content | {"crc32": _crc32(content)})
+        for other in displaced:
             _remove(self._path(other))
 
-    def _remove_unsealed(self) -> None:
+    def _remove_uncommitted(self) -> None:
         if hosts.is_lead() and self.folder.exists():
-            sealed = set(map(str, saved_steps(self.folder)))
+            committed = set(map(str, saved_steps(self.folder)))
             for path in self.folder.iterdir():
-                if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", path.name) and path.name not in sealed:
+                if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", path.name) and path.name not in committed:
                     files.remove_folder(path)
 
     def _finish_job(self) -> None:
@@ -250,13 +284,13 @@ class Checkpoints:
             raise InputError(f"Cannot write a checkpoint to {self.folder}: {_reason(error)}. {advice}") from None
 
 
-def _read_seal(folder: Path) -> Seal | None:
-    """None if it is damaged."""
-    if not (folder / SEAL).exists():
+def _read_manifest(folder: Path) -> Manifest | None:
+    """Returns a checkpoint's manifest, or None if that is damaged. On disk, the score is under the key `merit`."""
+    if not (folder / MANIFEST).exists():
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
-            return Seal(json.loads((folder / "metrics/metrics").read_bytes())["merit"], None)
-        return Seal(None, None)
-    text = files.read_bytes(folder / SEAL)
+            return Manifest(json.loads((folder / "metrics/metrics").read_bytes())["merit"], None)
+        return Manifest(None, None)
+    text = files.read_bytes(folder / MANIFEST)
     try:
         content = json.loads(text)
         if content.pop("crc32") != _crc32(content):
@@ -265,7 +299,7 @@ def _read_seal(folder: Path) -> Seal | None:
         return None
     if content["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} is in format {content['format_version']}, and needs a newer lit_jax.")
-    return Seal(content["merit"], content["checksums"])
+    return Manifest(content["merit"], content["checksums"])
 
 
 def _crc32(content: dict[str, Any]) -> int:
@@ -277,10 +311,11 @@ def _layout(tree: Any) -> Any:
 
 
 def _remove(checkpoint: Path) -> None:
-    for name in (SEAL, OLD_SEAL):  # first, so that a kill leaves no checkpoint that looks whole
+    for name in (MANIFEST, ORBAX_COMMIT):  # first, so that a kill leaves no checkpoint that looks whole
         (checkpoint / name).unlink(missing_ok=True)
     files.remove_folder(checkpoint)
 
 
 def _reason(error: Exception) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+    first_line = str(error).partition("\n")[0]
+    return first_line[:200].rstrip(".") or type(error).__name__

@@ -22,10 +22,11 @@ class OrbaxSettings(contextlib.ExitStack):
 
     def __init__(self, remote: bool) -> None:
         super().__init__()
-        self.failed, self._hook = False, sys.unraisablehook
+        self.failed = False
+        self._hook = sys.unraisablehook
         sys.unraisablehook = self._on_unraisable
         for name in ("absl", "asyncio"):
-            logging.getLogger(name).addFilter(self._is_news)
+            logging.getLogger(name).addFilter(self._is_worth_logging)
         self.callback(self._remove_filters)
         if not logging.root.handlers and logging.lastResort:  # or absl would configure logging for the whole program
             logging.root.addHandler(logging.lastResort)
@@ -47,8 +48,8 @@ class OrbaxSettings(contextlib.ExitStack):
             self.callback(epath.gpath._is_tf_installed.cache_clear)
             self.callback(os.environ.pop, "EPATH_USE_TF")
 
-    def _is_news(self, record: logging.LogRecord) -> bool:
-        """False for Orbax's account of an error that it also raises."""
+    def _is_worth_logging(self, record: logging.LogRecord) -> bool:
+        """Returns False for Orbax's account of an error that it also raises."""
         return record.levelno < logging.ERROR or "orbax" not in record.pathname + record.getMessage()
 
     def _on_unraisable(self, event: Any) -> None:
@@ -61,4 +62,4 @@ class OrbaxSettings(contextlib.ExitStack):
         if not self.failed:
             sys.unraisablehook = self._hook
             for name in ("absl", "asyncio"):
-                logging.getLogger(name).removeFilter(self._is_news)
+                logging.getLogger(name).removeFilter(self._is_worth_logging)
