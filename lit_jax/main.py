@@ -188,7 +188,9 @@ def _parse(argv: Sequence[str]) -> tuple[Flags, dict[str, str]]:
     for flag in field_flags:
         parser.add_argument(flag, dest=flag, nargs="?", const="true", help=argparse.SUPPRESS)
 
-    flags = parser.parse_args(argv)
+    flags, unknown = parser.parse_known_args(argv)
+    if unknown:
+        _refuse(parser, f"lit-jax does not understand {' '.join(unknown)}. See --help.")
     _check_mode_flags(parser, flags)
     _check_host_flags(parser, flags)
     return flags, {flag.removeprefix(FIELD): getattr(flags, flag) for flag in field_flags}
@@ -294,7 +296,7 @@ def _check_host_flags(parser: argparse.ArgumentParser, flags: Flags) -> None:
 
 
 def _refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
-    parser.exit(2, f"{message}\n")
+    parser.exit(2, f"{printable(message)}\n")
 
 
 if __name__ == "__main__":

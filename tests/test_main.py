@@ -1,3 +1,4 @@
+import logging
 import subprocess
 import sys
 
@@ -91,6 +92,26 @@ def test_a_field_as_a_flag_or_in_a_mode_that_ignores_it_is_named(toy, tmp_path, 
     assert capsys.readouterr().err.startswith("Warning: image.size has no effect with --mode=eval.\nnowhere.csv")
 
 
+def test_a_workdir_that_the_mode_ignores_is_named(tmp_path, capsys):
+    assert main(["--mode=report", f"--runs={tmp_path}/no", f"--output={tmp_path}/x.html", f"--workdir={tmp_path}"]) == 1
+    assert "--workdir has no effect with --mode=report." in capsys.readouterr().err
+
+
+def test_escape_codes_in_a_name_do_not_reach_the_terminal(toy, tmp_path, capsys, monkeypatch):
+    name = "photo\x1b[2J.png"
+
+    def train(*_, **__):
+        logging.getLogger("input_pipeline.images").warning("Cannot read %s.", name)
+        raise OSError(f"{name} is away.")
+
+    monkeypatch.setattr(run, "train", train)
+    assert main(toy.flags(tmp_path)) == 1
+    with pytest.raises(SystemExit):
+        main([*toy.flags(tmp_path), name])
+    shown = capsys.readouterr().err
+    assert "\x1b" not in shown and shown.count(r"photo\x1b[2J.png") == 3
+
+
 def test_running_out_of_memory_names_the_remedy(toy, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(run, "train", lambda *_, **__: jax.numpy.zeros(2**50).block_until_ready())
     assert "microbatch_size" in refusal(toy.flags(tmp_path), capsys)
@@ -132,6 +153,7 @@ def test_a_finished_run_and_its_checkpoint_export_with_a_card(finished, tmp_path
     [
         (["--mode=export", "--model=m"], "needs --format and --output"),
         (["--config=c", "--workdir=w", "--step=1"], "takes no --step"),
+        (["--config=c", "--workdir=w", "--k=10"], "takes no --k"),
     ],
 )
 def test_a_missing_or_idle_flag_is_named(flags, words, capsys):

@@ -24,11 +24,13 @@ def no_downloads(monkeypatch):
     )
 
     def image(name, weights):
+        assert "dinov2" in name or "vit" in name, f"The recipe names no image tower that we know, but {name}."
         spec = sizes.image_tower("vit", "S/14" if "dinov2" in name else "B/16", 224)
         preprocessing = dataclasses.replace(toy.preprocessing, size=224)
         return formats.ImageTower(spec, {}, preprocessing)
 
     def text(name, weights):
+        assert "MiniLM" in name or "bert" in name, f"The recipe names no text tower that we know, but {name}."
         spec = sizes.text_tower("bert", "S" if "MiniLM" in name else "B", 30_522, 512)
         return formats.TextTower(spec, {}, toy.tokenizer)
 
@@ -38,7 +40,7 @@ def no_downloads(monkeypatch):
     monkeypatch.setattr(formats, "load_model", lambda name, weights: toy)
 
 
-@pytest.mark.parametrize("name", configs.shipped_recipes())
+@pytest.mark.parametrize("name", sorted(configs.shipped_recipes().keys() - {"auto"}))  # auto only runs the others
 def test_every_recipe_and_variant_builds_its_model_and_traces_its_step(toy, tmp_path, no_downloads, monkeypatch, name):
     one_source = {"data.weights": (), "data.yfcc": None, "data.alternate": False}
     recipe = configs.build(configs.recipe(name), {"data.train": str(toy.table), "sweep.seeds": [0], **one_source})

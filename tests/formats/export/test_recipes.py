@@ -15,7 +15,7 @@ from lit_jax.training.init import initial_model
 from tests import exported
 
 # Their heads and features are ones that only a graph holds.
-MAY_NEED_A_GRAPH = ("lit_fast", "quickstart_fast", "auto")
+NEED_A_GRAPH = ("lit_fast", "quickstart_fast")
 
 
 @pytest.fixture
@@ -26,9 +26,11 @@ def no_downloads(monkeypatch):
     def image(name, weights):
         if "dinov2" in name:
             return ImageTower(dinov2.spec.image, {}, Preprocessing(224, "crop", "bicubic", 0.875))
+        assert "vit" in name, f"The recipe names no image tower that we know, but {name}."
         return ImageTower(vit.spec.image, {}, Preprocessing(224))
 
     def text(name, weights):
+        assert "MiniLM" in name or "bert" in name, f"The recipe names no text tower that we know, but {name}."
         model = dinov2 if "MiniLM" in name else bert
         return TextTower(dataclasses.replace(model.spec.text, positions=512), {}, model.tokenizer)
 
@@ -38,7 +40,7 @@ def no_downloads(monkeypatch):
     monkeypatch.setattr(formats, "load_model", lambda name, weights: exported.MODELS["clip"]())
 
 
-@pytest.mark.parametrize("name", configs.shipped_recipes())
+@pytest.mark.parametrize("name", sorted(configs.shipped_recipes().keys() - {"auto"}))  # auto only runs the others
 def test_a_recipes_model_reaches_pytorch_or_the_message_says_what_to_change(name, no_downloads, toy, tmp_path):
     one_source = {"data.train": str(toy.table), "data.weights": (), "data.yfcc": None, "data.alternate": False}
     spec, preprocessing, framing = initial_model.outline(configs.build(configs.recipe(name), one_source))
@@ -47,7 +49,7 @@ def test_a_recipes_model_reaches_pytorch_or_the_message_says_what_to_change(name
     able = [format for format in PYTORCH if can_hold(format, model)]
     if name in ("lit_small", "lit_multilingual"):
         assert able == ["open_clip", "sentence_transformers"]
-    assert able or name in MAY_NEED_A_GRAPH
+    assert bool(able) != (name in NEED_A_GRAPH)
     for format in () if able else PYTORCH:
         with pytest.raises(InputError, match=r"onnx\. For PyTorch, train with .*lit_small"):
             export(model, format, tmp_path / "out")
