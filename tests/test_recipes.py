@@ -14,6 +14,9 @@ from lit_jax.modes import sweep
 from lit_jax.training import build, run
 from tests import toys
 
+# auto only runs other recipes, and new_language takes its image tower from the model that it teaches.
+WHOLE_MODELS = sorted(configs.shipped_recipes().keys() - {"auto", "new_language"})
+
 
 @pytest.fixture
 def no_downloads(monkeypatch):
@@ -40,7 +43,7 @@ def no_downloads(monkeypatch):
     monkeypatch.setattr(formats, "load_model", lambda name, weights: toy)
 
 
-@pytest.mark.parametrize("name", sorted(configs.shipped_recipes().keys() - {"auto"}))  # auto only runs the others
+@pytest.mark.parametrize("name", WHOLE_MODELS)
 def test_every_recipe_and_variant_builds_its_model_and_traces_its_step(toy, tmp_path, no_downloads, monkeypatch, name):
     one_source = {"data.weights": (), "data.yfcc": None, "data.alternate": False}
     recipe = configs.build(configs.recipe(name), {"data.train": str(toy.table), "sweep.seeds": [0], **one_source})

@@ -9,11 +9,14 @@ from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax import config as configs
 from lit_jax import formats
+from lit_jax.config import checks
 from lit_jax.formats import Bundle, ImageTower, TextTower
 from lit_jax.formats.export.exporter import PYTORCH, can_hold, export
 from lit_jax.training.init import initial_model
 from tests import exported
 
+# auto only runs other recipes, and new_language takes its image tower from the model that it teaches.
+WHOLE_MODELS = sorted(configs.shipped_recipes().keys() - {"auto", "new_language"})
 # Their heads and features are ones that only a graph holds.
 NEED_A_GRAPH = ("lit_fast", "quickstart_fast")
 
@@ -40,10 +43,11 @@ def no_downloads(monkeypatch):
     monkeypatch.setattr(formats, "load_model", lambda name, weights: exported.MODELS["clip"]())
 
 
-@pytest.mark.parametrize("name", sorted(configs.shipped_recipes().keys() - {"auto"}))  # auto only runs the others
+@pytest.mark.parametrize("name", WHOLE_MODELS)
 def test_a_recipes_model_reaches_pytorch_or_the_message_says_what_to_change(name, no_downloads, toy, tmp_path):
     one_source = {"data.train": str(toy.table), "data.weights": (), "data.yfcc": None, "data.alternate": False}
-    spec, preprocessing, framing = initial_model.outline(configs.build(configs.recipe(name), one_source))
+    config = checks.as_planned(configs.build(configs.recipe(name), one_source))
+    spec, preprocessing, framing = initial_model.outline(config)
     vocabulary = exported.text_tower("bert")[1].vocabulary
     model = Bundle(spec, {}, preprocessing, Tokenizer(vocabulary, framing))
     able = [format for format in PYTORCH if can_hold(format, model)]
