@@ -1,1 +1,1 @@
-"""Scoring a model. `metrics`, `probes` and `intervals` are pure functions, which `tasks` feeds with embeddings."""
+"""Scoring a model. `ranking`, `metrics`, `probes` and `intervals` are pure functions, which `tasks` feeds."""

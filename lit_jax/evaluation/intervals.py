@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, Shaped
+import scipy.special
+from jaxtyping import Float, Shaped
 
 Values = Shaped[np.ndarray, " n"]
-Clusters = Int[np.ndarray, " n"]
+Clusters = Shaped[np.ndarray, " n"]
+Weights = Float[np.ndarray, " n"]
 
 _Z = 1.959963984540054
 
@@ -22,50 +24,75 @@ class Estimate(NamedTuple):
     high: float
 
 
-def share(hits: Values, clusters: Clusters | None = None) -> Estimate:
-    """The share of hits, with Wilson's interval at the number of independent trials that has the same variance."""
+def fraction(hits: Values, clusters: Clusters | None = None) -> Estimate:
+    """The fraction of hits, with Wilson's interval at the number of independent trials that has the same variance."""
     value = float(np.mean(hits, dtype=np.float64))
     if clusters is None:
         return _wilson(value, len(hits))
     variance = _variance(hits, clusters)
-    trials = value * (1 - value) / variance if variance > 1e-20 else len(np.unique(clusters))
+    if variance > 1e-20:
+        trials = value * (1 - value) / variance
+    else:
+        trials = len(np.unique(clusters))
     return _wilson(value, min(trials, len(hits)))
 
 
-def share_per_class(hits: Values, labels: Int[np.ndarray, " n"]) -> Estimate:
-    """The mean share over the classes that have images, with Wilson's interval at Kish's effective sample size."""
-    _, place, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    return _wilson(float(np.mean(np.bincount(place, hits) / sizes)), len(sizes) ** 2 / np.sum(1 / sizes))
+def weighted_fraction(hits: Values, weights: Weights) -> Estimate:
+    """The weighted fraction of independent hits, with Wilson's interval at Kish's effective sample size."""
+    value = float(np.average(hits, weights=weights))
+    return _wilson(value, float(weights.sum() ** 2 / (weights @ weights)))
 
 
 def mean(values: Values, clusters: Clusters, least: float) -> Estimate:
-    value, reach = float(np.mean(values, dtype=np.float64)), _Z * _variance(values, clusters) ** 0.5
+    """The mean, with the normal interval. It reaches no lower than `least`."""
+    value = float(np.mean(values, dtype=np.float64))
+    reach = _Z * _variance(values, clusters) ** 0.5
     return Estimate(value, max(least, value - reach), value + reach)
 
 
 def median(values: Values, clusters: Clusters) -> Estimate:
-    """The median, with Woodruff's interval: that of the share below the median, read back through the quantiles."""
+    """The median, with Woodruff's interval: that of the fraction below the median, read back through the quantiles."""
     value = float(np.median(values))
     reach = _Z * max(_variance(values <= value, clusters), 0.25 / len(values)) ** 0.5
     low = np.quantile(values, max(0, 0.5 - reach), method="lower")
-    return Estimate(value, float(low), float(np.quantile(values, min(1, 0.5 + reach), method="higher")))
+    high = np.quantile(values, min(1, 0.5 + reach), method="higher")
+    return Estimate(value, float(low), float(high))
+
+
+def difference(differences: Values, clusters: Clusters, weights: Weights, of_fractions: bool) -> Estimate:
+    """The mean of paired differences, with Student's interval over two or more clusters."""
+    value = float(np.average(differences, weights=weights))
+    count = len(np.unique(clusters))
+    variance = _variance(differences, clusters, weights) * count / (count - 1)
+    if of_fractions:
+        # Two models may agree on a small set by luck. So half a win and half a loss are added, after Agresti and Min.
+        variance += 1 / len(differences) ** 2
+    reach = float(scipy.special.stdtrit(count - 1, 0.975)) * variance**0.5
+    if of_fractions:
+        return Estimate(value, max(-1.0, value - reach), min(1.0, value + reach))
+    return Estimate(value, value - reach, value + reach)
 
 
 def average(estimates: Sequence[Estimate], independent: bool) -> Estimate:
     """The mean of several estimates. Their errors add in squares if they are `independent`, and otherwise in full."""
     values, lows, highs = np.array(estimates).T
-    below, above = (np.linalg.norm(gap, 2 if independent else 1) / len(gap) for gap in (values - lows, highs - values))
+    order = 2 if independent else 1
+    below = np.linalg.norm(values - lows, order) / len(values)
+    above = np.linalg.norm(highs - values, order) / len(values)
     return Estimate(float(values.mean()), float(values.mean() - below), float(values.mean() + above))
 
 
-def _variance(values: Values, clusters: Clusters) -> float:
+def _variance(values: Values, clusters: Clusters, weights: Weights | None = None) -> float:
     """The cluster-robust variance of the mean."""
-    totals = np.bincount(clusters, values - np.mean(values, dtype=np.float64))
-    return float(totals @ totals) / len(values) ** 2
+    if weights is None:
+        weights = np.ones(len(values))
+    _, cluster = np.unique(clusters, return_inverse=True)
+    totals = np.bincount(cluster, weights * (values - np.average(values, weights=weights)))
+    return float(totals @ totals / weights.sum() ** 2)
 
 
 def _wilson(value: float, trials: float) -> Estimate:
     pull = _Z**2 / trials
-    centre, reach = value + pull / 2, (pull * value * (1 - value) + pull**2 / 4) ** 0.5
-    low, high = (float(np.clip((centre + side * reach) / (1 + pull), 0, 1)) for side in (-1, 1))
-    return Estimate(value, min(low, value), max(high, value))
+    centre = (value + pull / 2) / (1 + pull)
+    reach = (pull * value * (1 - value) + pull**2 / 4) ** 0.5 / (1 + pull)
+    return Estimate(value, min(value, max(0.0, centre - reach)), max(value, min(1.0, centre + reach)))

@@ -9,11 +9,12 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from lit_jax import sharding
-from lit_jax.evaluation import metrics
-from lit_jax.evaluation.metrics import Features, Labels
+from lit_jax.evaluation import ranking
+from lit_jax.evaluation.metrics import Features
+from lit_jax.evaluation.ranking import Labels, Relevance
 from lit_jax.runtime import hosts
 
 RIDGE_L2, RIDGE_CONSTANT = 1024.0, 100.0
@@ -25,10 +26,12 @@ class Linear(NamedTuple):
     weights: Float[np.ndarray, "width classes"]
     bias: Float[np.ndarray, " classes"]
 
-    def hits(self, features: Features, labels: Labels, mesh: Mesh | None = None) -> Bool[np.ndarray, " n"]:
+    def hits(self, features: Features, labels: Labels, mesh: Mesh | None = None) -> Float[np.ndarray, " n"]:
+        """1 where an example's class is the one predicted, and 0 elsewhere. Classes that tie get equal parts of 1."""
         queries = np.pad(features.astype(np.float32), [(0, 0), (0, 1)], constant_values=1)
         classes = np.vstack([self.weights, self.bias]).T.astype(np.float32)
-        return metrics.rank(queries, labels, classes, np.arange(len(classes)), mesh=mesh).rank == 1
+        relevance = Relevance.of(np.arange(len(labels)), labels, (len(labels), len(classes)))
+        return ranking.rank(queries, classes, relevance, mesh=mesh).recall(1)
 
 
 def ridge(features: Features, labels: Labels, classes: int) -> Linear:
@@ -50,11 +53,13 @@ def logistic(features: Features, labels: Labels, classes: int, l2: float, mesh: 
 
     The rows are split over hosts and devices. All hosts get the same sums, and so take the same steps.
     """
-    mesh, (count, width) = sharding.local_mesh(mesh), features.shape
+    mesh = sharding.local_mesh(mesh)
+    count, width = features.shape
     mean = features.mean(axis=0, dtype=np.float64)  # the bias is free, so centring changes only the speed
     mine = hosts.my_shard(np.arange(count))
     size = mesh.size * max(1, -(-len(mine) // mesh.size))
-    x, y = hosts.pad(features[mine] - mean.astype(np.float32), size), hosts.pad(labels[mine], size, -1)
+    x = hosts.pad(features[mine] - mean.astype(np.float32), size)
+    y = hosts.pad(labels[mine], size, -1)
     rows = sharding.distribute((x, y), mesh)
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
@@ -62,10 +67,13 @@ def logistic(features: Features, labels: Labels, classes: int, l2: float, mesh: 
         losses, gradient = _cross_entropies(sharding.replicate(matrix.astype(np.float32), mesh), *rows)
         loss = np.asarray(losses).sum(dtype=np.float64)
         # Two float32 halves carry the loss between hosts, since the line search needs its last digits.
-        sums = np.append(gradient, np.array([loss, loss - np.float32(loss)], np.float32))
-        sums, decayed = hosts.from_all_hosts(sums).sum(axis=0, dtype=np.float64), flat[:-classes]
-        sums[: len(decayed)] += l2 * decayed
-        return (sums[-2:].sum() + l2 * (decayed @ decayed) / 2) / count, sums[:-2] / count
+        halves = np.array([loss, loss - np.float32(loss)], np.float32)
+        sums = hosts.from_all_hosts(np.append(gradient, halves)).sum(axis=0, dtype=np.float64)
+        total_gradient, total_loss = sums[:-2], sums[-2:].sum()
+        decayed = flat[:-classes]  # all but the biases
+        total_gradient[: len(decayed)] += l2 * decayed
+        total_loss += l2 * (decayed @ decayed) / 2
+        return total_loss / count, total_gradient / count
 
     options = {"maxiter": ITERATIONS, "gtol": 1e-5, "ftol": 1e-12}
     start = np.zeros((width + 1) * classes)
@@ -95,14 +103,17 @@ def choose_l2(features: Features, labels: Labels, classes: int, mesh: Mesh | Non
         return 1.0
 
     @functools.cache
-    def accuracy(step: int) -> tuple[int, int]:
+    def accuracy(step: int) -> tuple[float, int]:
         fitted = logistic(features[~held], labels[~held], classes, 10 ** (step / _STEPS_A_DECADE), mesh)
-        return int(fitted.hits(features[held], labels[held], mesh).sum()), -abs(step)  # of equals, the least extreme
+        right = fitted.hits(features[held], labels[held], mesh).sum()
+        return right, -abs(step)  # of equals, the least extreme
 
     last, span = _DECADES * _STEPS_A_DECADE, 2 * _STEPS_A_DECADE
     best = max(range(-last, last + 1, span), key=accuracy)
-    while span := span // 2:
-        best = max((step for step in (best - span, best, best + span) if abs(step) <= last), key=accuracy)
+    while span > 1:
+        span //= 2
+        neighbours = [step for step in (best - span, best, best + span) if abs(step) <= last]
+        best = max(neighbours, key=accuracy)
     return 10 ** (best / _STEPS_A_DECADE)
 
 

@@ -1,12 +1,14 @@
 """The result of an evaluation: scores, what they were measured on, and examples for the report."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from input_pipeline.pairs import ImageSet
-from lit_jax.evaluation import scores
-from lit_jax.evaluation.intervals import Estimate
+from lit_jax.evaluation import intervals, outcomes, scores
+from lit_jax.evaluation.intervals import Estimate, Values
+from lit_jax.evaluation.outcomes import Outcomes, Queries
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Hit:
 @dataclass(frozen=True)
 class Query:
     caption: str
-    image: int  # its own
+    image: int  # the best of its right ones
     rank: int
     hits: list[Hit]  # the best ten
 
@@ -69,7 +71,7 @@ class Histograms:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What `lit_jax.evaluate` returns. `estimates` is keyed by score name, and the other fields by task name."""
+    """What `lit_jax.evaluate` returns. `estimates` and `outcomes` are keyed by score, and the other dicts by task."""
 
     estimates: dict[str, Estimate] = field(default_factory=dict)
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -78,6 +80,47 @@ class Evaluation:
     similarities: dict[str, Histograms] = field(default_factory=dict)
     least_aligned: dict[str, LeastAligned] = field(default_factory=dict)
     ranks: dict[str, list[tuple[int, int, int]]] = field(default_factory=dict)  # a caption's row, group and rank
+    outcomes: dict[str, Outcomes] = field(default_factory=dict)  # of each score that is a mean, for paired gains
+    caveats: list[str] = field(default_factory=list)  # sentences that qualify the scores
+
+    @classmethod
+    def of(cls, queries: Queries, values: Mapping[str, Values]) -> "Evaluation":
+        """Makes scores of the value that each query has under each score's name."""
+        found = cls()
+        for name, each in values.items():
+            if name.endswith("median_rank"):
+                found.estimates[name] = intervals.median(each, queries.groups)
+            else:
+                found.estimates[name] = _mean(name, queries, each)
+                found.outcomes[name] = Outcomes(queries, each)
+        return found
+
+    @classmethod
+    def average(cls, parts: Mapping[str, "Evaluation"], independent: bool) -> "Evaluation":
+        """The plain mean of each score over named parts. They are `independent` if they have no images in common."""
+        found, first = cls(), next(iter(parts.values()), cls())
+        for name in first.estimates:
+            found.estimates[name] = intervals.average([part.estimates[name] for part in parts.values()], independent)
+        for name in first.outcomes:
+            by_part = {part_name: part.outcomes[name] for part_name, part in parts.items()}
+            found.outcomes[name] = outcomes.average(by_part, independent)
+        return found
+
+    def only(self, name: str, called: str) -> "Evaluation":
+        """One score that is a mean, under another name. The result is empty if there is no such score."""
+        if name not in self.outcomes:
+            return Evaluation()
+        return Evaluation({called: self.estimates[name]}, outcomes={called: self.outcomes[name]})
+
+    def under(self, part: str) -> "Evaluation":
+        """Prefixes the scores' names with a named task or a language. The user's own data has no prefix."""
+        if not part:
+            return self
+        return dataclasses.replace(
+            self,
+            estimates={f"{part}/{name}": estimate for name, estimate in self.estimates.items()},
+            outcomes={f"{part}/{name}": each for name, each in self.outcomes.items()},
+        )
 
     @property
     def scores(self) -> dict[str, float]:
@@ -89,24 +132,32 @@ class Evaluation:
 
     def record(self) -> dict[str, Any]:
         """The evaluation's part of results.json."""
-        return {"scores": self.scores, "intervals": self.intervals, "tasks": self.tasks}
+        return {"scores": self.scores, "intervals": self.intervals, "tasks": self.tasks, "caveats": list(self.caveats)}
 
     def __or__(self, other: "Evaluation") -> "Evaluation":
-        return Evaluation(*(getattr(self, f.name) | getattr(other, f.name) for f in dataclasses.fields(self)))
+        by_name = [each.name for each in dataclasses.fields(self) if each.name != "caveats"]
+        merged = {name: getattr(self, name) | getattr(other, name) for name in by_name}
+        return Evaluation(**merged, caveats=list(dict.fromkeys(self.caveats + other.caveats)))
 
     def __repr__(self) -> str:
-        """A table of the scores. Those of single languages are left to `scores`."""
+        """A table of the scores, and the caveats. The scores of single languages are left to `scores`."""
         shown = scores.informative(self.estimates, self.tasks)
         shown = {name: estimate for name, estimate in shown.items() if not name.startswith("language_")}
         width = max((len(scores.label(name)) for name in shown), default=0)
         lines = [f"{'':<{width}}{'score':>9}   95% interval"]
         for name, estimate in shown.items():
             value, low, high = (scores.show(name, number) for number in estimate)
-            unit = "%" if scores.is_share(name) else " "
+            unit = "%" if scores.is_fraction(name) else " "
             lines.append(f"{scores.label(name):<{width}}{value:>9}{unit}  {low} to {high}")
-        return "\n".join(lines)
+        return "\n".join(lines + self.caveats)
 
 
-def under(part: str, estimates: dict[str, Estimate]) -> dict[str, Estimate]:
-    """Prefixes score names with a named task or a language. The user's own data has no prefix."""
-    return {f"{part}/{name}" if part else name: estimate for name, estimate in estimates.items()}
+def _mean(name: str, queries: Queries, values: Values) -> Estimate:
+    """A score's mean, with the interval that suits its kind."""
+    if name.endswith("mean_rank"):
+        return intervals.mean(values, queries.groups, least=1)
+    if name.endswith("loss"):
+        return intervals.mean(values, queries.groups, least=0)
+    if queries.weights is not None:
+        return intervals.weighted_fraction(values, queries.weights)
+    return intervals.fraction(values, queries.groups)

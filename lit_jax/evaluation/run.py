@@ -28,6 +28,7 @@ def evaluate(
 
         lit_jax.evaluate(model, "cifar10").scores
         print(lit_jax.evaluate(model, pairs="val.tsv", language_column="lang"))
+        print(lit_jax.evaluate(model, queries="judged.csv", gallery="catalogue/"))
 
     `templates` are those for `classes` or, as a `Path`, a file of them for every task.
     Other keywords are fields of the config's `eval` section or, failing that, of its `data` section.
@@ -35,7 +36,9 @@ def evaluate(
     """
     changes: dict[str, Any] = {"eval.tasks": tasks, "data.eval": pairs, "data.zero_shot": classes}
     changes["eval.templates" if isinstance(templates, Path) else "data.templates"] = templates
-    changes |= {f"{'eval' if hasattr(Config().eval, name) else 'data'}.{name}": x for name, x in fields.items()}
+    for name, value in fields.items():
+        section = "eval" if hasattr(Config().eval, name) else "data"
+        changes[f"{section}.{name}"] = value
     config = configs.build(Config(), changes)
     return open_alone(config.data, config.eval).evaluate(model, None)
 
@@ -47,7 +50,7 @@ def open_alone(data: DataConfig, settings: EvalConfig) -> Tasks:
     )
     if not tasks:
         raise InputError(
-            "Say what to evaluate on: pairs with --config.data.eval=TABLE, classes with "
-            "--config.data.zero_shot=FOLDER, or a benchmark such as --config.eval.tasks=cifar10."
+            "Say what to evaluate on: pairs with --config.data.eval=TABLE, queries with --config.data.queries=TABLE, "
+            "classes with --config.data.zero_shot=FOLDER, or a benchmark such as --config.eval.tasks=cifar10."
         )
     return tasks

@@ -69,7 +69,7 @@ def facts_of(config: Mapping[str, Any], results: Mapping[str, Any]) -> Facts:
         "step": results.get("model_step", results["step"]),
         "scores": results["scores"],
         "intervals": results.get("intervals"),
-        "gains": {"before": results.get("gain_over_start"), "baseline": results.get("gain")},
+        "gains": results.get("gains") or {},
         "caveats": caveats,
     }
 

@@ -37,7 +37,8 @@ class Axis:
         rough = (high - low) / 5
         power = 10 ** math.floor(math.log10(rough))
         step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough * 0.999)
-        return cls(title, [n * step for n in range(math.floor(low / step + 1e-6), math.ceil(high / step - 1e-6) + 1)])
+        first, last = math.floor(low / step + 1e-6), math.ceil(high / step - 1e-6)
+        return cls(title, [n * step for n in range(first, last + 1)])
 
     @classmethod
     def of_percentages(cls, title: str, values: np.ndarray) -> "Axis":
@@ -47,7 +48,7 @@ class Axis:
         ticks = ticks[inner.searchsorted(values.min()) : inner.searchsorted(values.max(), "right") + 2]
         return cls(title, [*ticks[: -1 : 1 + len(ticks) // 10], ticks[-1]], logit=True)
 
-    def share(self, values: ArrayLike) -> np.ndarray:
+    def place(self, values: ArrayLike) -> np.ndarray:
         """Where `values` lie along the axis, from 0 to 1."""
         scale = logit if self.logit else np.asarray
         low, high = scale([self.ticks[0], self.ticks[-1]])
@@ -55,7 +56,7 @@ class Axis:
 
     @property
     def marks(self) -> list[tuple[float, str]]:
-        return list(zip(self.share(self.ticks).tolist(), map(_short, self.ticks), strict=True))
+        return list(zip(self.place(self.ticks).tolist(), map(_short, self.ticks), strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +75,10 @@ class Chart:
         return cls(title, series, Axis.around(x, xs), Axis.around(y, ys))
 
     def points(self, series: Series) -> list[tuple[float, float]]:
-        places = np.stack([self.width * self.x.share(series.x), self.height * (1 - self.y.share(series.y))], axis=1)
-        return [(x, y) for x, y in places.round(1).tolist()]
+        """Where a series' points are drawn, from the top left corner."""
+        across = self.width * self.x.place(series.x)
+        down = self.height * (1 - self.y.place(series.y))
+        return list(zip(across.round(1).tolist(), down.round(1).tolist(), strict=True))
 
 
 def curve(name: str, x: Sequence[float], y: Sequence[float], dashed: bool = False) -> Series:
@@ -84,7 +87,9 @@ def curve(name: str, x: Sequence[float], y: Sequence[float], dashed: bool = Fals
     if len(points) > MAX_POINTS:
         means = [part.mean(axis=0) for part in np.array_split(points[1:-1], MAX_POINTS - 2)]
         points = np.array([points[0], *means, points[-1]])
-    return Series(name, points[:, 0], points[:, 1], "dashed" if dashed else "marked" if len(points) <= 12 else "line")
+    if dashed:
+        return Series(name, points[:, 0], points[:, 1], "dashed")
+    return Series(name, points[:, 0], points[:, 1], "marked" if len(points) <= 12 else "line")
 
 
 def outline(name: str, heights: Float[np.ndarray, " bins"], edges: Float[np.ndarray, " bins+1"]) -> Series:
@@ -93,8 +98,8 @@ def outline(name: str, heights: Float[np.ndarray, " bins"], edges: Float[np.ndar
 
 
 def logit(percent: ArrayLike) -> np.ndarray:
-    share = np.clip(np.asarray(percent) / 100, 1e-4, 1 - 1e-4)
-    return np.log(share / (1 - share))
+    fraction = np.clip(np.asarray(percent) / 100, 1e-4, 1 - 1e-4)
+    return np.log(fraction / (1 - fraction))
 
 
 def _short(value: float) -> str:

@@ -54,7 +54,7 @@ def write(path: Path, nearest: Nearest, count: int, threshold: float, table: Pat
         threshold=threshold,
         table=table,
         sources=zip(nearest.sources, map(len, twins), strict=True),
-        histogram=charts.Chart.of("Each training image's nearest", series, "cosine", "pictures"),
+        histogram=charts.Chart.of("Each training image's nearest", series, "cosine", "images"),
         listed=list(nearest.matches(np.linspace(0, count - 1, min(count, LISTED)).round().astype(int).tolist())),
         spared=list(nearest.matches(range(count, min(count + SPARED, len(nearest.cosine))))),
     )

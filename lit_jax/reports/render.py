@@ -27,7 +27,8 @@ def thumbnail(source: ImageSet, index: int, size: int) -> str | None:
     except InputError:
         return None
     image.thumbnail((size, size))
-    image.save(file := io.BytesIO(), "JPEG", quality=80)
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
@@ -39,4 +40,4 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(thumbnail=thumbnail, version=lit_jax.__version__)
-_templates.filters.update(percent=lambda share: f"{100 * share:.1f}", thousands="{:,}".format)
+_templates.filters.update(percent=lambda fraction: f"{100 * fraction:.1f}", thousands="{:,}".format)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,21 +21,29 @@ def write(
     metrics: curves.Lines = (),
 ) -> None:
     """Writes the page from the content of results.json and, of a training run, its config and metrics.jsonl."""
-    settings, defaults = configs.flatten(settings), configs.flatten(Config())
-    tasks = tables.by_task(results)
-    languages = {task.removeprefix("language_"): tasks.pop(task) for task in [*tasks] if task.startswith("language_")}
-    names = [score.name for task in tasks.values() for score in task.values()]
+    settings = configs.flatten(settings)
+    defaults = configs.flatten(Config())
+    tasks, languages = {}, {}
+    for task, found in tables.by_task(results).items():
+        if task.startswith("language_"):
+            languages[task.removeprefix("language_")] = found
+        else:
+            tasks[task] = list(found.values())
+    names = [score.name for found in tasks.values() for score in found]
+    candidates = None
+    if "candidates" in results:
+        candidates = tables.candidates(results), tables.notes_on_candidates(results)
     render.write(
         workdir / "report.html",
         "report.html",
         name=results.get("model", workdir),
-        warnings=results.get("warnings", ()),
+        warnings=dict.fromkeys([*results.get("warnings", ()), *results.get("caveats", ())]),
         facts=_facts(results, settings),
         settings={name: value for name, value in settings.items() if value != defaults.get(name)},
-        tasks=[(task, tables.data_of(results, task), list(scores.values())) for task, scores in tasks.items()],
+        tasks=[_Table.of(results, task, found) for task, found in tasks.items()],
         languages=languages,
         baseline=results.get("baseline", {}).get("model"),
-        candidates="candidates" in results and (tables.candidates(results), tables.notes_on_candidates(results)),
+        candidates=candidates,
         curves=curves.training(metrics) + curves.held_out(metrics, names),
         similarities=[_histograms(task, counts) for task, counts in evaluation.similarities.items()],
         confusions={task: found for task, found in evaluation.confusions.items() if found.pairs},
@@ -45,21 +53,50 @@ def write(
     )
 
 
+class _Table(NamedTuple):
+    """One task's scores, and the columns that they need."""
+
+    title: str
+    data: str
+    scores: list[tables.Score]
+    earlier: list[str]
+    gains: list[str]
+
+    @classmethod
+    def of(cls, results: tables.Results, task: str, scores: list[tables.Score]) -> "_Table":
+        earlier = [name for name in tables.REFERENCES if any(name in score.earlier for score in scores)]
+        gains = [name for name in tables.REFERENCES if any(name in score.gains for score in scores)]
+        return cls(tables.title(task), tables.data_of(results, task), scores, earlier, gains)
+
+
 def _facts(results: tables.Results, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The few facts at the top of the page. Those that are absent or 0 are left out."""
     facts: dict[str, Any] = {}
     if settings:
-        facts |= {"trained on": settings["data.train"], "from": settings["init"]}
-        for side, letter in zip(("image", "text"), settings["locking"], strict=True):
-            start = (letter == "u" and settings[f"{side}.variant"]) or settings[f"{side}.init"]
-            facts[f"{side} tower"] = None if settings["init"] else start
+        facts["trained on"] = settings["data.train"]
+        facts |= _starting_points(settings)
         facts |= {"locking": settings["locking"], "loss": settings["loss.name"], "batch": settings["batch_size"]}
     facts |= {"steps": results.get("step"), "skipped steps": results.get("skipped_steps")}
     facts["unreadable images"] = sum(results.get("unreadable_pictures", {}).values())
     return {name: f"{value:,}" if isinstance(value, int) else value for name, value in facts.items() if value}
 
 
+def _starting_points(settings: Mapping[str, Any]) -> dict[str, str]:
+    if settings["init"]:
+        return {"from": settings["init"]}
+    starts = {}
+    for side, letter in zip(("image", "text"), settings["locking"], strict=True):
+        if letter == "u" and settings[f"{side}.variant"]:
+            starts[f"{side} tower"] = settings[f"{side}.variant"]
+        else:
+            starts[f"{side} tower"] = settings[f"{side}.init"]
+    return starts
+
+
 def _histograms(task: str, counts: Histograms) -> Chart:
-    """Draws each histogram as shares of its own total, since negatives far outnumber positives."""
-    kinds = {"positive": np.array(counts.positive), "negative": np.array(counts.negative)}
-    series = [charts.outline(name, 100 * n / max(1, n.sum()), np.array(counts.edges)) for name, n in kinds.items()]
+    """Draws each histogram in percent of its own total, since negatives far outnumber positives."""
+    series = []
+    for kind, heights in (("positive", counts.positive), ("negative", counts.negative)):
+        percent = 100 * np.array(heights) / max(1, sum(heights))
+        series.append(charts.outline(kind, percent, np.array(counts.edges)))
     return Chart.of(tables.title(task), series, "cosine", "% of its kind")

@@ -46,12 +46,14 @@ def shifts(entries: Sequence[Entry]) -> list[Shift]:
 def _shift(title: str, entries: Sequence[Entry], x: Percentages, y: Percentages) -> Shift:
     labels, families = np.array([entry.label for entry in entries]), np.array([entry.family for entry in entries])
     known = np.isfinite(x + y)
-    series = [
-        Series(family, x[own], y[own], "points", colour, labels[own].tolist())
-        for colour, family in enumerate(dict.fromkeys(families.tolist()))
-        if (own := known & (families == family)).any()
-    ]
-    baseline, above, heights = known & (families != "psd"), {}, y[known]
+    series = []
+    for colour, family in enumerate(dict.fromkeys(families.tolist())):
+        own = known & (families == family)
+        if own.any():
+            series.append(Series(family, x[own], y[own], "points", colour, labels[own].tolist()))
+    baseline = known & (families != "psd")
+    above = {}
+    heights = y[known]
     if len(np.unique(logit(x[baseline]))) > 1:
         line = np.polyfit(logit(x[baseline]), logit(y[baseline]), 1)
 

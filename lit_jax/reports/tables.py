@@ -1,66 +1,103 @@
 """The content of a results.json, arranged by task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lit_jax.evaluation import scores
 
 Results = Mapping[str, Any]
 
-_COUNTS = ("pictures", "captions", "classes", "unreadable")
+REFERENCES = ("baseline", "before")  # what a run's model is compared with
+
+_COUNTS = {  # a task's key in results.json, and the word for it
+    "pictures": "images",
+    "captions": "captions",
+    "queries": "queries",
+    "classes": "classes",
+    "unreadable": "unreadable",
+}
+_TITLES = {
+    "retrieval": "Retrieval",
+    "queries": "Queries",
+    "zero_shot": "Classification",
+    "languages": "Retrieval, mean over languages",
+}
 
 
 class Score(NamedTuple):
     name: str
     value: float
     interval: tuple[float, float] | None
-    before: float | None
-    baseline: float | None = None
+    earlier: Mapping[str, float]  # its value for each of REFERENCES that has one
+    gains: Mapping[str, Sequence[float]]  # the paired gain over each, and the ends of its interval
 
     @property
     def label(self) -> str:
         return scores.label(self.name.rpartition("/")[2])
 
     @property
-    def is_share(self) -> bool:
-        return scores.is_share(self.name)
+    def is_fraction(self) -> bool:
+        return scores.is_fraction(self.name)
 
     def show(self, value: float | None) -> str:
         return "" if value is None else scores.show(self.name, value)
 
+    def show_gain(self, gain: float) -> str:
+        return scores.show_gain(self.name, gain)
+
 
 def by_task(results: Results) -> dict[str, dict[str, Score]]:
-    """Task -> label -> score."""
+    """The scores of each task, by their labels."""
+    earlier = {"baseline": results.get("baseline", {}).get("scores", {}), "before": results.get("scores_before", {})}
+    intervals, gains = results.get("intervals", {}), results.get("gains", {})
     tasks: dict[str, dict[str, Score]] = {}
-    intervals, before = results.get("intervals", {}), results.get("scores_before", {})
-    baseline = results.get("baseline", {}).get("scores", {})
     for name, value in scores.informative(results["scores"], results.get("tasks", {})).items():
-        score = Score(name, value, intervals.get(name), before.get(name), baseline.get(name))
+        score = Score(name, value, intervals.get(name), _of_score(name, earlier), _of_score(name, gains))
         tasks.setdefault(task_of(name), {})[score.label] = score
     return tasks
 
 
+def _of_score(name: str, by_reference: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {reference: by_score[name] for reference, by_score in by_reference.items() if name in by_score}
+
+
 def task_of(score: str) -> str:
     """The task that a score belongs to: its prefix or, for the user's own data, its kind."""
-    part, _, measure = score.rpartition("/")
-    if part or measure.startswith("least_aligned"):
-        return part or "training pairs"
-    return "retrieval" if "_to_" in measure or measure.endswith("loss") else "zero_shot"
+    prefix, _, measure = score.rpartition("/")
+    if prefix:
+        return prefix
+    if measure.startswith("least_aligned"):
+        return "training pairs"
+    if measure.startswith(("ndcg", "mrr", "precision")):
+        return "queries"
+    if "_to_" in measure or measure.endswith("loss"):
+        return "retrieval"
+    return "zero_shot"
 
 
 def title(task: str) -> str:
-    titles = {"retrieval": "Retrieval", "zero_shot": "Classification", "languages": "Retrieval, mean over languages"}
-    return titles.get(task, task)
+    return _TITLES.get(task, task)
 
 
 def data_of(results: Results, task: str) -> str:
-    """Describes what a task was scored on: its source, split and counts."""
+    """Describes what a task was scored on: its source, split, counts and protocol."""
+    if task == "languages" or task.startswith("language_"):
+        task = "retrieval"  # of whose pairs these are parts
     record = results.get("tasks", {}).get(task, {})
-    words = [str(record["source"])] if "source" in record else []
-    words += [f"split: {record['split']}"] if record.get("split", "all") != "all" else []
-    words += [f"{record[name]:,} {name}" for name in _COUNTS if isinstance(record.get(name), int) and record[name]]
+    words = []
+    if "source" in record:
+        words.append(str(record["source"]))
+    if record.get("gallery") not in (None, record.get("source")):
+        words.append(f"gallery: {record['gallery']}")
+    if record.get("split", "all") != "all":
+        words.append(f"split: {record['split']}")
+    for key, word in _COUNTS.items():
+        if isinstance(record.get(key), int) and record[key]:
+            words.append(f"{record[key]:,} {word}")
     if templates := len(record.get("templates", ())):
-        words.append(f"{templates} template{'s' * (templates > 1)}")
+        words.append("1 template" if templates == 1 else f"{templates} templates")
+    if record.get("kind") == "retrieval" and record.get("protocol") != "relevant":  # version 0.1 had no other
+        words.append("by the papers' protocol")
     return ", ".join(words)
 
 
@@ -68,15 +105,17 @@ def candidates(results: Results) -> list[list[str]]:
     """A header, and a row for each candidate that --config=auto ran."""
 
     def recall(row: Results, name: str) -> str:
-        value, low, high = (scores.show(name, x) for x in (row["scores"][name], *row["intervals"][name]))
-        return f"{value} ({low} to {high})"
+        low, high = row["intervals"][name]
+        return f"{scores.show(name, row['scores'][name])} ({scores.show(name, low)} to {scores.show(name, high)})"
 
-    lines = [["candidate", *(f"{scores.label(name)}, %" for name in scores.RECALLS), "pairs", "time", "size", ""]]
+    titles = [f"{scores.label(name)}, %" for name in scores.RECALLS]
+    lines = [["candidate", *titles, "pairs", "time", "size", ""]]
     for name, row in results["candidates"].items():
         if "scores" in row:
-            cost = f"{row['share']:.0%}", duration(row["seconds"]), f"{row['bytes'] / 1e6:,.0f} MB"
-            verdict = "the winner" * (name == results["winner"])
-            lines.append([name, *(recall(row, score) for score in scores.RECALLS), *cost, verdict])
+            recalls = [recall(row, score) for score in scores.RECALLS]
+            cost = [f"{row['share']:.0%}", duration(row["seconds"]), f"{row['bytes'] / 1e6:,.0f} MB"]
+            verdict = "the winner" if name == results["winner"] else ""
+            lines.append([name, *recalls, *cost, verdict])
     return lines
 
 

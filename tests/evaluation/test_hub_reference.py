@@ -9,6 +9,7 @@ from lit_jax.evaluation.run import open_alone
 from lit_jax.main import main
 from lit_jax.training import run
 from tests import toys
+from tests.evaluation.test_metrics import embedded
 
 
 def dense_recalls(images, texts, image, reference_images, reference_texts):
@@ -29,10 +30,10 @@ def test_corrected_recall_is_the_dense_formula():
     images = rng.normal(0.5, size=(200, 8))
     texts = images.repeat(2, axis=0) + rng.normal(0, 0.7, (400, 8))
     images, texts = ((x / np.linalg.norm(x, axis=1, keepdims=True)).astype(np.float32) for x in (images, texts))
-    pairs = metrics.EmbeddedPairs(images[:100], np.arange(100), texts[:200], image)
+    pairs = embedded(images[:100], texts[:200], image)
     found = metrics.hub_corrected(pairs, images[100:], texts[200:], toys.mesh(1))
     wanted = dense_recalls(images[:100], texts[:200], image, images[100:], texts[200:])
-    assert {name: estimate.value for name, estimate in found.items()} == pytest.approx(wanted)
+    assert found.scores == pytest.approx(wanted)
 
 
 def test_evaluation_gives_it_beside_plain_recall_from_pairs_that_are_not_scored(toy, tmp_path):

@@ -195,8 +195,7 @@ def test_the_card_gives_intervals_gains_and_caveats_beside_the_scores(models, tm
         "step": 300,
         "scores": {"top1": 0.5, "top5": 0.75},
         "intervals": {"top1": [0.4, 0.6]},
-        "gain": {"top1": [-0.01, -0.05, 0.03]},
-        "gain_over_start": {"top1": [0.3, 0.2, 0.4]},
+        "gains": {"baseline": {"top1": [-0.01, -0.05, 0.03]}, "before": {"top1": [0.3, 0.2, 0.4]}},
         "caveats": ["3 of /home/ann/my secret/val.tsv are in /home/ann/a.tsv, and/or (gs://secret/b.tsv?secret=1)."],
     }
     card = model_card.render(models[0], model_card.facts_of(config, results))

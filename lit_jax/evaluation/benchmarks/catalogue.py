@@ -78,7 +78,7 @@ def parse(entries: Sequence[str]) -> dict[str, str | None]:
             close = difflib.get_close_matches(name.lower(), list(known.values()), 1)
             advice = f"Did you mean {close[0]}?" if close else f"Those are: {', '.join([*BENCHMARKS, *SUITES])}."
             raise InputError(f"{name} is not a named task. {advice} Any other data set goes as NAME=FOLDER.")
-        elif not re.fullmatch(r"(?!retrieval$|zero_shot$|probes$|languages$|language_)[\w.-]+", name):
+        elif not re.fullmatch(r"(?!retrieval$|queries$|zero_shot$|probes$|languages$|language_)[\w.-]+", name):
             raise InputError(f"A task cannot be called {name!r}. Choose another name, of letters, digits and _.")
         elif asked.setdefault(name, folder or None) != (folder or None):
             raise InputError(f"eval.tasks names {name} twice, with different data.")

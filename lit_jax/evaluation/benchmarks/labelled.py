@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import logging
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from jaxtyping import Bool, Int
 
 from input_pipeline.errors import InputError
 from input_pipeline.pairs import Classes, ImageSet, Indices
+from lit_jax.evaluation import outcomes
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +25,13 @@ class Labelled:
     names: list[str]  # what the data calls each class, by which other files and splits are matched
     split: str
     words: list[str] | None = None  # for prompts, where they differ: `Albatross` for the folder `001.Albatross`
+    caveats: tuple[str, ...] = ()  # what qualifies any score on these images
 
     @classmethod
     def of(cls, classes: Classes, split: str) -> "Labelled":
         image, label = np.arange(len(classes.label)), classes.label
-        if (sets := classes.label_sets) is not None:
+        sets = classes.label_sets
+        if sets is not None:
             image, label = sets.value_parent_indices().to_numpy(), sets.flatten().to_numpy()
         names, words = list(classes.keys or classes.names), list(classes.names)
         labelled = cls(classes.pictures, image, label, names, classes.split or split, words if words != names else None)
@@ -39,15 +45,30 @@ class Labelled:
     def wanted(self) -> tuple[ImageSet, Indices]:
         return self.images, np.unique(self.image)
 
-    def where(self, kept: Bool[np.ndarray, " answers"], split: str | None = None) -> "Labelled":
-        if not kept.any():
+    def with_caveat(self, sentence: str) -> "Labelled":
+        """Logs the sentence now, before the long work, and keeps it for the results. It must hold no path."""
+        log.warning("%s", sentence)
+        return dataclasses.replace(self, caveats=(*self.caveats, sentence))
+
+    def without(self, images: Indices) -> "Labelled | None":
+        """Leaves out these images. Returns None if none is left."""
+        left = ~np.isin(self.image, images)
+        return self.where(left) if left.any() else None
+
+    def where(self, chosen: Bool[np.ndarray, " answers"], split: str | None = None) -> "Labelled":
+        if not chosen.any():
             raise InputError(f"{self.source} has no image of a class that is to be scored.")
-        return dataclasses.replace(self, image=self.image[kept], label=self.label[kept], split=split or self.split)
+        return dataclasses.replace(self, image=self.image[chosen], label=self.label[chosen], split=split or self.split)
 
     def renamed(self, names: list[str], place: Int[np.ndarray, " classes"] | None = None) -> "Labelled":
         """Class `i` becomes `names[place[i]]`. A class whose place is -1 is dropped, with its images."""
         label = self.label if place is None else place[self.label]
         return dataclasses.replace(self, names=names, label=label, words=None).where(label >= 0)
+
+    def queries(self, images: Indices) -> outcomes.Queries:
+        """These images as queries that search for their classes."""
+        keys = outcomes.image_keys(self.images)[images]
+        return outcomes.Queries(keys, np.arange(len(images)), np.arange(len(self.names), dtype=np.uint64))
 
     def digest(self) -> str:
         return hashlib.sha256(repr((self.names, self.label.tolist())).encode()).hexdigest()

@@ -3,7 +3,9 @@
 import logging
 import posixpath
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,6 +22,7 @@ from lit_jax.evaluation.benchmarks.labelled import Labelled
 log = logging.getLogger(__name__)
 
 Splits = tuple[Labelled, Labelled | None]  # test and, if it is wanted and there is one, train
+ReadSplit = Callable[..., Labelled]  # takes a folder, a title for the split, and options of `read_classes`
 
 
 def locate(name: str, benchmark: Benchmark, folder: str | None, data_dir: str | None) -> Path | None:
@@ -74,39 +77,79 @@ def _download(dataset: str, root: Path) -> None:
 
 
 def read(name: str, benchmark: Benchmark, root: Path, with_train: bool, max_unreadable: float) -> Splits:
-    def labelled(folder: Path, split: str, /, **options: str) -> Labelled:
-        return Labelled.of(sources.read_classes(str(folder), max_unreadable, **options), split)
+    """Reads a benchmark in whichever layout `root` has."""
+
+    def read_split(folder: Path, title: str, **options: Any) -> Labelled:
+        return Labelled.of(sources.read_classes(str(folder), max_unreadable, **options), title)
 
     with_train = with_train and benchmark.train is not None
     if is_tfds(root):
-        key = "real_label" if name == "imagenet_real" else "label"
-        test = labelled(root, benchmark.split, split=benchmark.split, label_key=key)
-        prepared = [split["name"] for split in files.read_json(root / tfds.INFO).get("splits", ())]
-        return test, labelled(root, "train", split="train") if with_train and "train" in prepared else None
+        return _read_tfds(name, benchmark, root, with_train, read_split)
     if clip_benchmark.fits(root):
-        if name == "imagenet_real":
-            raise InputError(f"{root} has one label an image, not ReaL's. Use TFDS's copy, or folders and real.json.")
-        with_train = with_train and (root / "train/nshards.txt").exists()
-        return labelled(root, "test"), labelled(root, "train", split="train") if with_train else None
+        return _read_clip_benchmark(name, root, with_train, read_split)
     if name == "objectnet":
-        root = root / "objectnet-1.0" if (root / "objectnet-1.0").is_dir() else root
-        overlap = _objectnet_overlap(root / "mappings")
-        test = labelled(root / "images", "the classes shared with ImageNet")
-        place = {prompts.plain(folder): place for place, folder in enumerate(overlap)}
-        return test.renamed([*overlap.values()], np.array([place.get(prompts.plain(n), -1) for n in test.names])), None
+        return _read_objectnet(root, read_split), None
     if benchmark.listed and (root / benchmark.listed[0]).exists():
-        every = labelled(root / benchmark.listed[1], benchmark.listed[0])
-        tested = _is_listed(every, root / benchmark.listed[0])
-        rest = every.where(~tested, f"all but {every.split}") if with_train and not tested.all() else None
-        return every.where(tested), rest
+        return _read_listed(name, benchmark.listed, root, with_train, read_split)
+    return _read_folders(name, benchmark, root, with_train, read_split)
 
+
+def _read_tfds(name: str, benchmark: Benchmark, root: Path, with_train: bool, read_split: ReadSplit) -> Splits:
+    key = "real_label" if name == "imagenet_real" else "label"
+    test = read_split(root, benchmark.split, split=benchmark.split, label_key=key)
+    prepared = [split["name"] for split in files.read_json(root / tfds.INFO).get("splits", ())]
+    if with_train and "train" in prepared:
+        return test, read_split(root, "train", split="train")
+    return test, None
+
+
+def _read_clip_benchmark(name: str, root: Path, with_train: bool, read_split: ReadSplit) -> Splits:
+    if name == "imagenet_real":
+        raise InputError(f"{root} has one label an image, not ReaL's. Use TFDS's copy, or folders and real.json.")
+    test = read_split(root, "test")
+    if with_train and (root / "train/nshards.txt").exists():
+        return test, read_split(root, "train", split="train")
+    return test, None
+
+
+def _read_objectnet(root: Path, read_split: ReadSplit) -> Labelled:
+    if (root / "objectnet-1.0").is_dir():
+        root = root / "objectnet-1.0"
+    overlap = _objectnet_overlap(root / "mappings")
+    test = read_split(root / "images", "the classes shared with ImageNet")
+    place_of = {prompts.plain(folder): place for place, folder in enumerate(overlap)}
+    places = np.array([place_of.get(prompts.plain(folder), -1) for folder in test.names])
+    return test.renamed(list(overlap.values()), places)
+
+
+def _read_listed(name: str, layout: tuple[str, str], root: Path, with_train: bool, read_split: ReadSplit) -> Splits:
+    """Reads one folder of all images, of which a file lists those to test on."""
+    listing, folder = layout
+    every = read_split(root / folder, listing)
+    listed = {posixpath.splitext(line)[0] for line in prompts.read_lines(root / listing) if "/" in line}
+    is_listed = np.array([posixpath.splitext(every.images.name(image))[0] in listed for image in every.image])
+    test = every.where(is_listed)
+    missing = len(listed) - is_listed.sum()
+    if missing > 0:
+        test = test.with_caveat(f"{missing} of the {len(listed)} images in {listing} of {name} are missing.")
+    if with_train and not is_listed.all():
+        return test, every.where(~is_listed, f"all but {every.split}")
+    return test, None
+
+
+def _read_folders(name: str, benchmark: Benchmark, root: Path, with_train: bool, read_split: ReadSplit) -> Splits:
+    """Reads a folder for each class, in `root` or in a folder for each split."""
     splits = ("val", "validation", "test") if benchmark.split == "validation" else ("test", "val", "validation")
     split = next((split for split in splits if _holds_folders(root / split)), None)
-    test = labelled(root / split, split) if split else labelled(root, "the whole folder")
+    if split:
+        test = read_split(root / split, split)
+    else:
+        test = read_split(root, "the whole folder")
     if name == "imagenet_real":
         return _reassessed(test, root / "real.json"), None
-    with_train = with_train and bool(split) and _holds_folders(root / "train")
-    return test, labelled(root / "train", "train") if with_train else None
+    if with_train and split and _holds_folders(root / "train"):
+        return test, read_split(root / "train", "train")
+    return test, None
 
 
 def is_tfds(root: Path) -> bool:
@@ -116,14 +159,6 @@ def is_tfds(root: Path) -> bool:
 def _holds_folders(folder: Path) -> bool:
     """True if `folder` has subfolders, as a split's has and that of a class called "train" has not."""
     return folder.is_dir() and any(entry.is_dir() and not entry.name.startswith(".") for entry in folder.iterdir())
-
-
-def _is_listed(every: Labelled, listing: Path) -> np.ndarray:
-    listed = {posixpath.splitext(line)[0] for line in prompts.read_lines(listing) if "/" in line}
-    found = np.array([posixpath.splitext(every.images.name(image))[0] in listed for image in every.image])
-    if found.sum() < len(listed):
-        log.warning("%d of the %d images in %s are missing.", len(listed) - found.sum(), len(listed), listing)
-    return found
 
 
 def _objectnet_overlap(mappings: Path) -> dict[str, str]:
@@ -137,7 +172,8 @@ def _reassessed(test: Labelled, path: Path) -> Labelled:
     """Relabels ImageNet's validation set from ReaL's file: a list of class numbers for each image, by file number."""
     if not path.exists():
         raise InputError(f"imagenet_real needs {path}, from https://github.com/google-research/reassessed-imagenet.")
-    lists, image, label = files.read_json(path), [], []
+    lists = files.read_json(path)
+    image, label = [], []
     for index in test.image:
         number = re.search(r"val_(\d{8})", test.images.name(index))
         if not (number and 0 < int(number[1]) <= len(lists)):
@@ -145,6 +181,7 @@ def _reassessed(test: Labelled, path: Path) -> Labelled:
                 f"{path} has no labels for {test.images.name(index)}. "
                 "The images must keep their names, such as ILSVRC2012_val_00000001.JPEG."
             )
-        label += (answers := lists[int(number[1]) - 1])
+        answers = lists[int(number[1]) - 1]
+        label += answers
         image += [index] * len(answers)
     return Labelled(test.images, np.array(image, int), np.array(label, int), list(map(str, range(1000))), test.split)

@@ -73,22 +73,29 @@ class Published:
         """
         benchmark, names = BENCHMARKS[task], self._names(task)
         if benchmark.names is None:
-            if numbered := [name for name in test.names if name.isdecimal()]:
-                raise InputError(f"{test.source} has a class called {numbered[0]}, and {task} needs their real names.")
-            words = [re.sub(r"^/\w/|[_/]", " ", name).strip() for name in test.names]  # /a/apse/indoor
-            return test if test.words or task == "objectnet" else test.renamed(words)  # ObjectNet's slashes stay
-        if benchmark.names == IMAGENET:
-            keys = self._wordnet_ids(None)
-            members = np.searchsorted(keys, self._wordnet_ids(benchmark.subset)).tolist()
+            return _with_own_names(task, test)
+        keys, members = self._classes(task, benchmark.names)
+        if in_order and len(test.names) == len(members):
+            numbers = members
         else:
-            keys = _caltech_folders() if task == "caltech101" else self._entry("en_classnames.json", benchmark.names)
-            members = list(range(len(keys)))
-        numbers = members if in_order and len(test.names) == len(members) else _numbers(task, test, keys, members)
-        place = {number: place for place, number in enumerate(number for number in members if number in names)}
-        renamed = test.renamed([names[number] for number in place], np.array([place.get(n, -1) for n in numbers]))
+            numbers = _numbers(task, test, keys, members)
+        competing = [number for number in members if number in names]
+        place = {number: place for place, number in enumerate(competing)}
+        renamed = test.renamed([names[number] for number in competing], np.array([place.get(n, -1) for n in numbers]))
         if left_out := len(test.wanted[1]) - len(renamed.wanted[1]):
             log.info("%s: %d images are of none of the %d classes that compete.", task, left_out, len(place))
         return renamed
+
+    def _classes(self, task: str, names: str) -> tuple[list[str], list[int]]:
+        """What the data calls each published class, and the numbers of those that are in `task`."""
+        if names == IMAGENET:
+            keys = self._wordnet_ids(None)
+            return keys, np.searchsorted(keys, self._wordnet_ids(BENCHMARKS[task].subset)).tolist()
+        if task == "caltech101":
+            keys = _caltech_folders()
+        else:
+            keys = self._entry("en_classnames.json", names)
+        return keys, list(range(len(keys)))
 
     def _names(self, task: str) -> dict[int, str]:
         """Class number -> name, or nothing if the data set brings its own. Babel-ImageNet names only some classes."""
@@ -122,12 +129,25 @@ class Published:
         )
 
     def _entry(self, file: str, key: str) -> list[str]:
-        if key not in (entries := self._read(file)):
-            raise InputError(f"{self.folder / file} has no {key}.") if self.is_english else self._untranslated(key)
-        return entries[key]
+        entries = self._read(file)
+        if key in entries:
+            return entries[key]
+        if self.is_english:
+            raise InputError(f"{self.folder / file} has no {key}.")
+        raise self._untranslated(key)
 
     def _read(self, file: str) -> dict[str, Any]:
         return files.read_json(self.folder / file)
+
+
+def _with_own_names(task: str, test: Labelled) -> Labelled:
+    """Makes words of a data set's own class names, such as /a/apse/indoor."""
+    numbered = [name for name in test.names if name.isdecimal()]
+    if numbered:
+        raise InputError(f"{test.source} has a class called {numbered[0]}, and {task} needs their real names.")
+    if test.words or task == "objectnet":  # ObjectNet's slashes stay
+        return test
+    return test.renamed([re.sub(r"^/\w/|[_/]", " ", name).strip() for name in test.names])
 
 
 def _numbers(task: str, test: Labelled, keys: list[str], members: list[int]) -> list[int]:

@@ -14,7 +14,8 @@ from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from input_pipeline.pairs import ImageSet, Indices, strings
 from lit_jax.evaluation.images import Readable, features_of
-from lit_jax.evaluation.metrics import Embeddings, Features, Logits
+from lit_jax.evaluation.metrics import Features
+from lit_jax.evaluation.ranking import Embeddings, Logits
 from lit_jax.model import Model
 from lit_jax.runtime import hosts, progress
 

@@ -18,13 +18,14 @@ from lit_jax.evaluation.benchmarks.catalogue import BENCHMARKS, Benchmark
 from lit_jax.evaluation.benchmarks.labelled import Labelled
 from lit_jax.evaluation.benchmarks.published import Published
 from lit_jax.evaluation.tasks.probing import Probing
+from lit_jax.evaluation.tasks.queries import GradedSearch
 from lit_jax.evaluation.tasks.retrieval import Retrieval
 from lit_jax.evaluation.tasks.zero_shot import ZeroShot
 from lit_jax.model import TEMPLATES
 
 log = logging.getLogger(__name__)
 
-Task = Retrieval | ZeroShot | Probing
+Task = Retrieval | GradedSearch | ZeroShot | Probing
 Templates = tuple[Sequence[str], str]  # and where they came from
 
 _OWN_TEMPLATES = "zeroshot_classification_templates.txt"  # in CLIP_benchmark's layout
@@ -32,44 +33,67 @@ _UNKNOWN = Benchmark(classes=0)
 
 
 def own_classes(data: DataConfig, settings: EvalConfig) -> dict[str, Task]:
+    """Opens data.zero_shot, and the probes that are scored on it."""
+    _check_class_settings(data, settings)
     if not data.zero_shot:
-        for field in ("class_names", "probe_train"):
-            if getattr(settings, field):
-                raise InputError(f"eval.{field} goes with test images. Name them with --config.data.zero_shot.")
         return {}
-    if settings.probe_train and not (settings.few_shot or settings.linear_probe):
-        raise InputError("eval.probe_train needs --config.eval.few_shot=1,5,10 or --config.eval.linear_probe=true.")
-
-    def read(source: str, split: str | None) -> Labelled:
-        of_a_table = {name: getattr(data, name) for name in ("label_column", "image_column", "image_folder")}
-        classes = sources.read_classes(source, data.max_unreadable, data_dir=settings.data_dir, **of_a_table)
-        return Labelled.of(classes, source.rpartition("@")[2] if "@" in source.rpartition("/")[2] else split or "all")
-
     root = files.path(data.zero_shot)
-    test = read(data.zero_shot, "test" if clip_benchmark.fits(root) else None)
-    templates = _users_templates(settings) or ((data.templates, "data.templates") if data.templates else None)
+    test = _read_classes(data.zero_shot, "test" if clip_benchmark.fits(root) else "all", data, settings)
+    templates = _users_templates(settings)
+    if templates is None and data.templates:
+        templates = data.templates, "data.templates"
     task = _with_own_prompts("", test, root, templates)
     if settings.class_names:
-        names = prompts.read_class_names(files.path(settings.class_names), test.names)
-        task = dataclasses.replace(task, test=test.renamed(names), names_from=settings.class_names)
-        if repeated := ", ".join(group[0] for group in prompts.alike(names, map(prompts.plain, names))[:10]):
-            log.warning("%s repeats names, which prompts cannot tell apart: %s.", settings.class_names, repeated)
-    _warn_of_codes(task.test)
+        task = _with_class_names(task, test.names, settings.class_names)
+    task = _check_class_names(task, "data.zero_shot", probed=bool(settings.probe_train))
     tasks: dict[str, Task] = {"data.zero_shot": task}
     if settings.probe_train:
-        train = read(settings.probe_train, None)
+        train = _read_classes(settings.probe_train, "all", data, settings)
         if np.array_equal(train.images.identities, test.images.identities):
             raise InputError("eval.probe_train is data.zero_shot itself. Give the probes others, as in SOURCE@train.")
         tasks["eval.probe_train"] = Probing.of(train, test, settings.few_shot, settings.linear_probe)
     return tasks
 
 
+def _check_class_settings(data: DataConfig, settings: EvalConfig) -> None:
+    for field in ("class_names", "probe_train"):
+        if getattr(settings, field) and not data.zero_shot:
+            raise InputError(f"eval.{field} goes with test images. Name them with --config.data.zero_shot.")
+    if settings.probe_train and not (settings.few_shot or settings.linear_probe):
+        raise InputError("eval.probe_train needs --config.eval.few_shot=1,5,10 or --config.eval.linear_probe=true.")
+
+
+def _read_classes(source: str, split: str, data: DataConfig, settings: EvalConfig) -> Labelled:
+    """`split` is what the results call the images, unless the source names one after an @."""
+    classes = sources.read_classes(
+        source,
+        data.max_unreadable,
+        data_dir=settings.data_dir,
+        label_column=data.label_column,
+        image_column=data.image_column,
+        image_folder=data.image_folder,
+    )
+    if "@" in source.rpartition("/")[2]:
+        split = source.rpartition("@")[2]
+    return Labelled.of(classes, split)
+
+
+def _with_class_names(task: ZeroShot, folders: list[str], file: str) -> ZeroShot:
+    names = prompts.read_class_names(files.path(file), folders)
+    test = task.test.renamed(names)
+    repeated = [alike[0] for alike in prompts.alike(names, map(prompts.plain, names))]
+    if repeated:
+        listed = ", ".join(repeated[:10])
+        test = test.with_caveat(f"eval.class_names repeats names, which prompts cannot tell apart: {listed}.")
+    return dataclasses.replace(task, test=test, names_from=file)
+
+
 def named_tasks(settings: EvalConfig, max_unreadable: float) -> dict[str, Task]:
-    published, asked = Published(settings.prompts, settings.language), catalogue.parse(settings.tasks)
-    # All that the user must fetch or mend comes up before any download starts.
-    roots = {
-        name: layouts.locate(name, BENCHMARKS.get(name, _UNKNOWN), asked[name], settings.data_dir) for name in asked
-    }
+    """Opens eval.tasks. All that the user must fetch or mend comes up before any download starts."""
+    published = Published(settings.prompts, settings.language)
+    roots = {}
+    for name, folder in catalogue.parse(settings.tasks).items():
+        roots[name] = layouts.locate(name, BENCHMARKS.get(name, _UNKNOWN), folder, settings.data_dir)
     for name, root in roots.items():
         if root is None:
             published.templates(name)
@@ -80,25 +104,25 @@ def named_tasks(settings: EvalConfig, max_unreadable: float) -> dict[str, Task]:
     return tasks
 
 
-def _open_named(name: str, root: Path, published: Published, settings: EvalConfig, limit: float) -> dict[str, Task]:
-    benchmark, field, packed = BENCHMARKS.get(name, _UNKNOWN), f"the task {name}", clip_benchmark.fits(root)
-    if packed and clip_benchmark.kind(root) == "retrieval":
-        pairs = sources.read_pairs(str(root), sources.Options(max_unreadable=limit, split="test"))
-        return {field: Retrieval(pairs, "test", name)}
+def _open_named(
+    name: str, root: Path, published: Published, settings: EvalConfig, max_unreadable: float
+) -> dict[str, Task]:
+    field = f"the task {name}"
+    if clip_benchmark.fits(root) and clip_benchmark.kind(root) == "retrieval":
+        pairs = sources.read_pairs(str(root), sources.Options(max_unreadable=max_unreadable, split="test"))
+        return {field: Retrieval(pairs, "test", "papers", name)}  # so that it compares with published scores
 
-    probed, templates = bool(settings.few_shot or settings.linear_probe), _users_templates(settings)
-    test, train = layouts.read(name, benchmark, root, probed, limit)
-    if benchmark is _UNKNOWN or (packed and published.is_english and (root / _OWN_TEMPLATES).exists()):
-        task = _with_own_prompts(name, test, root, templates)
-        _warn_of_codes(test)
-    else:
-        templates = templates or (published.templates(name), published.origin)
-        renamed = published.rename(name, test, in_order=packed or layouts.is_tfds(root))
-        task = ZeroShot(renamed, *templates, published.origin if benchmark.names else "the data set", name)
+    benchmark = BENCHMARKS.get(name, _UNKNOWN)
+    probed = bool(settings.few_shot or settings.linear_probe)
+    test, train = layouts.read(name, benchmark, root, probed, max_unreadable)
+    task = _with_prompts(name, test, root, published, _users_templates(settings), probed)
     present = len(np.unique(task.test.label))
     if benchmark.classes and published.is_english and present != benchmark.classes:
-        counts = f"{test.source} has images of {present} classes, and {name} has {benchmark.classes}"
-        log.warning("%s. Its scores do not compare with published ones.", counts)
+        caveat = (
+            f"This copy of {name} has images of {present} classes, not of {benchmark.classes}. "
+            "Its scores do not compare with published ones."
+        )
+        task = dataclasses.replace(task, test=task.test.with_caveat(caveat))
     tasks: dict[str, Task] = {field: task}
     if train is not None:
         tasks[f"{field}'s probes"] = Probing.of(train, test, settings.few_shot, settings.linear_probe, name)
@@ -107,8 +131,25 @@ def _open_named(name: str, root: Path, published: Published, settings: EvalConfi
     return tasks
 
 
+def _with_prompts(
+    name: str, test: Labelled, root: Path, published: Published, templates: Templates | None, probed: bool
+) -> ZeroShot:
+    """A named task with the prompts that its data brings, or else the published ones. The user's `templates` win."""
+    packed = clip_benchmark.fits(root)
+    brings_prompts = packed and published.is_english and (root / _OWN_TEMPLATES).exists()
+    if name not in BENCHMARKS or brings_prompts:
+        return _check_class_names(_with_own_prompts(name, test, root, templates), f"the task {name}", probed)
+    if templates is None:
+        templates = published.templates(name), published.origin
+    renamed = published.rename(name, test, in_order=packed or layouts.is_tfds(root))
+    names_from = published.origin if BENCHMARKS[name].names else "the data set"
+    return ZeroShot(renamed, *templates, names_from, name)
+
+
 def _users_templates(settings: EvalConfig) -> Templates | None:
-    return (prompts.read_templates(files.path(file)), file) if (file := settings.templates) else None
+    if not settings.templates:
+        return None
+    return prompts.read_templates(files.path(settings.templates)), settings.templates
 
 
 def _with_own_prompts(name: str, test: Labelled, root: Path, templates: Templates | None) -> ZeroShot:
@@ -120,13 +161,21 @@ def _with_own_prompts(name: str, test: Labelled, root: Path, templates: Template
     return ZeroShot(test, *(templates or (TEMPLATES, "lit_jax")), "the data set", name)
 
 
-def _warn_of_codes(test: Labelled) -> None:
-    if all(re.fullmatch(r"n\d{8}", name) for name in test.names):
-        log.warning(
-            "The classes of %s are WordNet ids, which no model can read. Use --config.eval.tasks=imagenet=FOLDER, or "
-            "name them with --config.eval.class_names.",
-            test.source,
+def _check_class_names(task: ZeroShot, field: str, probed: bool) -> ZeroShot:
+    """Refuses names that are codes, unless probes, which read no names, are wanted. Numbers get a caveat."""
+    names = task.test.names
+    if all(re.fullmatch(r"n\d{8}", name) for name in names):
+        caveat = (
+            f"The classes of {field} are WordNet ids, which no model can read. "
+            "Use --config.eval.tasks=imagenet=FOLDER, or name them with --config.eval.class_names."
         )
-    elif all(name.isdecimal() for name in test.names):
-        advice = "Unless its images show those numbers, name the classes with --config.eval.class_names"
-        log.warning("The classes of %s are called by numbers. %s.", test.source, advice)
+        if not probed:
+            raise InputError(caveat)
+    elif all(name.isdecimal() for name in names):
+        caveat = (
+            f"The classes of {field} are called by numbers. "
+            "Unless its images show those numbers, name the classes with --config.eval.class_names."
+        )
+    else:
+        return task
+    return dataclasses.replace(task, test=task.test.with_caveat(caveat))

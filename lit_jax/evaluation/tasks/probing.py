@@ -10,10 +10,10 @@ import numpy as np
 
 from input_pipeline.errors import InputError
 from input_pipeline.pairs import ImageSet, Indices
-from lit_jax.evaluation import intervals, probes
+from lit_jax.evaluation import metrics, probes
 from lit_jax.evaluation.benchmarks.labelled import Labelled
-from lit_jax.evaluation.metrics import Labels
-from lit_jax.evaluation.results import Evaluation, under
+from lit_jax.evaluation.ranking import Labels
+from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.tasks.embedder import Embedder
 
 log = logging.getLogger(__name__)
@@ -36,16 +36,15 @@ class Probing:
             if len(np.unique(part.image)) < len(part.image):
                 raise InputError(f"A probe needs one class for each image, and {part.source} has several.")
         if train.names != test.names:
-            known = {name: place for place, name in enumerate(train.names)}
-            if missing := [test.names[label] for label in np.unique(test.label) if test.names[label] not in known]:
-                raise InputError(f"{train.source} has no class {missing[0]!r}, which {test.source} has.")
-            test = test.renamed(train.names, np.array([known.get(name, -1) for name in test.names]))
-        sizes, needed = np.bincount(train.label, minlength=len(train.names)), max(shots, default=1)
-        if short := [label for label in np.union1d(train.label, test.label) if sizes[label] < needed]:
-            raise InputError(
-                f"The probes need {needed} training images a class, and {train.source} has {sizes[short[0]]} of "
-                f"{train.names[short[0]]!r}. Add images, or lower --config.eval.few_shot."
-            )
+            test = _with_classes_of(train, test)
+        sizes = np.bincount(train.label, minlength=len(train.names))
+        needed = max(shots, default=1)
+        for label in np.union1d(train.label, test.label):
+            if sizes[label] < needed:
+                raise InputError(
+                    f"The probes need {needed} training images a class, and {train.source} has {sizes[label]} of "
+                    f"{train.names[label]!r}. Add images, or lower --config.eval.few_shot."
+                )
         return cls(train, test, sorted(set(shots)), linear, name)
 
     @functools.cached_property
@@ -54,11 +53,24 @@ class Probing:
 
     def used(self, linear: bool) -> np.ndarray:
         """Which training images to embed: all for the linear probe, or else those of the few-shot draws."""
-        return linear | (np.min(self.places, axis=0) < max(self.shots, default=0))
+        if linear:
+            return np.ones(len(self.train.label), bool)
+        return np.min(self.places, axis=0) < max(self.shots, default=0)
+
+    @property
+    def scored(self) -> tuple[ImageSet, Indices]:
+        return self.test.wanted
 
     @property
     def wanted(self) -> list[tuple[ImageSet, Indices]]:
-        return [(self.train.images, self.train.image[self.used(self.linear)]), self.test.wanted]
+        return [(self.train.images, self.train.image[self.used(self.linear)]), self.scored]
+
+    def without(self, images: Indices) -> "Probing | None":
+        """Leaves out these test images. Returns None if none is left."""
+        test = self.test.without(images)
+        if test is None:
+            return None
+        return dataclasses.replace(self, test=test)
 
     def digest(self) -> str:
         return self.train.digest()
@@ -71,24 +83,38 @@ class Probing:
         return embedder.image_cache.get(key, lambda: self._fit(embedder, linear))
 
     def _fit(self, embedder: Embedder, linear: bool) -> Evaluation:
-        rows, classes, mesh = np.flatnonzero(self.used(linear)), len(self.train.names), embedder.model.mesh
-        x, readable = embedder.features(self.train.images, self.train.image[rows])
+        classes, mesh = len(self.train.names), embedder.model.mesh
+        rows = np.flatnonzero(self.used(linear))
+        features, readable = embedder.features(self.train.images, self.train.image[rows])
         rows = rows[readable]
-        y, (test, tested) = self.train.label[rows], embedder.features(*self.test.wanted)
+        labels = self.train.label[rows]
+        test, tested = embedder.features(*self.scored)
         answers = self.test.label[tested]
+        queries = self.test.queries(self.test.image[tested])
 
         record: dict[str, Any] = {"kind": "probes"} | self.test.record(len(test), len(tested))
         record["train"] = {"source": self.train.source, "split": self.train.split, "pictures": len(rows)}
-        estimates = {}
+        found = Evaluation(caveats=list(self.test.caveats))
         for shots in self.shots:
-            draws = (places[rows] < shots for places in self.places)
-            hits = np.stack([probes.ridge(x[draw], y[draw], classes).hits(test, answers, mesh) for draw in draws])
-            estimates[f"few_shot_{shots}"] = intervals.share(hits.mean(axis=0))
+            draws = [places[rows] < shots for places in self.places]
+            fitted = [probes.ridge(features[draw], labels[draw], classes) for draw in draws]
+            hits = np.stack([probe.hits(test, answers, mesh) for probe in fitted])
+            found |= Evaluation.of(queries, {f"few_shot_{shots}": hits.mean(axis=0)})
             record.setdefault("few_shot_by_seed", {})[str(shots)] = hits.mean(axis=1).tolist()
         if linear:
-            log.info("Fitting the linear probe on %s images of %s.", f"{len(x):,}", self.train.source)
-            record["l2"] = probes.choose_l2(x, y, classes, mesh)
-            hits = probes.logistic(x, y, classes, record["l2"], mesh).hits(test, answers, mesh)
-            estimates["linear_probe"] = intervals.share(hits)
-            estimates["linear_probe_mean_per_class"] = intervals.share_per_class(hits, answers)
-        return Evaluation(under(self.name, estimates), {f"{self.name}/probes".lstrip("/"): record})
+            log.info("Fitting the linear probe on %s images of %s.", f"{len(features):,}", self.train.source)
+            record["l2"] = probes.choose_l2(features, labels, classes, mesh)
+            hits = probes.logistic(features, labels, classes, record["l2"], mesh).hits(test, answers, mesh)
+            found |= Evaluation.of(queries, {"linear_probe": hits})
+            found |= metrics.mean_per_class("linear_probe_mean_per_class", queries, answers, hits)
+        task = f"{self.name}/probes" if self.name else "probes"
+        return found.under(self.name) | Evaluation(tasks={task: record})
+
+
+def _with_classes_of(train: Labelled, test: Labelled) -> Labelled:
+    """Gives the classes of `test` the numbers that they have in `train`."""
+    number = {name: place for place, name in enumerate(train.names)}
+    for label in np.unique(test.label):
+        if test.names[label] not in number:
+            raise InputError(f"{train.source} has no class {test.names[label]!r}, which {test.source} has.")
+    return test.renamed(train.names, np.array([number.get(name, -1) for name in test.names]))

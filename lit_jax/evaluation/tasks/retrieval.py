@@ -2,111 +2,165 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow.compute as pc
 from jax.sharding import Mesh
 
-from input_pipeline.pairs import ImageSet, Indices, Pairs
-from lit_jax.evaluation import alignment, intervals, metrics
+from input_pipeline.io import columns
+from input_pipeline.pairs import ImageSet, Indices, Pairs, strings
+from lit_jax.evaluation import alignment, examples, metrics, outcomes
 from lit_jax.evaluation.hub_reference import HubReference
-from lit_jax.evaluation.intervals import Estimate
-from lit_jax.evaluation.metrics import EmbeddedPairs, Labels
-from lit_jax.evaluation.results import Evaluation, Gallery, Hit, Query, under
+from lit_jax.evaluation.metrics import EmbeddedPairs
+from lit_jax.evaluation.ranking import Embeddings, Ranking
+from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.tasks.embedder import Embedder
 
-_QUERIES, _HITS = 12, 10  # of the report's gallery
+Protocol = Literal["relevant", "papers"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Retrieval:
+    """Captions search for images, and images for captions.
+
+    Under the protocol "relevant", each distinct caption is one text, which is right for all that the data pairs with
+    it. Under "papers", each row's caption is a text of its own, which is right only for that row's group.
+    """
+
     pairs: Pairs
     split: str
+    protocol: Protocol
     name: str = ""
     reference: HubReference | None = None  # adds recall with hub correction
+    left_out: Indices = dataclasses.field(default_factory=lambda: np.zeros(0, int))  # images
 
     @functools.cached_property
+    def scored(self) -> tuple[ImageSet, Indices]:
+        return self.pairs.pictures, np.setdiff1d(self.pairs.picture, self.left_out)
+
+    @property
     def wanted(self) -> list[tuple[ImageSet, Indices]]:
-        return [(self.pairs.pictures, np.unique(self.pairs.picture))]
+        return [self.scored]
 
     def digest(self) -> str:
         return self.pairs.digest()
 
-    def evaluate(self, embedder: Embedder, full: bool) -> Evaluation:
-        pairs, mesh, logits = self.pairs, embedder.model.mesh, embedder.logits
-        images, shown = embedder.images(*self.wanted[0])
-        texts, rows = embedder.captions(pairs.captions), np.flatnonzero(np.isin(pairs.picture, shown))
-        texts = texts if len(rows) == len(texts) else texts[rows]
-        group, image = (
-            np.unique(pairs.group[shown], return_inverse=True)[1],
-            np.searchsorted(shown, pairs.picture[rows]),
-        )
-        embedded = EmbeddedPairs(images, group, texts, image)
+    def without(self, images: Indices) -> "Retrieval | None":
+        """Leaves out these images and the rest of their groups. Returns None if nothing is left."""
+        group = self.pairs.group
+        in_their_groups = np.flatnonzero(np.isin(group, group[images]))
+        task = dataclasses.replace(self, left_out=np.union1d(self.left_out, in_their_groups))
+        _, left = task.scored
+        if len(np.unique(group[left])) < 2:  # with nothing to confuse, any model would be perfect
+            return None
+        return task
 
-        estimates, ranking = metrics.retrieval(embedded, logits, mesh)
-        record: dict[str, Any] = {"kind": "retrieval", "source": pairs.pictures.unreadable.source, "split": self.split}
-        record |= _counts(embedded) | {"unreadable": len(self.wanted[0][1]) - len(shown)}
-        record["loss"] = "softmax" if logits.bias is None else "sigmoid"
-        if reference := self.reference:
-            queries = embedder.images(reference.images, reference.chosen)[0], embedder.captions(reference.captions)
-            estimates |= metrics.hub_corrected(embedded, *queries, mesh)
-            record["hub_reference"] = {
-                "source": reference.source,
-                "pictures": len(queries[0]),
-                "captions": len(queries[1]),
-            }
+    def evaluate(self, embedder: Embedder, full: bool) -> Evaluation:
+        images, chosen = self.scored
+        mesh, logits = embedder.model.mesh, embedder.logits
+        image_embeddings, readable = embedder.images(images, chosen)
+        rows = np.flatnonzero(np.isin(self.pairs.picture, readable))
+        embedded = self._embedded(image_embeddings, readable, embedder.captions(self.pairs.captions), rows)
+
+        found, ranking = metrics.retrieval(embedded, logits, mesh)
+        record: dict[str, Any] = {
+            "kind": "retrieval",
+            "source": images.unreadable.source,
+            "split": self.split,
+            "protocol": self.protocol,
+            **_counts(embedded),
+            "unreadable": len(chosen) - len(readable),
+            "loss": "softmax" if logits.bias is None else "sigmoid",
+        }
+        if self.reference is not None:
+            corrected, record["hub_reference"] = _hub_corrected(embedded, self.reference, embedder)
+            found |= corrected
         if languages := self._languages(rows):
             by_language, record["languages"] = _within_languages(embedded, languages, mesh)
-            estimates |= by_language
+            found |= by_language
         task = self.name or "retrieval"
-        found = Evaluation(under(self.name, estimates), {task: record})
+        found = found.under(self.name) | Evaluation(tasks={task: record})
         if full:
-            cosine = np.full(len(pairs), np.nan)
-            cosine[rows] = metrics.cosines(texts, np.arange(len(texts)), images, image)
-            found.galleries[task] = Gallery(pairs.pictures, self._queries(embedded, ranking.rank, rows, shown))
-            found.similarities[task] = metrics.histograms(cosine[rows], texts, group[image], images, group)
-            found.least_aligned[task] = alignment.least_aligned(pairs, cosine)
-            found.ranks[task] = list(zip(rows.tolist(), group[image].tolist(), ranking.rank.tolist(), strict=True))
+            found |= self._examples(task, embedded, ranking, readable, rows)
         return found
 
+    def _embedded(self, images: Embeddings, readable: Indices, captions: Embeddings, rows: Indices) -> EmbeddedPairs:
+        """The pairs in `rows`, as the protocol sees them. `captions` has the embedding of every pair's caption."""
+        pairs = self.pairs
+        image = np.searchsorted(readable, pairs.picture[rows])
+        image_keys = outcomes.image_keys(pairs.pictures)[readable]
+        distinct, text = columns.distinct(columns.take(pairs.captions, rows))
+        text_keys = outcomes.text_keys(strings(distinct))
+        if self.protocol == "papers":
+            keys = outcomes.joined_keys(text_keys[text], image_keys[image])
+            own = np.arange(len(rows))
+            return EmbeddedPairs(
+                images, image_keys, pairs.group[readable], captions[rows], keys, own, image, own, break_ties=True
+            )
+        _, first_pair = np.unique(text, return_index=True)
+        texts, wording = captions[rows[first_pair]], metrics.wordings(strings(distinct))
+        return EmbeddedPairs(images, image_keys, pairs.group[readable], texts, text_keys, wording, image, text)
+
     def _languages(self, rows: Indices) -> dict[str, Indices]:
-        """Language -> its captions' places in `rows`. Captions without a language are left out."""
+        """For each language, its captions' places in `rows`. Captions without a language are left out."""
         if self.pairs.languages is None:
             return {}
-        stated = pc.utf8_lower(pc.utf8_trim_whitespace(self.pairs.languages.take(rows).cast("string").fill_null("")))
-        coded = stated.dictionary_encode()
+        stated = self.pairs.languages.take(rows).cast("string").fill_null("")
+        coded = pc.utf8_lower(pc.utf8_trim_whitespace(stated)).dictionary_encode()
         codes, names = coded.indices.to_numpy(), coded.dictionary.to_pylist()
         return {name: np.flatnonzero(codes == names.index(name)) for name in sorted(names) if name}
 
-    def _queries(self, embedded: EmbeddedPairs, rank: Labels, rows: Indices, shown: Indices) -> list[Query]:
-        spaced = np.unique(np.linspace(0, len(rank) - 1, _QUERIES).round().astype(int))
-        queries = []
-        for text in np.argsort(rank, kind="stable")[spaced]:
-            cosine, own = embedded.images @ embedded.texts[text], embedded.image[text]
-            right = embedded.group == embedded.group[own]
-            hits = [Hit(int(shown[i]), float(cosine[i]), bool(right[i])) for i in np.lexsort((right, -cosine))[:_HITS]]
-            queries.append(Query(self.pairs.captions[rows[text]].as_py(), int(shown[own]), int(rank[text]), hits))
-        return queries
+    def _examples(
+        self, task: str, embedded: EmbeddedPairs, ranking: Ranking, readable: Indices, rows: Indices
+    ) -> Evaluation:
+        """What the report shows of this task, and the rank of each caption."""
+        pairs, search = self.pairs, embedded.text_to_image()
+        cosine = np.full(len(pairs), np.nan)
+        cosine[rows] = metrics.cosines(embedded.texts, embedded.text, embedded.images, embedded.image)
+        _, first_pair = np.unique(embedded.text, return_index=True)
+        texts = columns.take(pairs.captions, rows[first_pair])
+        _, group = np.unique(embedded.group, return_inverse=True)
+        ranks = ranking.whole_rank()[embedded.text]
+        return Evaluation(
+            galleries={task: examples.gallery(search, ranking, texts, pairs.pictures, readable)},
+            similarities={task: metrics.histograms(cosine[rows], search)},
+            least_aligned={task: alignment.least_aligned(pairs, cosine)},
+            ranks={task: list(zip(rows.tolist(), group[embedded.image].tolist(), ranks.tolist(), strict=True))},
+        )
+
+
+def _hub_corrected(
+    embedded: EmbeddedPairs, reference: HubReference, embedder: Embedder
+) -> tuple[Evaluation, dict[str, Any]]:
+    """Returns the recalls under hub correction, and a record of the reference."""
+    images, _ = embedder.images(reference.images, reference.chosen)
+    texts = embedder.captions(reference.captions)
+    record = {"source": reference.source, "pictures": len(images), "captions": len(texts)}
+    return metrics.hub_corrected(embedded, images, texts, embedder.model.mesh), record
 
 
 def _within_languages(
     embedded: EmbeddedPairs, languages: dict[str, Indices], mesh: Mesh
-) -> tuple[dict[str, Estimate], dict[str, dict[str, int]]]:
+) -> tuple[Evaluation, dict[str, dict[str, int]]]:
     """Scores each language as a test set of its own. Returns those scores and their means, and each one's size."""
-    each: dict[str, Estimate] = {}
-    counts, recalls = {}, []
-    for language, texts in languages.items():
-        images, image = np.unique(embedded.image[texts], return_inverse=True)
-        part = EmbeddedPairs(embedded.images[images], embedded.group[images], embedded.texts[texts], image)
+    by_language, counts = {}, {}
+    for language, rows in languages.items():
+        part = embedded.take(rows)
         counts[language] = _counts(part)
         if counts[language]["groups"] > 1:  # with nothing to confuse, any model would be perfect
-            recalls.append(metrics.retrieval(part, mesh=mesh)[0])
-            each |= under(f"language_{language}", recalls[-1])
-    names = recalls[0] if recalls else ()
-    means = {name: intervals.average([found[name] for found in recalls], independent=False) for name in names}
-    return under("languages", means) | each, counts
+            by_language[language], _ = metrics.retrieval(part, mesh=mesh)
+    found = Evaluation.average(by_language, independent=False).under("languages")
+    for language, scores in by_language.items():
+        found |= scores.under(f"language_{language}")
+    return found, counts
 
 
-def _counts(pairs: EmbeddedPairs) -> dict[str, int]:
-    return {"pictures": len(pairs.images), "captions": len(pairs.texts), "groups": len(np.unique(pairs.group))}
+def _counts(pairs: EmbeddedPairs) -> dict[str, Any]:
+    return {
+        "pictures": len(pairs.images),
+        "captions": len(pairs.text),
+        "texts": len(pairs.texts),
+        "groups": len(np.unique(pairs.group)),
+        "chance": pairs.text_to_image().chance(),
+    }

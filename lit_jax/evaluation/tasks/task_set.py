@@ -1,23 +1,30 @@
-"""Evaluation tasks (retrieval, zero-shot classification, probes), opened and checked before any long work."""
+"""Evaluation tasks (retrieval, queries, classification, probes), opened and checked before any long work."""
 
 import dataclasses
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from jaxtyping import Bool
 
 from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from input_pipeline.pairs import ImageSet, Indices, Pairs
 from lit_jax.config import DataConfig, EvalConfig
-from lit_jax.evaluation import hub_reference, intervals
+from lit_jax.evaluation import hub_reference, judgments
 from lit_jax.evaluation.benchmarks.catalogue import SUITES
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.tasks import opening
 from lit_jax.evaluation.tasks.embedder import Cache, Embedder
 from lit_jax.evaluation.tasks.opening import Task
 from lit_jax.evaluation.tasks.probing import Probing
+from lit_jax.evaluation.tasks.queries import GradedSearch
 from lit_jax.evaluation.tasks.retrieval import Retrieval
 from lit_jax.model import Model
+
+log = logging.getLogger(__name__)
+
+IsSeen = Callable[[ImageSet, Indices], Bool[np.ndarray, " n"]]  # which of these images a model was trained on
 
 
 class Tasks:
@@ -26,6 +33,8 @@ class Tasks:
     def __init__(self, tasks: dict[str, Task]) -> None:
         self.tasks = tasks  # by the field that asked for each
         self.caches = Cache(), Cache()
+        self.caveats: list[str] = []  # which every evaluation gets
+        self._opened = tasks  # before anything was left out
 
     def __bool__(self) -> bool:
         return bool(self.tasks)
@@ -46,15 +55,51 @@ class Tasks:
         return list(found.values())
 
     def digests(self) -> dict[str, str | None]:
-        found = {field: task.digest() for field, task in self.tasks.items()}
+        """A digest of each task's data as the user gave it, whatever `without` has left out."""
+        found = {field: task.digest() for field, task in self._opened.items()}
         return {"data.eval": None, "data.zero_shot": None} | found
+
+    def without(self, is_seen: IsSeen, trained: str = "the model was trained on") -> "Tasks":
+        """Leaves the images that a model has seen out of every score, with a caveat that says how many.
+
+        Args:
+            is_seen: Takes a task's images and the numbers of those that it scores. Says which of those were seen.
+            trained: Who saw them, as in "... 3 of the 80 images". It reaches the model card, and so must hold no path.
+
+        Raises:
+            InputError: If a task is left with nothing to score.
+        """
+        reduced = Tasks(dict(self.tasks))
+        reduced.caveats, reduced._opened = list(self.caveats), self._opened
+        for field, task in self.tasks.items():
+            images, chosen = task.scored
+            seen = chosen[is_seen(images, chosen)]
+            if not len(seen):
+                continue
+            rest = task.without(seen)
+            if rest is None:
+                raise InputError(
+                    f"Nothing is left to score in {field}, {images.unreadable.source}: {trained} {len(seen):,} of its "
+                    f"{len(chosen):,} images. Name other images to score on, or hold some out of training with "
+                    "--config.data.eval_share."
+                )
+            _, left = rest.scored
+            caveat = (
+                f"{trained} {len(seen):,} of the {len(chosen):,} images of {field}, so only {len(left):,} are scored."
+            )
+            caveat = caveat[0].upper() + caveat[1:]
+            log.warning("%s", caveat)
+            reduced.tasks[field] = rest
+            reduced.caveats.append(caveat)
+        return reduced
 
     def evaluate(self, model: Model, store: Store | None, full: bool = True) -> Evaluation:
         """Scores every task. A `store` must hold all that is `wanted`: what it lacks counts as unreadable.
 
         Without `full`, as during training, it leaves out the linear probe and the report's examples.
         """
-        embedder, found = Embedder(model, store, self.caches, progress_bars=full), Evaluation()
+        embedder = Embedder(model, store, self.caches, progress_bars=full)
+        found = Evaluation(caveats=list(self.caveats))
         for task in self.tasks.values():
             found |= task.evaluate(embedder, full)
         return found | _suites(found)
@@ -64,39 +109,54 @@ class Tasks:
         task = self.tasks.get("data.eval")
         if not (queries and isinstance(task, Retrieval)):
             return {}
-        images, shown = Embedder(model, store, self.caches, progress_bars=False).images(*task.wanted[0])
+        images, shown = Embedder(model, store, self.caches, progress_bars=False).images(*task.scored)
         best = shown[np.argsort(-model.encode_texts(queries) @ images.T)[:, :hits]]
         return {query: list(map(task.pairs.pictures.name, row)) for query, row in zip(queries, best, strict=True)}
 
 
 def _suites(found: Evaluation) -> Evaluation:
     """The mean accuracy of each suite whose members were all scored."""
-    means = {}
+    means = Evaluation()
     for suite, members in SUITES.items():
-        names = [f"{member}/zero_shot_top1" for member in members]
-        if all(name in found.estimates for name in names):
-            means[f"{suite}/zero_shot_top1"] = intervals.average([found.estimates[n] for n in names], independent=True)
-    return Evaluation(means)
+        parts = {member: found.only(f"{member}/zero_shot_top1", called="zero_shot_top1") for member in members}
+        if all(part.estimates for part in parts.values()):
+            means |= Evaluation.average(parts, independent=True).under(suite)
+    return means
 
 
 def open_tasks(data: DataConfig, settings: EvalConfig, held_out: Pairs | None = None) -> Tasks:
     """Opens the tasks that the two config sections name. `held_out` is the pairs of data.eval or data.eval_share."""
     tasks: dict[str, Task] = {}
     if held_out is not None:
-        tasks["data.eval"] = Retrieval(held_out, "all" if data.eval else f"{data.eval_share:g} of the groups, held out")
-    tasks |= opening.own_classes(data, settings) | opening.named_tasks(settings, data.max_unreadable)
+        split = "all" if data.eval else f"{data.eval_share:g} of the groups, held out"
+        tasks["data.eval"] = Retrieval(held_out, split, settings.protocol)
+    if data.queries:
+        table = judgments.read(data)
+        tasks["data.queries"] = GradedSearch(table, np.arange(len(table.gallery)))
+    tasks |= opening.own_classes(data, settings)
+    tasks |= opening.named_tasks(settings, data.max_unreadable)
     if (settings.few_shot or settings.linear_probe) and not any(isinstance(task, Probing) for task in tasks.values()):
         raise InputError(
             "The probes need labelled images to fit on. Name them with --config.eval.probe_train=FOLDER, beside "
             "--config.data.zero_shot, or choose a named task that has a train split."
         )
     if settings.hub_reference:
-        retrievals = {field: task for field, task in tasks.items() if isinstance(task, Retrieval)}
-        if not retrievals:
-            raise InputError("eval.hub_reference corrects retrieval. Name held-out pairs with --config.data.eval.")
-        reference = hub_reference.for_evaluation(settings.hub_reference, data, Tasks({**retrievals}).tested)
-        tasks |= {field: dataclasses.replace(task, reference=reference) for field, task in retrievals.items()}
+        tasks |= _with_hub_reference(tasks, settings.hub_reference, data)
     opened = Tasks(tasks)
-    for images, _ in opened.wanted:
-        images.identities  # noqa: B018  (finds missing files now, and not in the last evaluation)
+    _find_missing_files(opened)
     return opened
+
+
+def _with_hub_reference(tasks: dict[str, Task], source: str, data: DataConfig) -> dict[str, Task]:
+    """The retrieval tasks, now also scored under hub correction."""
+    retrievals = {field: task for field, task in tasks.items() if isinstance(task, Retrieval)}
+    if not retrievals:
+        raise InputError("eval.hub_reference corrects retrieval. Name held-out pairs with --config.data.eval.")
+    reference = hub_reference.for_evaluation(source, data, [task.scored for task in retrievals.values()])
+    return {field: dataclasses.replace(task, reference=reference) for field, task in retrievals.items()}
+
+
+def _find_missing_files(tasks: Tasks) -> None:
+    """Reports missing files now, and not in the last evaluation. Working out an image's identity finds its file."""
+    for images, _ in tasks.wanted:
+        _ = images.identities
