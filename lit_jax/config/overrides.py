@@ -5,7 +5,7 @@ import difflib
 import functools
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import pydantic
 from ml_collections import ConfigDict
@@ -16,7 +16,7 @@ from lit_jax.config.checks import check_names, check_together
 from lit_jax.config.fields import DEFAULTS, OPEN_FIELDS, Config, flatten
 from lit_jax.config.recipes import assign
 
-Base = ConfigDict | Config | Mapping[str, Any]
+Base: TypeAlias = ConfigDict | Config | Mapping[str, Any]
 
 # How alike two names must be, by difflib's ratio.
 TYPO = 0.8  # for a recipe's own field to count as a mistyped one of ours
