@@ -49,8 +49,7 @@ def test_a_field_that_changes_only_the_results_finishes_a_run_again(name):
 
 
 def test_auto_chooses_without_the_test_data():
-    names = ["data.eval", "data.zero_shot", "data.queries", "data.gallery"]
-    names += [name for name in roles.ALL if name.startswith("eval.")]
+    names = ["data.eval", "data.zero_shot", "data.queries", "data.gallery", "eval.tasks", "eval.probe_train"]
     assert {roles.of(name).in_auto for name in names} == {InAuto.WINNER}
 
 
