@@ -18,7 +18,7 @@ from benchmarks import pairs
 from benchmarks.worker import Figures, Job, wait_for_turn
 from lit_jax.config import Config, build, flatten, recipe
 from lit_jax.main import main
-from lit_jax.training.logging import metrics_writer
+from lit_jax.workdir import Workdir
 
 REPLAYED = 3  # steps that both runs take. The last one's loss depends on the optimizer's restored state.
 SMALL_TOWERS = {
@@ -79,7 +79,7 @@ def kill_and_resume(job: Job, folder: Path) -> Figures:
     flags = _flags(build(Config(), SMALL_TOWERS | fields | {"precision": "float32"}), workdir)
 
     def logged() -> dict[int, dict[str, Any]]:
-        return {line["step"]: line for line in metrics_writer.read(workdir)}
+        return {line["step"]: line for line in Workdir(workdir).read_metrics()}
 
     def is_past_a_checkpoint() -> bool:
         saved = [int(path.name) for path in workdir.glob("checkpoints/*") if path.name.isdigit()]
@@ -116,15 +116,15 @@ def loop(job: Job, folder: Path) -> Figures:
     fields = {"data.train": str(folder / "pairs.tsv"), "data.store": str(folder / "store"), "least_aligned": 0}
     config = ours.with_locked_image_tower(ours.configure(work, folder), folder)
     config = build(config, fields | {"steps": 5 * (job.repeats + 2), "log_every": 5} | job.fields)
-    with _running(_flags(config, folder / "cold"), until=lambda: bool(metrics_writer.read(folder / "cold"))):
+    with _running(_flags(config, folder / "cold"), until=lambda: bool(Workdir(folder / "cold").read_metrics())):
         pass
     wait_for_turn()
     start = time.perf_counter()
-    with _running(_flags(config, folder / "warm"), until=lambda: bool(metrics_writer.read(folder / "warm"))) as run:
+    with _running(_flags(config, folder / "warm"), until=lambda: bool(Workdir(folder / "warm").read_metrics())) as run:
         first_line = time.perf_counter() - start
         if run.wait():
             sys.exit(1)
-    rates = [line["pairs_per_second"] for line in metrics_writer.read(folder / "warm")[1:-1]]
+    rates = [line["pairs_per_second"] for line in Workdir(folder / "warm").read_metrics()[1:-1]]
     yield {"seconds": work.batch / statistics.harmonic_mean(rates), "seconds_to_step_5": first_line}
 
 

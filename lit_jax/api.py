@@ -1,19 +1,23 @@
 """Training from Python."""
 
 import contextlib
+import logging
 import os
+import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from input_pipeline.io import files
 from lit_jax.config import Config, build, check_for_mode, recipe
 from lit_jax.model import Model, load
 from lit_jax.modes import auto
-from lit_jax.training import run
+from lit_jax.training import resuming, run
 from lit_jax.training.data import open_data
+from lit_jax.workdir import Workdir
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -23,6 +27,7 @@ def train(
     workdir: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callable[[int, dict[str, float]], bool | None]] = (),
+    accept_changes: bool = False,
 ) -> Model:
     """Trains a model on image-caption pairs.
 
@@ -34,10 +39,11 @@ def train(
         config: A shipped recipe's name, a recipe's file, a `ConfigDict` or a `Config`.
         eval: Held-out pairs, in any of the forms of `pairs`.
         workdir: Keeps the model, checkpoints, embedding store and report, and lets the same call resume.
-            None: nothing stays on disk.
+            None: a temporary folder, which stays only if the run is cut short after it has saved a checkpoint.
         overrides: Fields to change, by dotted name, such as {"optimizer.learning_rate": 1e-3}.
         callbacks: Each is called as `callback(step, metrics)` for every logged step and every evaluation.
-            One that returns True ends the run there.
+            One that returns True ends the run there. If one raises an error, the run saves a checkpoint first.
+        accept_changes: Resume the run in `workdir` although the config or the data has changed.
 
     Returns:
         The trained model. Its `results` are what results.json holds.
@@ -45,20 +51,44 @@ def train(
     Raises:
         InputError: The data, the config or the workdir is at fault, or training diverged.
     """
-    changes, in_memory = dict(overrides or {}), {}
+    changes = dict(overrides or {})
+    in_memory = {}
     for name, source in {"train": pairs, "eval": eval}.items():
         if isinstance(source, str | os.PathLike):
             changes[f"data.{name}"] = str(source)
         elif source is not None:
-            changes[f"data.{name}"], in_memory[name] = f"<{name} pairs in memory>", source
+            changes[f"data.{name}"] = f"<{name} pairs in memory>"
+            in_memory[name] = source
     if isinstance(config, str | os.PathLike):
         config = recipe(os.fspath(config))
     built = build(config, changes)
     check_for_mode(built, "train", config, changes)
-    with contextlib.nullcontext(workdir) if workdir else tempfile.TemporaryDirectory(prefix="lit_jax_") as place:
-        folder = files.path(str(place))
+
+    with _given_or_temporary(workdir) as folder:
+        built = resuming.as_started(folder, built, given=changes)
+        options: dict[str, Any] = {"accept_changes": accept_changes, "callbacks": callbacks, "show": bool(workdir)}
         if built.auto.minutes:
-            auto.train(built, folder, in_memory=in_memory, callbacks=callbacks, show=bool(workdir))
+            auto.train(built, folder.path, in_memory=in_memory, **options)
         else:
-            run.train(built, folder, data=open_data(built, folder, in_memory), callbacks=callbacks, show=bool(workdir))
+            run.train(built, folder.path, data=open_data(built, folder.path, in_memory), **options)
         return load(str(folder))
+
+
+@contextlib.contextmanager
+def _given_or_temporary(name: str | os.PathLike[str] | None) -> Iterator[Workdir]:
+    """The named workdir, or else a temporary one. That is removed, unless a run that failed has saved weights there."""
+    if name:
+        yield Workdir(str(name))
+        return
+    workdir = Workdir(tempfile.mkdtemp(prefix="lit_jax_"))
+    try:
+        yield workdir
+    except BaseException as error:
+        if workdir.has_weights():
+            note = f'The run is kept in {workdir}. To go on with it, repeat the call with workdir="{workdir}".'
+            log.warning(note)
+            error.add_note(note)
+        else:
+            shutil.rmtree(workdir.path, ignore_errors=True)
+        raise
+    shutil.rmtree(workdir.path, ignore_errors=True)

@@ -26,6 +26,7 @@ from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.search.index import Hit, Index
 from lit_jax.search.queries import check_hub_correction, check_k, check_same_weights
+from lit_jax.workdir import Workdir
 
 __all__ = ["TEMPLATES", "Embeddings", "ImageEncoder", "Model", "NotFinite", "load"]
 
@@ -61,17 +62,15 @@ def load(
 
 def _results_of(path: Path) -> dict[str, Any] | None:
     """Reads the results.json of the finished run whose workdir or model folder `path` is, if there is one."""
-    workdir = _resolved(path)
-    if workdir.name == "model" and model_folder.is_one(workdir):
-        workdir = workdir.parent
-    if model_folder.is_one(workdir) or not (workdir / "results.json").is_file():
+    workdir = Workdir.of_model(path)
+    if workdir is None or not workdir.results.is_file():
         return None
     try:
-        results = files.read_json(workdir / "results.json")
+        results = workdir.read_results()
     except InputError as error:
         log.warning("%s The model has no results.", error)
         return None
-    if not isinstance(results, dict) or "model_step" not in results:  # --mode=eval writes one too
+    if "model_step" not in results:  # --mode=eval writes one too
         return None
     return results
 

@@ -61,7 +61,7 @@ class Compute:
         device: Any = None,
         *,
         kernels: str = "auto",
-        workdir: Path | None = None,
+        kernels_record: Path | None = None,
     ) -> "Compute":
         """Chooses how to run on a device.
 
@@ -71,7 +71,7 @@ class Compute:
             scan: whether the blocks are compiled as one loop.
             device: by default this host's first.
             kernels: auto, plain or a kernel's name.
-            workdir: a run's folder. It records the kernels chosen, and a resumed run takes the same.
+            kernels_record: a file that keeps the kernels chosen, so that a resumed run takes the same.
 
         Raises:
             InputError: for an unknown precision or kernel.
@@ -86,7 +86,7 @@ class Compute:
             dtype=dtype,
             remat=remat,
             scan=scan,
-            kernels=Kernels.on(device, dtype, kernels, workdir),
+            kernels=Kernels.on(device, dtype, kernels, kernels_record),
             float32_activations=precision == "bfloat16" and device.platform == "cpu",
             position_major=precision == "bfloat16" and device.platform == "gpu",
         )

@@ -27,6 +27,7 @@ from lit_jax.runtime import hosts, progress
 from lit_jax.training import precompute
 from lit_jax.training.data import open_data
 from lit_jax.training.init import initial_model
+from lit_jax.workdir import Kind, Workdir
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ ROUNDING = 1e-5  # of a cosine, so that a threshold of 1 finds exact copies
 
 
 def run(config: Config, workdir: Path) -> None:
+    Workdir(workdir).check(Kind.DEDUP, config)
     config = _for_comparing(config, workdir)
     (train, used), *evaluated = open_data(config, workdir).images()
     if not evaluated:
@@ -43,12 +45,15 @@ def run(config: Config, workdir: Path) -> None:
     store = external.store_of(mixture.Joined([train, *(images for images, _ in evaluated)]))
     if store is None:
         tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
-        store = precompute.store_at(files.path(config.data.store or workdir / "store"), tower, config.data.store_dtype)
+        store = precompute.store_at(
+            files.path(config.data.store or Workdir(workdir).store), tower, config.data.store_dtype
+        )
         precompute.fill(
             store, tower, [(train, used), *evaluated], config.precision, sharding.make_mesh(), config.kernels
         )
-    if hosts.is_lead():
-        _write(workdir, find_nearest(store, train, used, evaluated), config.dedup.threshold)
+    with Workdir(workdir).claim(Kind.DEDUP, config):
+        if hosts.is_lead():
+            _write(workdir, find_nearest(store, train, used, evaluated), config.dedup.threshold)
 
 
 def _for_comparing(config: Config, workdir: Path) -> Config:
@@ -60,7 +65,7 @@ def _for_comparing(config: Config, workdir: Path) -> Config:
     data = dataclasses.replace(config.data, exclude=None, share=1.0, lanes=1)
     if config.image.feature_blocks or config.image.head in TOKEN_HEADS:  # these would compare patch with patch
         config = dataclasses.replace(config, image=dataclasses.replace(config.image, head="none", feature_blocks=()))
-        data = dataclasses.replace(data, store=str(workdir / "dedup_store"))
+        data = dataclasses.replace(data, store=str(Workdir(workdir).dedup_store))
     # A probe's training images and a hub reference are not scored, and may well be the run's own.
     tasks = dataclasses.replace(config.eval, probe_train=None, few_shot=(), linear_probe=False, hub_reference=None)
     return dataclasses.replace(config, locking="L" + config.locking[1], augment=AugmentConfig(), data=data, eval=tasks)
@@ -108,7 +113,7 @@ def _tiles(rows: Indices) -> list[Indices]:
 
 
 def _write(workdir: Path, nearest: Nearest, threshold: float) -> None:
-    table, page = workdir / "duplicates.csv", workdir / "duplicates.html"
+    table, page = Workdir(workdir).duplicates, Workdir(workdir).duplicates_page
     count = int(np.sum(nearest.cosine >= threshold - ROUNDING))
     if table.exists():  # its owner may have edited it, or trained by it
         earlier = next(path for n in itertools.count(1) if not (path := workdir / f"duplicates.{n}.csv").exists())

@@ -12,88 +12,164 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.text.learn_vocabulary import LEARNERS
 from lit_jax import formats, sharding
-from lit_jax.config.checks import TOKEN_HEADS
+from lit_jax.config import TOKEN_HEADS, Config
 from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.formats import export as exports
 from lit_jax.formats.export import upload
-from lit_jax.training import best, locked_towers, lora
-from lit_jax.training import workdir as workdirs
+from lit_jax.modes import teach
+from lit_jax.training import best, locked_towers, lora, resuming
 from lit_jax.training.checkpoints.manager import Checkpoints
 from lit_jax.training.data import open_data
 from lit_jax.training.init import initial_model
-from lit_jax.training.logging import metrics_writer
+from lit_jax.workdir import Kind, Workdir
 
 log = logging.getLogger(__name__)
 
 
 def run(model: str, step: str | None, format: str, output: Path | str, public: bool = False) -> None:
-    """With a `step` (a number, `latest` or `best`), `model` is a run's workdir. `lit_jax` is our own format."""
+    """Exports a model.
+
+    Args:
+        model: anything that `lit_jax.load` opens. With a `step`, it is a run's workdir.
+        step: the checkpoint to export: a number, `latest` or `best`. None: the finished model.
+        format: one of the exports, or `lit_jax` for a model folder of our own.
+        output: a folder, or hf:// and a hub id.
+        public: whether a new repository on the hub is public.
+    """
     exports.check_output(format, output, [*exports.FORMATS, "lit_jax"], public)
-    path = files.path(model)
     if step:
-        bundle, number = at_step(path, step)
+        bundle, number = at_step(files.path(model), step)
         log.info("Exporting step %d.", number)
-        facts = _facts(path)
-        if not facts or facts["step"] != number or facts["config"].get("blend"):  # the scores are of other weights
-            facts = {"config": files.read_json(path / "config.json"), "step": number}
+        facts: model_card.Facts | None = _facts_at_step(Workdir(model), number)
     else:
-        bundle, facts = formats.load_model(model), _facts(path)
-    if format != "lit_jax":
+        bundle = formats.load_model(model)
+        facts = _facts(Workdir.of_model(model))
+    if format == "lit_jax":
+        _write_model_folder(bundle, output, facts, public)
+    else:
         exports.export(bundle, format, output, facts, public)
-        return
+
+
+def at_step(folder: Path, step: str) -> tuple[Bundle, int]:
+    """The model at a checkpoint of the run in `folder`, and the checkpoint's step.
+
+    Under --config=auto that is a checkpoint of the winner. Under --mode=teach it is the student's, with the teacher's
+    image side.
+    """
+    workdir = Workdir(folder)
+    kind, trained_in = workdir.kind(), workdir.training_run()
+    if kind is Kind.AUTO and trained_in is workdir:
+        raise InputError(
+            f"{workdir} has no winner's checkpoints: its search has not finished, or its candidates were removed. "
+            f"With --step, name one of the runs in {workdir.candidates}."
+        )
+    if kind is not Kind.TEACH:
+        return _at_step(trained_in, step)
+    if not model_folder.is_one(workdir.model):
+        raise InputError(
+            f"{workdir} does not hold the teacher's image side until --mode=teach has finished. Let it finish, or "
+            f"export the text side alone with --model={trained_in}."
+        )
+    student, number = _at_step(trained_in, step)
+    return teach.join(model_folder.read(workdir.model), student), number
+
+
+def _at_step(workdir: Workdir, step: str) -> tuple[Bundle, int]:
+    """A checkpoint has the trained weights. The others are the starting model's."""
+    if not workdir.config.exists():
+        raise InputError(f"{workdir} has no checkpoints. With --step, --model names a run's workdir.")
+    config, _ = workdir.read_config()
+    with closing(Checkpoints(workdir.checkpoints)) as checkpoints:
+        number = _step_number(workdir, checkpoints, step, config.best_score)
+        if number == 0:
+            return _starting_model(workdir, config), 0
+        has_lora = config.image.lora_rank or config.text.lora_rank
+        if _model_step(workdir) is not None and not has_lora:  # LoRA's updates are merged into the finished model
+            base = model_folder.read(workdir.model)
+        else:
+            base = _starting_model(workdir, config, with_heads=False)
+
+        trained, locked = locked_towers.for_run(config, base.spec, base.weights)
+        one_device = sharding.everywhere(sharding.make_mesh(jax.local_devices()[:1]))
+        like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=one_device) for name, x in trained.items()}
+        trained = jax.device_get(lora.merged(checkpoints.weights(number, like), locked))
+        return dataclasses.replace(base, weights=locked | trained), number
+
+
+def _step_number(workdir: Workdir, checkpoints: Checkpoints, step: str, best_score: str | None) -> int:
+    """The step that --step names."""
+    if step == "0" or step in map(str, checkpoints.steps):
+        return int(step)
+    if step == "latest" and checkpoints.steps:
+        return max(checkpoints.steps)
+    if step in ("latest", "best") and not checkpoints.steps and _model_step(workdir) == 0:
+        return 0  # the run took no step, as when a closed form wins auto's search
+    if step == "best":
+        number, score = checkpoints.best(best.score(_starting_scores(workdir), best_score))
+        if math.isfinite(score):
+            return number
+    saved = ", ".join(map(str, checkpoints.steps)) or "none"
+    raise InputError(f"{workdir} has no checkpoint {step}. Its checkpoints are: {saved}.")
+
+
+def _starting_scores(workdir: Workdir) -> dict[str, float]:
+    for line in workdir.read_metrics():
+        if line["step"] == 0:
+            return {name: score for name, score in line.items() if name != "step"}
+    return {}
+
+
+def _model_step(workdir: Workdir) -> int | None:
+    """The step of the run's finished model. None if there is none, since a model without results may be stale."""
+    if not (workdir.results.exists() and model_folder.is_one(workdir.model)):
+        return None
+    results = workdir.read_results()
+    return results.get("model_step", results["step"])
+
+
+def _starting_model(workdir: Workdir, config: Config, with_heads: bool = True) -> Bundle:
+    """The run's model at step 0, from where the run got it. Unless `with_heads`, its heads may be others."""
+    if _model_step(workdir) == 0:
+        return model_folder.read(workdir.model)
+    if with_heads and (config.head_init == "closed_form" or config.image.head in TOKEN_HEADS):
+        raise InputError("This run's starting heads were fitted, and not kept. --config.steps=0 makes them.")
+    sample = None
+    if config.text.tokenizer in LEARNERS:
+        sample = open_data(config, workdir.path, keep=False).sample
+    start = initial_model.assemble(config, sample)
+    resuming.check(workdir, resuming.as_started(workdir, config), resuming.model_digests(config, start))
+    return start
+
+
+def _facts(workdir: Workdir | None) -> model_card.Facts | None:
+    """For the card, where the model is a finished run's: its settings and scores, with all that qualifies them."""
+    if workdir is None or not workdir.results.exists():
+        return None
+    results = workdir.read_results()
+    if "step" not in results:  # they are an evaluation's
+        return None
+    return model_card.facts_of(_settings(workdir), results)
+
+
+def _facts_at_step(workdir: Workdir, number: int) -> model_card.Facts:
+    """For the card of a checkpoint. It has the run's scores only if they are of these very weights."""
+    facts, settings = _facts(workdir), _settings(workdir)
+    if facts and _model_step(workdir.training_run()) == number and not settings.get("blend"):
+        return facts
+    return {"config": settings, "step": number}
+
+
+def _settings(workdir: Workdir) -> dict[str, object]:
+    trained_in = workdir.training_run()
+    return trained_in.read_settings() if trained_in.config.exists() else {}
+
+
+def _write_model_folder(bundle: Bundle, output: Path | str, facts: model_card.Facts | None, public: bool) -> None:
     exports.check_finite(bundle)
-    if hub_id := upload.repository(output):
+    hub_id = upload.repository(output)
+    if hub_id:
         with upload.staging(hub_id, public) as staged:
             model_folder.write(bundle, staged, facts)
     else:
         model_folder.write(bundle, files.path(output), facts)
         log.info("Wrote %s.", output)
-
-
-def _facts(model: Path) -> model_card.Facts | None:
-    """For the card, where the model is a finished run's."""
-    workdir = model.parent if model.name == "model" else model
-    if not ((workdir / "results.json").exists() and (workdir / "config.json").exists()):
-        return None
-    config, results = map(files.read_json, (workdirs.trained_in(workdir) / "config.json", workdir / "results.json"))
-    return model_card.facts_of(config, results)
-
-
-def _best_step(workdir: Path, checkpoints: Checkpoints, best_score: str | None) -> int | None:
-    """0 if no checkpoint scores above the run's start, and None if nothing was scored."""
-    lines = metrics_writer.read(workdir)
-    before = {name: x for name, x in lines[0].items() if name != "step"} if lines and not lines[0]["step"] else {}
-    step, merit = checkpoints.best(best.merit(before, best_score))
-    return step if math.isfinite(merit) else None
-
-
-def at_step(workdir: Path, step: str) -> tuple[Bundle, int]:
-    """A checkpoint has the trained weights. The rest come from the finished model, or from where the run got them."""
-    if not ((workdir / "config.json").exists() and (workdir / "checkpoints").exists()):
-        raise InputError(f"{workdir} has no checkpoints. With --step, --model names a run's workdir.")
-    with closing(Checkpoints(workdir / "checkpoints")) as checkpoints:
-        config, _ = workdirs.read(workdir)
-        named = {"latest": max(checkpoints.steps, default=None), "0": 0}
-        if step == "best":
-            named["best"] = _best_step(workdir, checkpoints, config.best_score)
-        number = ({str(saved): saved for saved in checkpoints.steps} | named).get(step)
-        if number is None:
-            saved = ", ".join(map(str, checkpoints.steps)) or "none"
-            raise InputError(f"{workdir} has no checkpoint {step}. Its checkpoints are: {saved}.")
-        facts = _facts(workdir)  # without them, the model may be stale
-        merged = config.image.lora_rank or config.text.lora_rank  # the model no longer has the starting matrices
-        if facts and model_folder.is_one(workdir / "model") and (facts["step"] == 0 or (number and not merged)):
-            start = model_folder.read(workdir / "model")
-        else:
-            if not number and (config.head_init == "closed_form" or config.image.head in TOKEN_HEADS):
-                raise InputError("This run's starting heads were fitted, and not kept. --config.steps=0 makes them.")
-            learned = config.text.tokenizer in LEARNERS
-            start = initial_model.assemble(config, open_data(config, workdir, keep=False).sample if learned else None)
-            workdirs.check(workdir, config, workdirs.model_digests(config, start))
-        if not number:
-            return start, 0
-        trained, locked = locked_towers.for_run(config, start.spec, start.weights)
-        here = sharding.everywhere(sharding.make_mesh(jax.local_devices()[:1]))
-        like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in trained.items()}
-        trained = jax.device_get(lora.merged(checkpoints.weights(number, like), locked))
-        return dataclasses.replace(start, weights=locked | trained), number

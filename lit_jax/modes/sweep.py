@@ -16,10 +16,10 @@ from lit_jax import sharding
 from lit_jax.config import Config, checks
 from lit_jax.evaluation.scores import is_headline, label
 from lit_jax.runtime import hosts
-from lit_jax.training import precompute, run
-from lit_jax.training import workdir as workdirs
+from lit_jax.training import precompute, resuming, run
 from lit_jax.training.gradient_cache import count_microbatches
 from lit_jax.training.logging import summary
+from lit_jax.workdir import Kind, Workdir
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +34,22 @@ class Trial(NamedTuple):
 
 def sweep(config: Config, workdir: Path, mesh: Mesh | None = None, *, accept_changes: bool = False) -> Table:
     """Each trial is an ordinary run in a folder of its own, so a sweep resumes, and can gain variants and seeds."""
+    Workdir(workdir).check(Kind.SWEEP, config)
     planned = trials(config, workdir)
-    planned = [trial._replace(config=workdirs.as_started(trial.workdir, trial.config)) for trial in planned]
+    planned = [trial._replace(config=resuming.as_started(Workdir(trial.workdir), trial.config)) for trial in planned]
     for trial in planned:
         data = trial.config.data
         if not (data.eval or data.eval_share or data.zero_shot or trial.config.eval.tasks):
             raise InputError("A sweep compares scores. Set --config.data.eval or --config.data.zero_shot.")
         checks.check_towers(trial.config)
         count_microbatches(trial.config.batch_size, trial.config.microbatch_size, (mesh or sharding.make_mesh()).size)
-        workdirs.check(trial.workdir, trial.config, {}, accept_changes)
+        Workdir(trial.workdir).check(Kind.TRAIN, trial.config)
+        resuming.check(Workdir(trial.workdir), trial.config, {}, accept_changes)
+    with Workdir(workdir).claim(Kind.SWEEP, config):
+        return _run(planned, workdir, mesh, accept_changes)
 
+
+def _run(planned: list[Trial], workdir: Path, mesh: Mesh | None, accept_changes: bool) -> Table:
     table: Table = {trial.variant: {} for trial in planned}
     failed = []
     for number, trial in enumerate(planned, 1):
@@ -92,7 +98,7 @@ def trials(config: Config, workdir: Path) -> list[Trial]:
 def folder(name: str) -> str:
     """LU and Lu must stay apart on disks that ignore letter case."""
     slug = re.sub(r"\W+", "_", name).strip("_")
-    return slug if slug == slug.lower() else f"{slug}_{workdirs.fingerprint(name)[:6]}"
+    return slug if slug == slug.lower() else f"{slug}_{resuming.fingerprint(name)[:6]}"
 
 
 def _store(config: Config, workdir: Path) -> str | None:
@@ -110,7 +116,7 @@ def _store(config: Config, workdir: Path) -> str | None:
     )
     if image.feature_blocks or image.head in checks.TOKEN_HEADS:
         tower += (image.feature_blocks, image.head in checks.TOKEN_HEADS and image.anchor_blocks)
-    return config.data.store or str(workdir / f"store_{workdirs.fingerprint(tower)[:6]}")
+    return config.data.store or str(workdir / f"store_{resuming.fingerprint(tower)[:6]}")
 
 
 def _report(table: Table, workdir: Path) -> None:
@@ -120,7 +126,7 @@ def _report(table: Table, workdir: Path) -> None:
         for variant, scores in table.items()
         for name, values in scores.items()
     ]
-    files.write_csv(workdir / "sweep.csv", [("variant", "score", "seeds", "mean", "standard_deviation"), *rows])
+    files.write_csv(Workdir(workdir).sweep_table, [("variant", "score", "seeds", "mean", "standard_deviation"), *rows])
     cells = {
         (variant, name): f"{100 * mean:.1f}" + ("" if spread is None else f" ± {100 * spread:.1f}")
         for variant, name, _, mean, spread in rows

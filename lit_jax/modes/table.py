@@ -10,11 +10,13 @@ from typing import Literal
 from lit_jax.config import Config
 
 
-def train(config: Config, workdir: Path, accept_changes: bool = False) -> None:
+def train(config: Config, workdir: Path, accept_changes: bool = False, changed: frozenset[str] = frozenset()) -> None:
     """embed, train, evaluate, write the model"""
     from lit_jax.modes import auto
-    from lit_jax.training import run
+    from lit_jax.training import resuming, run
+    from lit_jax.workdir import Workdir
 
+    config = resuming.as_started(Workdir(workdir), config, changed)
     (auto.train if config.auto.minutes else run.train)(config, workdir, accept_changes=accept_changes)
 
 

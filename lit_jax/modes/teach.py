@@ -30,11 +30,11 @@ from lit_jax.evaluation.tasks.embedder import Cache, Embedder
 from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.model import Model
 from lit_jax.runtime import hosts
-from lit_jax.training import build, workdir_lock
+from lit_jax.training import build
 from lit_jax.training import run as training
-from lit_jax.training import workdir as workdirs
 from lit_jax.training.data import open_data
 from lit_jax.training.logging import summary
+from lit_jax.workdir import Kind, Workdir
 
 log = logging.getLogger(__name__)
 
@@ -60,16 +60,16 @@ def run(
         log.warning("%d sentences of %s are trained on too, so its scores will flatter the model.", count, data.eval)
     mesh = mesh or sharding.make_mesh(fsdp=config.fsdp)
     teacher = Model(formats.load_model(model), build.make_compute(config, mesh), mesh)
-    workdirs.check_shared(workdir / "targets")
-    with workdir_lock.exclusive(workdir):
+    with Workdir(workdir).claim(Kind.TEACH, config):
+        hosts.check_shared(Workdir(workdir).targets)
         paths, pairs = {}, {}
         for name, table in tables.items():
-            paths[name], pairs[name] = _as_pairs(table, getattr(data, name), teacher, workdir / "targets")
+            paths[name], pairs[name] = _as_pairs(table, getattr(data, name), teacher, Workdir(workdir).targets)
         log.info("Below, an image is the teacher's embedding of a source sentence.")
-        student, folder = _student_config(config, paths), workdir / "student"
+        student, folder = _student_config(config, paths), Workdir(workdir).student.path
         opened = open_data(student, folder, pairs)
         results = training.train(student, folder, mesh, accept_changes=accept_changes, data=opened, show=False)
-        trained = formats.load_model(str(folder / "model"))
+        trained = formats.load_model(str(Workdir(folder).model))
         untaught = Model(join(trained, teacher.bundle), teacher.compute, mesh)
         found = {"scores_teacher": opened.tasks.evaluate(untaught, None, full=False).scores} | results
         results = {name: results[name] for name in ("format_version", "step", "model_step", "loss", "warnings")}
@@ -77,8 +77,8 @@ def run(
         if hosts.is_lead():
             told = dataclasses.replace(config, loss=dataclasses.replace(config.loss, teacher=model))
             facts = model_card.facts_of(dataclasses.asdict(told), results)
-            model_folder.write(join(teacher.bundle, trained), workdir / "model", facts)
-            files.write_json(workdir / "results.json", results)
+            model_folder.write(join(teacher.bundle, trained), Workdir(workdir).model, facts)
+            Workdir(workdir).write_results(results)
             _show(results, workdir)
         hosts.wait_for_all_hosts("taught")
     return results
@@ -103,11 +103,7 @@ def _check(config: Config, workdir: Path) -> None:
             "Score the result on images with --mode=eval."
         )
     checks.check_towers(_student_config(config, {"train": Path("targets.npy")}))
-    if workdir.is_file():
-        raise InputError(f"The workdir {workdir} is a file.")
-    taken = [name for name in ("config.json", model_folder.SETTINGS, *workdirs.OUTPUTS) if (workdir / name).exists()]
-    if taken and not (workdir / "student" / "config.json").exists():  # such as the teacher's own
-        raise InputError(f"{workdir} holds a {taken[0]} that --mode=teach did not write. Choose another --workdir.")
+    Workdir(workdir).check(Kind.TEACH, config)
 
 
 def _student_config(config: Config, targets: dict[str, Path]) -> Config:
@@ -158,5 +154,5 @@ def _recalls(found: Scores) -> Scores:
 def _show(results: dict[str, Any], workdir: Path) -> None:
     titles = {"teacher": "scores_teacher", "before": "scores_before", "after": "scores"}  # steps=0 has no before
     summary.show_scores(list(results["scores"]), {title: results[key] for title, key in titles.items() if results[key]})
-    print(f"\nThe report: {workdir / 'student' / 'report.html'}")
-    print(f'The model: lit_jax.load("{workdir / "model"}")')
+    print(f"\nThe report: {Workdir(workdir).student.report}")
+    print(f'The model: lit_jax.load("{Workdir(workdir).model}")')

@@ -11,6 +11,7 @@ from lit_jax.config import Config
 from lit_jax.evaluation.results import Evaluation, Histograms
 from lit_jax.reports import charts, curves, render, tables
 from lit_jax.reports.charts import Chart
+from lit_jax.workdir import Workdir
 
 
 def write(
@@ -34,7 +35,7 @@ def write(
     if "candidates" in results:
         candidates = tables.candidates(results), tables.notes_on_candidates(results)
     render.write(
-        workdir / "report.html",
+        Workdir(workdir).report,
         "report.html",
         name=results.get("model", workdir),
         warnings=dict.fromkeys([*results.get("warnings", ()), *results.get("caveats", ())]),

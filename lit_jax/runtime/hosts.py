@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import json
+import secrets
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from jax.experimental import multihost_utils
 from jaxtyping import Float64, Int
 
 from input_pipeline.errors import InputError
+from input_pipeline.io import files
 from input_pipeline.lanes import Channel, Host
 
 _BYTES_AT_ONCE = 1 << 28  # a gather passes through the devices
@@ -145,3 +148,19 @@ def pad(array: np.ndarray, rows: int, value: int = 0) -> np.ndarray:
     if len(array) == rows:
         return array
     return np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1), constant_values=value)
+
+
+def check_shared(folder: Path) -> None:
+    """Makes the folder, and refuses it unless all hosts see the same one."""
+    files.make_folder(folder)
+    leads_number = from_all_hosts(np.uint32(secrets.randbits(32)))[0]
+    token = folder / f".hosts-{leads_number}"
+    if is_lead():
+        with files.writing("to", folder):
+            token.write_bytes(b"")
+    wait_for_all_hosts("token")
+    seen = from_all_hosts(np.bool_(token.exists())).all()
+    if is_lead():
+        token.unlink()
+    if not seen:
+        raise InputError(f"The hosts do not all see the same {folder}. Put it on a shared file system.")

@@ -26,7 +26,6 @@ from lit_jax.runtime.fused_attention import KERNELS, Attention
 
 log = logging.getLogger(__name__)
 
-RECORD = "kernels.json"  # in a workdir
 TOLERANCES = {"bfloat16": 4e-2, "float32": 1e-5}  # of the largest error, relative to the largest value
 _TRIAL_SIZE = 2**27  # elements in a trial's largest array: enough to fill a device, beside a run's weights
 
@@ -68,10 +67,10 @@ class Kernels:
 
     setting: str = "plain"
     device: Any = None  # on which the trials run
-    workdir: Path | None = None  # of a run, which keeps its choices there
+    record: Path | None = None  # the file in which a run keeps its choices
 
     @classmethod
-    def on(cls, device: Any, dtype: np.dtype, setting: str = "auto", workdir: Path | None = None) -> "Kernels":
+    def on(cls, device: Any, dtype: np.dtype, setting: str = "auto", record: Path | None = None) -> "Kernels":
         """Returns the rule for `device`. One that is absent, as in a plan, can try nothing and gets plain.
 
         Raises:
@@ -86,7 +85,7 @@ class Kernels:
             return cls()
         if setting == "plain" or not suited:
             return cls()
-        return cls(setting, jax.local_devices()[0], workdir)
+        return cls(setting, jax.local_devices()[0], record)
 
     def choose(self, case: Case, plain: Attention) -> Attention:
         """Returns the kernel for `case`: the forced one, or the one that the run had before, or the fastest."""
@@ -124,8 +123,8 @@ def compare(case: Case, plain: Attention, device: Any) -> dict[str, Trial]:
 
 @functools.cache
 def _choose(kernels: Kernels, case: Case, plain: Attention) -> str:
-    """Chooses a kernel's name, agrees on it with the other hosts, logs it and records it in any workdir."""
-    recorded = _read(kernels.workdir / RECORD) if kernels.workdir else {}
+    """Chooses a kernel's name, agrees on it with the other hosts, logs it and adds it to any record."""
+    recorded = _read(kernels.record) if kernels.record else {}
     wanted: str | None = kernels.setting
     if kernels.setting == "auto":
         wanted = recorded.get(str(case))
@@ -133,15 +132,15 @@ def _choose(kernels: Kernels, case: Case, plain: Attention) -> str:
     trials = {}
     if wanted != "plain" and candidates(kernels.device, case.dtype, case.masked):
         trials = _cached_trials(case, plain, kernels.device)
-    name = _first_answer(f"{kernels.setting}/{kernels.workdir}/{case}", _best(trials, wanted))
+    name = _first_answer(f"{kernels.setting}/{kernels.record}/{case}", _best(trials, wanted))
 
     details = "; ".join(f"{each} {trial}" for each, trial in trials.items()) or "no trial"
     if wanted in (None, name):
         log.info("Attention on %s: %s (%s).", case, name, details)
     else:
         log.warning("Attention on %s: %s, not %s (%s).", case, name, wanted, details)
-    if kernels.workdir and hosts.is_lead() and recorded.get(str(case)) != name:
-        files.write_json(kernels.workdir / RECORD, recorded | {str(case): name})
+    if kernels.record and hosts.is_lead() and recorded.get(str(case)) != name:
+        files.write_json(kernels.record, recorded | {str(case): name})
     return name
 
 

@@ -12,15 +12,14 @@ from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts
 from lit_jax.training import best
+from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
-
-RECORD = "baseline.json"
 
 
 def score(name: str, tasks: Tasks, compute: Compute, workdir: Path) -> dict[str, Any]:
     """The model's name, scores and intervals. The workdir keeps them, so that a resumed run need not score again."""
-    asked, path = {"model": name, "data": tasks.digests()}, workdir / RECORD
+    asked, path = {"model": name, "data": tasks.digests()}, Workdir(workdir).baseline
     record = files.read_json(path) if path.exists() else {}
     if not all(hosts.this().gather(asked.items() <= record.items())):
         log.info("Scoring the baseline, %s.", name)

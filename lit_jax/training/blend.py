@@ -11,29 +11,36 @@ from lit_jax.training.loop import Outcome
 log = logging.getLogger(__name__)
 
 
-def between(start: Weights, end: Weights, share: float) -> Weights:
-    return {name: (1 - share) * start[name] + share * weight for name, weight in end.items()}
+def between(start: Weights, end: Weights, fraction: float) -> Weights:
+    """The weights that lie `fraction` of the way from `start` to `end`."""
+    return {name: (1 - fraction) * start[name] + fraction * weight for name, weight in end.items()}
 
 
 def choose(
     outcome: Outcome,
     start: Weights,
-    shares: Sequence[float],
+    fractions: Sequence[float],
     evaluate: Callable[[Weights, bool], Evaluation],
     best_score: str | None,
 ) -> tuple[Outcome, float]:
-    """The outcome with the best of the blends, and its share of the trained weights. The smaller share wins a tie."""
-    known = {0.0: outcome.scores_before, 1.0: outcome.evaluation.scores}
+    """The outcome with the best of the blends, and its fraction of the trained weights. The smaller wins a tie."""
 
-    def merit(share: float) -> float:
-        scores = known.get(share) or evaluate(between(start, outcome.weights, share), False).scores
-        return best.merit(scores, best_score) or 0.0
+    def score(fraction: float) -> float:
+        if fraction == 0:
+            evaluation = outcome.before
+        elif fraction == 1:
+            evaluation = outcome.evaluation
+        else:
+            evaluation = evaluate(between(start, outcome.weights, fraction), False)
+        return best.score(evaluation.scores, best_score) or 0.0
 
-    share = max(sorted(shares), key=merit) if len(shares) > 1 else shares[0]
-    log.info("The model is a blend: %.0f%% of the way from the starting weights to the trained ones.", 100 * share)
-    if share == 1:
-        return outcome, share
-    weights = between(start, outcome.weights, share)
+    fraction = fractions[0]
+    if len(fractions) > 1:
+        fraction = max(sorted(fractions), key=score)
+    log.info("The model is a blend: %.0f%% of the way from the starting weights to the trained ones.", 100 * fraction)
+    if fraction == 1:
+        return outcome, fraction
+    weights = between(start, outcome.weights, fraction)
     evaluation = evaluate(weights, True)
-    decline = best.decline(outcome.scores_before, evaluation.scores, best_score)
-    return outcome._replace(weights=weights, evaluation=evaluation, decline=decline), share
+    decline = best.decline(outcome.before.scores, evaluation.scores, best_score)
+    return outcome._replace(weights=weights, evaluation=evaluation, decline=decline), fraction

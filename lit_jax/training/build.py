@@ -31,6 +31,7 @@ from lit_jax.training.gradient_cache import count_microbatches
 from lit_jax.training.init import head_fit, initial_model, token_space
 from lit_jax.training.optimizer import Optimizer
 from lit_jax.training.step import Frozen, Trainer
+from lit_jax.workdir import Workdir
 
 
 class Run:
@@ -94,7 +95,7 @@ class Run:
         data, student = self.config.data, self.store
         if not (self.teacher and self.workdir) or precompute.obstacle(data, self.config.augment, "LU"):
             return None
-        path = self.workdir / "teacher_store"
+        path = Workdir(self.workdir).teacher_store
         own = precompute.store_at(path, self.teacher.image, data.store_dtype, self.data.share())
         return student if student is not None and student.provenance == own.provenance else own
 
@@ -167,8 +168,9 @@ class Run:
 def make_compute(config: Config, mesh: Mesh, workdir: Path | None = None) -> Compute:
     """The precision and kernels for these devices. A `workdir` keeps the choice of kernels for a resumed run."""
     device = mesh.devices.flat[0]
+    record = Workdir(workdir).kernels if workdir else None
     return Compute.choose(
-        config.precision, config.remat, config.scan_layers, device, kernels=config.kernels, workdir=workdir
+        config.precision, config.remat, config.scan_layers, device, kernels=config.kernels, kernels_record=record
     )
 
 

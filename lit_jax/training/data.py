@@ -30,7 +30,7 @@ from lit_jax.evaluation.tasks.task_set import Tasks, open_tasks
 from lit_jax.runtime import hosts
 from lit_jax.training import held_out
 from lit_jax.training import lanes as run_lanes
-from lit_jax.training.workdir import fingerprint
+from lit_jax.training.resuming import fingerprint
 
 log = logging.getLogger(__name__)
 

@@ -17,14 +17,12 @@ from lit_jax.reports import report
 from lit_jax.runtime import hosts
 from lit_jax.training import baseline
 from lit_jax.training.data import Data
-from lit_jax.training.logging import metrics_writer
 from lit_jax.training.loop import Outcome
+from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
 Results = dict[str, Any]
-
-RANKS = "ranks.csv"  # of each held-out caption's image
 
 
 def list_least_aligned(
@@ -70,7 +68,7 @@ def write(workdir: Path, model: Model, outcome: Outcome, more: Results, config: 
         config: the run's settings by section, for the model card and the report.
     """
     hosts.wait_for_all_hosts("metrics written")
-    lines = metrics_writer.read(workdir)
+    lines = Workdir(workdir).read_metrics()
     last = next((line for line in lines if line["step"] == outcome.step), {})
     warning = f"The run ended worse than it began: {outcome.decline}."
     if outcome.model_step != outcome.step:
@@ -83,17 +81,17 @@ def write(workdir: Path, model: Model, outcome: Outcome, more: Results, config: 
         "model_step": outcome.model_step,
         "precision": str(model.compute.dtype),
         **outcome.evaluation.record(),
-        "scores_before": outcome.scores_before,
+        "scores_before": outcome.before.scores,
         "worse_than_start": bool(outcome.decline),
         "warnings": [warning] * bool(outcome.decline) + behind,
         **more,
     }
     if hosts.is_lead():
-        model_folder.write(model.bundle, workdir / "model", model_card.facts_of(config, results))
+        model_folder.write(model.bundle, Workdir(workdir).model, model_card.facts_of(config, results))
         if ranks := outcome.evaluation.ranks.get("retrieval"):
-            files.write_csv(workdir / RANKS, [("row", "group", "rank"), *ranks])
+            files.write_csv(Workdir(workdir).ranks, [("row", "group", "rank"), *ranks])
         report.write(workdir, results, outcome.evaluation, config, lines)
-        files.write_json(workdir / "results.json", results)  # last: it marks the run as finished
+        Workdir(workdir).write_results(results)  # last: it marks the run as finished
     hosts.wait_for_all_hosts("finished")
     return results
 

@@ -23,10 +23,9 @@ from input_pipeline.sampler import Purpose, generator
 from input_pipeline.sources.loose import BucketFiles
 from input_pipeline.sources.mixture import Joined
 from lit_jax.config import DataConfig
-from lit_jax.training.workdir import last_saved
+from lit_jax.workdir import Workdir
 
 FORMAT_VERSION = 1
-RECORD, TABLE = "held_out.json", "held_out.jsonl"
 
 Hashes = UInt64[np.ndarray, " n"]
 
@@ -81,23 +80,25 @@ def write(split: Split, workdir: Path, data: DataConfig) -> None:
     columns = {name: strings(texts) for name, texts in columns.items() if name and texts is not None}
     columns[data.image_column or "filepath"] = (_location(pairs.pictures, image) for image in pairs.picture)
     columns[data.caption_column or "caption"] = strings(pairs.captions)
-    with files.atomic_write(workdir / TABLE, "the held-out pairs") as file:
+    with files.atomic_write(Workdir(workdir).held_out_pairs, "the held-out pairs") as file:
         for row in zip(*columns.values(), strict=True):
             line = json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False)
             file.write(f"{line}\n".encode(errors="backslashreplace"))
-    files.write_json(workdir / RECORD, {"format_version": FORMAT_VERSION} | split.record)
+    files.write_json(Workdir(workdir).held_out_split, {"format_version": FORMAT_VERSION} | split.record)
 
 
 def _recorded(workdir: Path, share: float) -> dict[str, Any] | None:
     """The record of a started run, which is empty if it drew by the seed and kept none."""
-    if not (workdir / "config.json").exists() or not (last_saved(workdir) or (workdir / "model").exists()):
+    if not Workdir(workdir).has_weights():
         return None
-    if not (workdir / RECORD).exists():
+    if not Workdir(workdir).held_out_split.exists():
         return {}
-    record = files.read_versioned(workdir / RECORD, FORMAT_VERSION)
+    record = files.read_versioned(Workdir(workdir).held_out_split, FORMAT_VERSION)
     hashes = [record["up_to"]] if "up_to" in record else record.get("hashes")
     if not isinstance(hashes, list) or not all(isinstance(each, int) and 0 <= each < 2**64 for each in hashes):
-        raise InputError(f"{workdir / RECORD} is damaged, so the run's split is unknown. Choose another --workdir.")
+        raise InputError(
+            f"{Workdir(workdir).held_out_split} is damaged, so the run's split is unknown. Choose another --workdir."
+        )
     if record.get("share") != share:
         return None if "up_to" in record else {}
     return record

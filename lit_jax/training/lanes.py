@@ -15,8 +15,8 @@ from input_pipeline.sources.loose import BucketFiles
 from input_pipeline.text import corpus
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 from lit_jax.config import Config
-from lit_jax.training import held_out
-from lit_jax.training import workdir as workdirs
+from lit_jax.training import held_out, resuming
+from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def choose(config: Config, workdir: Path | None, host: Host, large: bool) -> Lan
     """
     data = config.data
     whole = [name for name in ("eval_share", "shuffled_captions") if getattr(data, name)]
-    count = data.lanes or (workdir and workdirs.recorded_lanes(workdir))
+    count = data.lanes or (workdir and resuming.recorded_lanes(Workdir(workdir)))
     count = count or (math.gcd(USUAL, config.batch_size) if large and not whole else 1)
     if count > 1 and whole:
         raise InputError(f"data.{whole[0]} draws from all the pairs, so it needs --config.data.lanes=1.")
@@ -40,7 +40,7 @@ def choose(config: Config, workdir: Path | None, host: Host, large: bool) -> Lan
         raise InputError(f"batch_size={config.batch_size} does not divide among the run's {count} lanes (data.lanes).")
     if large and count == 1 < host.count:
         log.warning("The data is one lane, so every host reads all of it. See data.lanes.")
-    return Lanes(count, host, workdir and workdir / "kept", data.unchanged)
+    return Lanes(count, host, workdir and Workdir(workdir).cache, data.unchanged)
 
 
 def keep_identities(pairs: Pairs, lanes: Lanes) -> None:

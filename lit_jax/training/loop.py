@@ -1,225 +1,215 @@
-"""The training loop: steps, evaluations and checkpoints, from the latest checkpoint to the last step."""
+"""The training loop, from the latest checkpoint to the last step.
 
+`_take_steps` is the loop itself. `fit` opens what it needs, and `_finish` turns its last state into the run's model.
+When to stop is in stopping.py, and when to save in saving.py. With several hosts, all run this code and take each
+decision alike.
+"""
+
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from input_pipeline.batches import Batch
 from lit_jax import sharding
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.model import NotFinite
 from lit_jax.models.two_tower import Weights
-from lit_jax.runtime import hosts
-from lit_jax.training import best
-from lit_jax.training.checkpoints.manager import Checkpoints, Damaged
+from lit_jax.training import best, last_update, stopping
+from lit_jax.training.callbacks import Callback, Callbacks
+from lit_jax.training.checkpoints.manager import Checkpoints
 from lit_jax.training.divergence import Diverged
 from lit_jax.training.logging.monitor import Monitor
-from lit_jax.training.preemption import Preemption, Stopped
+from lit_jax.training.loop_settings import LoopSettings
+from lit_jax.training.preemption import Preemption, Requests, Stopped
 from lit_jax.training.prefetch import Prefetcher
+from lit_jax.training.saving import Saver
 from lit_jax.training.step import Frozen, State, Trainer
+from lit_jax.training.stopping import Stop
+from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
-Callback = Callable[[int, dict[str, float]], object]
-
-LOSS_MARGIN = 1.05  # without held-out data, a loss must rise by this factor to count as worse
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The config's fields that the loop reads."""
-
-    batch_size: int
-    log_every: int
-    eval_every: int | None
-    profile_step: int | None
-    checkpoint_every: int | None
-    checkpoint_minutes: float | None
-    keep_checkpoints: int
-    max_skipped_steps: int
-    best_score: str | None
-    final_model: str
-    patience: int | None = None
-
 
 class Outcome(NamedTuple):
+    """What training gave."""
+
     weights: Weights  # the model's trained weights
     model_step: int  # their step: the last, or the best
     evaluation: Evaluation  # of those weights
     step: int  # the last that was taken
-    scores_before: dict[str, float]
+    before: Evaluation  # of the starting weights
     decline: str | None  # how the last step is worse than the start, if it is
-    interrupted: bool = False  # by a callback, so that the same call goes on
+    stopped_early: bool = False  # by a callback or the deadline, so that the same call goes on
 
 
-@dataclasses.dataclass
+class _Helpers(NamedTuple):
+    """What works beside the loop."""
+
+    monitor: Monitor  # logs each step's metrics, and raises if they show divergence
+    callbacks: Callbacks  # shows the logged metrics to the user's functions
+    preemption: Preemption  # watches for signals and the clock
+    saver: Saver  # writes checkpoints
+
+
+class _LastStep(NamedTuple):
+    """Where the loop stopped, and why."""
+
+    stop: Stop
+    step: int
+    state: State
+    evaluation: Evaluation  # empty if that step was not evaluated
+    batch: Batch | None  # None if the run stopped before it took a step
+
+
+@dataclasses.dataclass(frozen=True)
 class Loop:
-    """One run's steps. With several hosts, all run it, and all take each decision alike."""
+    """Trains weights on a source of batches."""
 
-    trainer: Trainer
-    settings: Settings
-    frozen: Frozen
-    batches: Callable[[range], Iterator[Batch]]  # this host's rows of the given steps
-    evaluate: Callable[[Weights, bool], Evaluation]  # of trained weights; True asks for the slow scores too
+    trainer: Trainer  # has the compiled step
+    settings: LoopSettings
+    frozen: Frozen  # the locked weights, which the step reads and never changes
+    batches: Callable[[range], Iterator[Batch]]  # gives this host's rows of the given steps, counted from 0
+    evaluate: Callable[[Weights, bool], Evaluation]  # scores weights; True adds the slow scores and the examples
     callbacks: Sequence[Callback] = ()
+    deadline: float | None = None  # the `time.monotonic()` at which to stop early
 
-    def fit(self, initial: Weights, workdir: Path) -> Outcome:
+    def fit(self, initial: Weights, workdir: Workdir) -> Outcome:
         """Trains from the latest checkpoint in `workdir`, or else from the `initial` weights.
 
         Raises:
             Diverged: if training breaks the weights. The checkpoints that remain were seen to work.
-            Stopped: after a signal, once a checkpoint is saved.
+            Stopped: after a signal, once a checkpoint is saved. An error in a callback also waits for one.
         """
-        trainer, settings, steps = self.trainer, self.settings, self.trainer.steps
-        before = self.evaluate(initial, False).scores
-        start_merit = best.merit(before, settings.best_score)
-        with ExitStack() as stack:
-            checkpoints = stack.enter_context(closing(Checkpoints(workdir / "checkpoints", settings.keep_checkpoints)))
-            like = trainer.abstract_state(initial)
-            state, start = checkpoints.resume(like) or (trainer.initial_state(initial), 0)
-            if start:
-                log.info("Resuming from step %d.", start)
-            feed = stack.enter_context(closing(Prefetcher(self._on_devices(range(start, steps)))))
-            monitor = stack.enter_context(closing(self._monitor(workdir, start)))
-            preemption = stack.enter_context(closing(Preemption(trainer.mesh, settings.checkpoint_minutes)))
-            stack.callback(lambda: checkpoints.confirm(monitor.working))  # when a step fails, too
-            monitor.write_start(before)
-            listening = _on_any_host(bool(self.callbacks))
-            ended = start == steps or self._out_of_patience(start, checkpoints.best(start_merit)[0])
-            done = ended or bool(listening and before and not start and self._call_back(0, before))
-            step, signal, batch, evaluation = start, None, None, None
-
-            while not (done or signal):
-                step += 1
-                batch, waited = feed.take(running=state.step)
-                monitor.profile(step)
-                state, metrics = trainer.step(state, self.frozen, batch)
-                signal, save = preemption.poll()
-                done = ended = step == steps
-                evaluation = self._evaluate(state, step, done) if done or _due(step, settings.eval_every) else None
-                scores = evaluation.scores if evaluation is not None else {}
-                logged = bool(done or scores or _due(step, settings.log_every))
-                monitor.add(step, metrics, scores, waited, logged)
-                if listening and logged and self._call_back(step, monitor.latest()) and not done:
-                    done, evaluation = True, self._evaluate(state, step, True)
-                    if scores := evaluation.scores:
-                        self._call_back_again(monitor, step, scores)
-                merit = best.merit(scores, settings.best_score)
-                is_best = merit is not None and merit > checkpoints.best(start_merit)[1]
-                if scores and not (done or is_best) and self._out_of_patience(step, checkpoints.best(start_merit)[0]):
-                    log.info("Stopping at step %d: %d evaluations have brought no new best.", step, settings.patience)
-                    done, ended, evaluation = True, True, self._evaluate(state, step, True)
-                if done or save or is_best or _due(step, settings.checkpoint_every):
-                    monitor.flush()  # a checkpoint's steps are in metrics.jsonl before it exists
-                    checkpoints.confirm(monitor.working)
-                    checkpoints.save(step, state, merit)
-                    preemption.saved()
-                checkpoints.confirm(monitor.working)
-
-            if done and evaluation is None:  # no step was left to take
-                evaluation = self._evaluate(state, step, True)
-            # A copy on the host, because the test of the last update uses up the state.
-            weights = jax.device_get(sharding.gather(state.weights, trainer.mesh)) if done else {}
-            compare = initial if done and not before else None
-            decline = self._try_last_update(state, step, None if monitor.streak else batch, compare) if step else None
-            checkpoints.confirm(step)
-            checkpoints.wait()
-            if signal := preemption.received():
-                raise Stopped(signal, step)
-
-            assert evaluation is not None
-            decline = decline or best.decline(before, evaluation.scores, settings.best_score)
-            outcome = Outcome(weights, step, evaluation, step, before, decline, not ended)
-            if (settings.final_model == "best" or settings.patience) and start_merit is not None:
-                return self._with_best_model(outcome, checkpoints, initial, like.weights)
-            return outcome
-
-    def _out_of_patience(self, step: int, best_step: int) -> bool:
-        patience, every = self.settings.patience, self.settings.eval_every
-        return bool(patience and every and _due(step, every) and step - best_step >= patience * every)
-
-    def _monitor(self, workdir: Path, start: int) -> Monitor:
         settings = self.settings
-        return Monitor(
-            workdir, start, self.trainer.steps, settings.batch_size, settings.max_skipped_steps, settings.profile_step
-        )
+        before = self.evaluate(initial, False)
+        with contextlib.ExitStack() as stack:
+            checkpoints = stack.enter_context(closing(Checkpoints(workdir.checkpoints, settings.keep_checkpoints)))
+            state, start = self._restore(checkpoints, initial)
+            batches = stack.enter_context(closing(Prefetcher(self._on_devices(range(start, settings.steps)))))
+            monitor = stack.enter_context(closing(Monitor(workdir, start, settings)))
+            preemption = Preemption(self.trainer.mesh, settings.checkpoint_minutes, self.deadline)
+            stack.enter_context(closing(preemption))
+            saver = Saver(settings, checkpoints, monitor, preemption, before.scores)
+            stack.callback(saver.confirm_tested)  # if a step fails, the checkpoints that worked are kept
+            helpers = _Helpers(monitor, Callbacks(self.callbacks), preemption, saver)
+
+            monitor.write_start(before.scores)
+            if start == 0 and before.scores:
+                helpers.callbacks.call(0, before.scores)
+            last = self._take_steps(state, start, batches, helpers)
+            return self._finish(last, initial, before, helpers)
+
+    def _take_steps(self, state: State, step: int, batches: Prefetcher[Batch], helpers: _Helpers) -> _LastStep:
+        """Trains on from `step` until there is a reason to stop."""
+        settings = self.settings
+        monitor, callbacks, preemption, saver = helpers
+        batch, evaluation = None, Evaluation()
+        # A resumed run may have no step left, and a callback may have asked to stop at step 0.
+        stop = stopping.reason(settings, step, saver.best_step(step, {}), callbacks, Requests())
+
+        while stop is None:
+            step += 1
+            batch, seconds_waited = batches.take(running=state.step)
+            monitor.profile(step)
+            state, metrics = self.trainer.step(state, self.frozen, batch)
+
+            evaluation = Evaluation()
+            if settings.evaluates_at(step):
+                evaluation = self._evaluate(state, step, full=step == settings.steps)
+            scores = evaluation.scores
+
+            # The monitor reads metrics a few steps late, so that the devices never wait. Only callbacks make them.
+            monitor.add(step, metrics, scores, seconds_waited)
+            if callbacks.exist and settings.logs_at(step):
+                callbacks.call(step, monitor.latest())
+
+            requests = preemption.poll()
+            stop = stopping.reason(settings, step, saver.best_step(step, scores), callbacks, requests)
+            if stop is None:  # `_finish` saves the last step
+                saver.after_step(step, state, scores, requests)
+
+        return _LastStep(stop, step, state, evaluation, batch)
+
+    def _finish(self, last: _LastStep, initial: Weights, before: Evaluation, helpers: _Helpers) -> Outcome:
+        """Evaluates and saves the last step, and chooses the run's model."""
+        if last.stop is Stop.ABORTED:
+            self._save_and_test(last, helpers)
+            raise self._error_to_raise(last.step, helpers)
+
+        last = last._replace(evaluation=self._final_evaluation(last, helpers))
+        scores = last.evaluation.scores
+        # A copy on the host, because the test of the last update uses up the state.
+        weights = jax.device_get(sharding.gather(last.state.weights, self.trainer.mesh))
+        if before.scores:
+            self._save_and_test(last, helpers)
+            decline = best.decline(before.scores, scores, self.settings.best_score)
+        else:  # without held-out data, only the training loss can show a decline
+            decline = self._save_and_test(last, helpers, compare_with=initial)
+        if helpers.preemption.signal_on_any_host() or helpers.callbacks.error is not None:  # since the last step
+            raise self._error_to_raise(last.step, helpers)
+
+        outcome = Outcome(weights, last.step, last.evaluation, last.step, before, decline, last.stop is Stop.EARLY)
+        if self.settings.returns_best:
+            like = self.trainer.abstract_state(initial).weights
+            better = helpers.saver.earlier_best(last.step, scores, initial, like)
+            if better is not None:
+                step, weights = better
+                return outcome._replace(weights=weights, model_step=step, evaluation=self.evaluate(weights, True))
+        return outcome
+
+    def _final_evaluation(self, last: _LastStep, helpers: _Helpers) -> Evaluation:
+        """The full evaluation of the last step. After an early stop, it also logs the scores that are new."""
+        took_the_final_step = last.batch is not None and last.step == self.settings.steps
+        if took_the_final_step:  # the loop has made it
+            return last.evaluation
+        evaluation = self._evaluate(last.state, last.step, full=True)
+        if last.stop is Stop.EARLY and last.batch is not None:
+            line = helpers.monitor.complete_line(last.step, evaluation.scores)
+            if line is not None:
+                helpers.callbacks.call(last.step, line)
+        return evaluation
+
+    def _save_and_test(self, last: _LastStep, helpers: _Helpers, compare_with: Weights | None = None) -> str | None:
+        """Saves the last step, and confirms it if its weights work. Returns how the loss has risen, if it has."""
+        if last.step == 0:
+            return None
+        if last.batch is not None:
+            helpers.saver.save(last.step, last.state, last.evaluation.scores)
+        batches: Iterable[Batch]
+        if last.batch is not None and not helpers.monitor.skipped_in_a_row:
+            batches = [last.batch]
+        else:  # no batch at hand is known to be sound, so the recent ones are read again
+            batches = self._on_devices(range(max(0, last.step - self.settings.max_skipped_steps), last.step))
+        risen = last_update.check(self.trainer, last.state, self.frozen, batches, compare_with)
+        helpers.saver.confirm_last(last.step)
+        return risen
+
+    def _error_to_raise(self, step: int, helpers: _Helpers) -> BaseException:
+        """What to raise once the checkpoint of `step` is safe: a callback's error, or else the signal."""
+        if helpers.callbacks.error is not None:
+            return helpers.callbacks.error
+        return Stopped(helpers.preemption.signal_on_any_host(), saved=step)
+
+    def _restore(self, checkpoints: Checkpoints, initial: Weights) -> tuple[State, int]:
+        """The state to start from, and its step."""
+        restored = checkpoints.resume(self.trainer.abstract_state(initial))
+        if restored is None:
+            return self.trainer.initial_state(initial), 0
+        state, step = restored
+        log.info("Resuming from step %d.", step)
+        return state, step
 
     def _on_devices(self, steps: range) -> Iterator[Batch]:
-        return (sharding.distribute(batch, self.trainer.mesh) for batch in self.batches(steps))
+        for batch in self.batches(steps):
+            yield sharding.distribute(batch, self.trainer.mesh)
 
     def _evaluate(self, state: State, step: int, full: bool) -> Evaluation:
         try:
             return self.evaluate(state.weights, full)
         except NotFinite:
             raise Diverged(step, "the model's embeddings are not finite") from None
-
-    def _call_back(self, step: int, metrics: dict[str, float]) -> bool:
-        """Calls each callback. Returns whether one returned True, on any host."""
-        return _on_any_host(stop_is_asked(self.callbacks, step, metrics))
-
-    def _call_back_again(self, monitor: Monitor, step: int, scores: dict[str, float]) -> None:
-        """Reports the evaluation that follows a stop."""
-        if scores.keys() - (metrics := monitor.latest()).keys():
-            monitor.write(step, scores)
-            self._call_back(step, metrics | scores)
-
-    def _try_last_update(self, state: State, step: int, batch: Batch | None, initial: Weights | None) -> str | None:
-        """Tests the final weights with one more step, whose update is dropped. It uses up `state`.
-
-        The loss of each step tests the update before it, which leaves only the last one untested. Reusing the
-        compiled step costs neither a compilation nor memory.
-
-        Args:
-            state: the state after `step`.
-            step: the last step.
-            batch: that step's batch, unless it was skipped. Without one, recent batches are read again.
-            initial: the starting weights, if their loss on the same batch is to be compared.
-
-        Returns:
-            How the loss has risen since the start, if it has.
-        """
-        recent = range(max(0, step - self.settings.max_skipped_steps), step)
-        for trial in self._on_devices(recent) if batch is None else [batch]:
-            state, after = self.trainer.step(state, self.frozen, trial)
-            if not after["streak"].item():
-                break
-        else:
-            raise Diverged(step, "after the last update, the loss or its gradient is not finite")
-        if initial is None:
-            return None
-        state = state._replace(weights=sharding.shard(initial, self.trainer.mesh), step=state.step - 1)
-        then, now = self.trainer.step(state, self.frozen, trial)[1]["loss"].item(), after["loss"].item()
-        worse = now > LOSS_MARGIN * then + 0.01
-        return f"the loss on the last batch is {now:.3g}, and {then:.3g} with the starting weights" if worse else None
-
-    def _with_best_model(self, last: Outcome, checkpoints: Checkpoints, initial: Weights, like: Weights) -> Outcome:
-        start_merit = best.merit(last.scores_before, self.settings.best_score)
-        while True:
-            step, merit = checkpoints.best(start_merit)
-            if step == last.step or (best.merit(last.evaluation.scores, self.settings.best_score) or 0) > merit:
-                return last
-            try:
-                weights = checkpoints.weights(step, like) if step else initial
-                return last._replace(weights=weights, model_step=step, evaluation=self.evaluate(weights, True))
-            except Damaged as fault:
-                checkpoints.set_aside(step, fault)
-
-
-def _due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
-
-
-def stop_is_asked(callbacks: Sequence[Callback], step: int, metrics: dict[str, float]) -> bool:
-    """Calls every callback. Only True asks for a stop, since a lambda may return anything."""
-    answers = [callback(step, dict(metrics)) for callback in callbacks]
-    return any(answer is True or answer is np.True_ for answer in answers)
-
-
-def _on_any_host(flag: bool) -> bool:
-    return bool(hosts.from_all_hosts(np.bool_(flag)).any())

@@ -30,7 +30,8 @@ from lit_jax.inference import encoders
 from lit_jax.model import ImageEncoder
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts, progress
-from lit_jax.training.workdir import check_shared, fingerprint
+from lit_jax.training.resuming import fingerprint
+from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def stores_captions(config: Config) -> bool:
 
 
 def folder(data: DataConfig, workdir: Path) -> Path:
-    return files.path(data.store or workdir / "store")
+    return files.path(data.store or Workdir(workdir).store)
 
 
 def open_store(
@@ -124,7 +125,7 @@ def fill(
     everywhere = sum(sum(each.gather([len(_missing(store, *x)) for x in some])) for some, each in rounds)
     store.check_space(everywhere, "pictures" if isinstance(tower, ImageTower) else "captions")
     if host.count > 1:
-        check_shared(store.path)
+        hosts.check_shared(store.path)
     for some, each in rounds:
         _fill_lanes(store, encoder, some, each)
 

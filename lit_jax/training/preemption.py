@@ -1,8 +1,9 @@
-"""Saving on a signal or by the clock. Only one host may notice either, but all act at the same step."""
+"""Signals and the clock. Only one host may notice either, but all hosts act on it at the same step."""
 
 import collections
 import contextlib
 import logging
+import math
 import signal
 import threading
 import time
@@ -21,57 +22,81 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal has ended the run."""
+    """The signal `number` has ended the run. `saved` is the step of its checkpoint, or None if it could not wait."""
 
     def __init__(self, number: int, saved: int | None = None) -> None:
-        self.number, self.saved = number, saved
+        self.number = number
+        self.saved = saved
 
 
-class Request(NamedTuple):
-    signal: int | None
-    save: bool
+class Requests(NamedTuple):
+    """What the world outside asks of the loop."""
+
+    signal: int | None = None  # to save and exit
+    save: bool = False  # the last checkpoint is `checkpoint_minutes` old
+    out_of_time: bool = False  # the deadline has passed
 
 
 class Preemption:
-    def __init__(self, mesh: Mesh, minutes: float | None) -> None:
-        self.mesh, self.minutes = mesh, minutes
-        self._received: int | None = None
-        self._asked: collections.deque[Any] = collections.deque()
-        self._due = self._next_due()
-        # Only the main thread may handle signals.
-        ours = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
-        self._handlers = {number: signal.signal(number, self._note) for number in ours if number not in nohup}
+    """Catches signals until it is closed, and watches the clock.
 
-    def poll(self) -> Request:
+    Args:
+        mesh: the run's devices, through which the hosts hear of each other's requests.
+        checkpoint_minutes: the longest time between two checkpoints.
+        deadline: the `time.monotonic()` at which the run is out of time.
+    """
+
+    def __init__(self, mesh: Mesh, checkpoint_minutes: float | None, deadline: float | None = None) -> None:
+        self._mesh = mesh
+        self._checkpoint_minutes = checkpoint_minutes
+        self._deadline = math.inf if deadline is None else deadline
+        self._next_save = math.inf
+        self.restart_clock()
+        self._signal: int | None = None
+        self._in_flight: collections.deque[Any] = collections.deque()  # flags that the hosts are exchanging
+        self._earlier_handlers = {number: signal.signal(number, self._handle) for number in _signals_to_catch()}
+
+    def poll(self) -> Requests:
         """Call it once a step. Several hosts hear of each other's requests a few steps late, so that none waits."""
-        raised = [*(self._received == number for number in SIGNALS), time.monotonic() > self._due]
-        if raised[-1]:
-            self._due = self._next_due()
-        self._asked.append(sharding.on_any_host(np.array(raised), self.mesh))
-        if not isinstance(self._asked[0], np.ndarray) and len(self._asked) <= LAG:
-            return Request(None, False)
-        *signalled, due = np.asarray(self._asked.popleft())
-        number = next((number for number, seen in zip(SIGNALS, signalled, strict=True) if seen), None)
-        return Request(number, bool(due or number))
+        now = time.monotonic()
+        save = now > self._next_save
+        if save:
+            self.restart_clock()
+        flags = [save, now > self._deadline] + [self._signal == number for number in SIGNALS]
+        self._in_flight.append(sharding.on_any_host(np.array(flags), self._mesh))
+        is_on_devices = not isinstance(self._in_flight[0], np.ndarray)
+        if is_on_devices and len(self._in_flight) <= LAG:
+            return Requests()
 
-    def received(self) -> int:
-        """The signal that any host has received, even too late for `poll`, or 0."""
-        return int(hosts.from_all_hosts(np.int32(self._received or 0)).max())
+        save, out_of_time, *signalled = np.asarray(self._in_flight.popleft()).tolist()
+        if any(signalled):
+            return Requests(SIGNALS[signalled.index(True)], save, out_of_time)
+        return Requests(None, save, out_of_time)
 
-    def saved(self) -> None:
-        self._due = self._next_due()
+    def signal_on_any_host(self) -> int:
+        """The signal that any host has received, even too late for `poll`, or 0. It waits for the other hosts."""
+        return int(hosts.from_all_hosts(np.int32(self._signal or 0)).max())
+
+    def restart_clock(self) -> None:
+        """Counts the minutes to the next checkpoint from now. Only the lead host's clock counts."""
+        if self._checkpoint_minutes and hosts.is_lead():
+            self._next_save = time.monotonic() + 60 * self._checkpoint_minutes
 
     def close(self) -> None:
-        for number, handler in self._handlers.items():
+        for number, handler in self._earlier_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
-    def _next_due(self) -> float:
-        return time.monotonic() + 60 * self.minutes if self.minutes and hosts.is_lead() else np.inf
-
-    def _note(self, number: int, _: object) -> None:
-        if self._received == number == signal.SIGINT:  # schedulers repeat SIGTERM without meaning anything by it
+    def _handle(self, number: int, _: object) -> None:
+        if self._signal == number == signal.SIGINT:  # schedulers repeat SIGTERM without meaning anything by it
             raise Stopped(number)
-        self._received = number
+        self._signal = number
         with contextlib.suppress(OSError):  # after SIGHUP the terminal is gone
             log.warning("Stopping once a checkpoint is saved. Ctrl-C twice stops at once.")
+
+
+def _signals_to_catch() -> list[signal.Signals]:
+    if threading.current_thread() is not threading.main_thread():  # only the main thread may handle signals
+        return []
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
+        return [signal.SIGINT, signal.SIGTERM]
+    return list(SIGNALS)

@@ -10,16 +10,18 @@ import numpy as np
 from jax.sharding import Mesh
 
 from input_pipeline.errors import InputError
-from input_pipeline.io import files
 from lit_jax import formats, sharding
 from lit_jax.config import Config, flatten
+from lit_jax.evaluation.results import Evaluation
 from lit_jax.runtime import hosts
-from lit_jax.training import baseline, blend, build, divergence, finish, held_out, loop, precompute, workdir_lock
-from lit_jax.training import workdir as workdirs
+from lit_jax.training import baseline, blend, build, divergence, finish, held_out, loop, precompute, resuming
+from lit_jax.training.callbacks import Callback
 from lit_jax.training.data import Data, open_data
 from lit_jax.training.init import initial_model, token_space
 from lit_jax.training.logging import summary
 from lit_jax.training.logging.trackers import check_installed, tracking
+from lit_jax.training.loop_settings import LoopSettings
+from lit_jax.workdir import Digests, Kind, Workdir
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ def train(
     mesh: Mesh | None = None,
     *,
     accept_changes: bool = False,
-    callbacks: Sequence[loop.Callback] = (),
+    callbacks: Sequence[Callback] = (),
     data: Data | None = None,
     show: bool = True,
 ) -> finish.Results:
@@ -56,17 +58,17 @@ def train(
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions, each of which takes a step and its metrics.")
     check_installed(config.tracker)
-    config = workdirs.as_started(workdir, config)
+    Workdir(workdir).check(Kind.TRAIN, config)
+    config = resuming.as_started(Workdir(workdir), config)
     # Before any download, what no consent can change. Consent is asked for below, when all changes are known.
-    workdirs.check(workdir, config, {}, accept_changes=True)
+    resuming.check(Workdir(workdir), config, {}, accept_changes=True)
     run = build.Run(config, mesh, workdir, data)
     config, digests = run.config, _check(run, workdir, accept_changes)
-    workdirs.check_shared(workdir)
-    with workdir_lock.exclusive(workdir):
-        changes = workdirs.check(workdir, config, digests, accept_changes)  # another run may just have ended
-        if not changes and workdirs.is_finished(workdir, config):
+    with Workdir(workdir).claim(Kind.TRAIN, config):
+        changes = resuming.check(Workdir(workdir), config, digests, accept_changes)  # another run may just have ended
+        if not changes and resuming.is_finished(Workdir(workdir), config):
             log.info("The run in %s has already finished.", workdir)
-            results = files.read_json(workdir / "results.json")
+            results = Workdir(workdir).read_results()
         else:
             for change in changes:
                 log.warning("Going on although %s.", change)
@@ -86,7 +88,7 @@ def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
     reason = precompute.obstacle(config.data, config.augment, config.locking)
     if reason and not precompute.stores_captions(config):
         raise InputError(f"This config uses no embedding store: {reason}.")
-    config = workdirs.as_started(workdir, config)
+    config = resuming.as_started(Workdir(workdir), config)
     data = open_data(config, workdir)
     config, path = token_space.within_disk(config, data, workdir), precompute.folder(config.data, workdir)
     finished = formats.load_model(config.init) if config.init else None
@@ -105,14 +107,14 @@ def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
     log.info("The embeddings are in %s.", path)
 
 
-def _check(run: build.Run, workdir: Path, accept_changes: bool) -> workdirs.Digests:
+def _check(run: build.Run, workdir: Path, accept_changes: bool) -> Digests:
     """Refuses a workdir or store of another run, and hosts that disagree. Returns the digests of what the run reads."""
     config, steps = run.config, run.trainer.steps
-    if steps < (saved := workdirs.last_saved(workdir)) and accept_changes:
+    if steps < (saved := resuming.last_saved(Workdir(workdir))) and accept_changes:
         raise InputError(f"{workdir} is at step {saved}, past the {steps} steps that are asked for.")
-    digests = run.data.digests() | workdirs.model_digests(config, run.start, run.teacher)
-    workdirs.check(workdir, config, digests, accept_changes)
-    everything = workdirs.fingerprint((steps, config.seed, config.batch_size, sorted(digests.items())))
+    digests = run.data.digests() | resuming.model_digests(config, run.start, run.teacher)
+    resuming.check(Workdir(workdir), config, digests, accept_changes)
+    everything = resuming.fingerprint((steps, config.seed, config.batch_size, sorted(digests.items())))
     if np.ptp(hosts.from_all_hosts(np.uint32(int(everything[:8], 16)))):
         raise InputError("The hosts disagree on the data, weights or settings. Give all the same files and flags.")
     run.teacher_store, run.store, run.caption_store  # noqa: B018  (opening them checks them)
@@ -121,7 +123,7 @@ def _check(run: build.Run, workdir: Path, accept_changes: bool) -> workdirs.Dige
     return digests
 
 
-def _prepare(run: build.Run, workdir: Path, digests: workdirs.Digests) -> None:
+def _prepare(run: build.Run, workdir: Path, digests: Digests) -> None:
     """Says what the run will do, fills its stores, and records it in the workdir."""
     config = run.config
     pairs = summary.describe(run.data, run.texts)
@@ -136,27 +138,25 @@ def _prepare(run: build.Run, workdir: Path, digests: workdirs.Digests) -> None:
     if hosts.is_lead():
         if run.data.split:
             held_out.write(run.data.split, workdir, config.data)
-        workdirs.record(workdir, config, digests)
-        summary.write_parameters(workdir / "parameters.txt", run.trained, run.locked)
+        Workdir(workdir).write_config(config, digests)
+        summary.write_parameters(Workdir(workdir).parameters, run.trained, run.locked)
     hosts.wait_for_all_hosts("recorded")
 
 
-def _fit(run: build.Run, workdir: Path, callbacks: Sequence[loop.Callback]) -> loop.Outcome:
+def _fit(run: build.Run, workdir: Path, callbacks: Sequence[Callback]) -> loop.Outcome:
     config, tasks, evaluate = run.config, run.data.tasks, run.evaluate
     if not run.trainer.steps:
         evaluation = evaluate(run.trained, True)
         for callback in callbacks if tasks else ():
             callback(0, evaluation.scores)
-        return loop.Outcome(run.trained, 0, evaluation, 0, {}, None)
-    settings = loop.Settings(*(getattr(config, field.name) for field in dataclasses.fields(loop.Settings)))
-    if config.patience and not config.eval_every:
-        settings = dataclasses.replace(settings, eval_every=max(1, run.trainer.steps // 10))
+        return loop.Outcome(run.trained, 0, evaluation, 0, Evaluation(), None)
+    settings = LoopSettings.of(config, run.trainer.steps)
     try:
         return loop.Loop(run.trainer, settings, run.frozen(), run.batches, evaluate, callbacks).fit(
-            run.trained, workdir
+            run.trained, Workdir(workdir)
         )
     except divergence.Diverged as error:
-        error.args = (f"{error} {divergence.advice(config.optimizer, workdirs.last_saved(workdir))}",)
+        error.args = (f"{error} {divergence.advice(config.optimizer, resuming.last_saved(Workdir(workdir)))}",)
         raise
 
 
@@ -173,12 +173,12 @@ def _finish(run: build.Run, workdir: Path, outcome: loop.Outcome) -> finish.Resu
         more["baseline"] = baseline.score(config.baseline, data.tasks, run.trainer.compute, workdir)
     scores, saw_all = outcome.evaluation.scores, outcome.step * config.batch_size >= run.plan.sampler.examples
     if count := (1000 * saw_all if config.least_aligned is None else config.least_aligned):
-        path = workdir / "least_aligned.csv"
+        path = Workdir(workdir).least_aligned
         scores = scores | finish.list_least_aligned(path, model, data, run.store, count, outcome.evaluation)
     more |= {
         "scores": scores,
         "searches": data.tasks.search(model, run.store, config.searches),
         "unreadable_pictures": finish.count_unreadable(data),
-        "stopped_early": outcome.interrupted,
+        "stopped_early": outcome.stopped_early,
     }
     return finish.write(workdir, model, outcome, more, dataclasses.asdict(config))

@@ -9,8 +9,9 @@ import pytest
 
 from input_pipeline.errors import InputError
 from lit_jax.modes import evaluate
-from lit_jax.training import precompute, workdir
+from lit_jax.training import precompute
 from lit_jax.training.data import open_data
+from lit_jax.workdir import Workdir
 from tests import toys
 
 
@@ -43,7 +44,7 @@ def test_a_second_evaluation_embeds_nothing_and_loses_nothing(toy, tmp_path, mon
 
 def test_a_training_runs_files_and_a_strangers_are_left_alone(toy, tmp_path):
     (tmp_path / "results.json").write_text('{"format_version": 1, "scores": {}}')
-    with pytest.raises(InputError, match="that no evaluation wrote"):
+    with pytest.raises(InputError, match="that no run of lit_jax recorded"):
         run(toy, tmp_path)
     (tmp_path / "config.json").write_text("{}")
     before = toys.contents(tmp_path)
@@ -68,7 +69,7 @@ def test_eval_share_scores_the_pairs_that_the_models_run_held_out(toy, tmp_path,
     trained = toy.config(seed=5, data__train=table, data__eval_share=0.25, data__group_column="scene")
     shutil.copytree(toy.model, tmp_path / "run/model")
     (tmp_path / "run/checkpoints/6").mkdir(parents=True)
-    workdir.record(tmp_path / "run", trained, {})
+    Workdir(tmp_path / "run").write_config(trained, {})
     wanted = open_data(trained, tmp_path / "run").tasks.digests()
 
     def opened(model, output, share=0.25):

@@ -122,7 +122,7 @@ def test_errors(folder, tmp_path, changes, message):
 
 def test_the_teachers_own_workdir_is_refused(folder, tmp_path):
     model_folder.write(toys.model(), tmp_path / "model")
-    with pytest.raises(lit_jax.InputError, match="holds a model that --mode=teach did not write"):
+    with pytest.raises(lit_jax.InputError, match="holds a model that no run of lit_jax recorded"):
         run(folder, tmp_path)
 
 

@@ -66,7 +66,7 @@ def offer(monkeypatch, tmp_path):
         kernels._choose.cache_clear()
         for name, function in functions.items():
             monkeypatch.setitem(KERNELS, name, Kernel(lambda *_: True, function, function))
-        return Compute.choose(kernels=setting, workdir=workdir)
+        return Compute.choose(kernels=setting, kernels_record=workdir and workdir / "kernels.json")
 
     yield offer
     kernels._choose.cache_clear()

@@ -65,7 +65,7 @@ def work(toy, out):
     evaluate.run(toy.config(data__eval=toy.table), str(toy.model), out / "eval")
 
     def add(self, step, *rest, real=Monitor.add):
-        if step == 2 and not hosts.is_lead():
+        if step == 3 and not hosts.is_lead():
             os.kill(os.getpid(), signal.SIGTERM)
         real(self, step, *rest)
 

@@ -14,7 +14,7 @@ import pytest
 import lit_jax
 from lit_jax.modes import export
 from lit_jax.training import run
-from lit_jax.training.logging import metrics_writer
+from lit_jax.workdir import Workdir
 from tests import toys
 
 
@@ -41,7 +41,7 @@ def test_callbacks_watch_and_stop_a_run_which_then_goes_on_as_if_unbroken(toy, t
 
     with futures.ThreadPoolExecutor(1) as thread:
         unbroken = thread.submit(train, whole, seen.__setitem__, lambda *_: "true, but not True").result()
-    assert [{"step": step, **metrics} for step, metrics in seen.items()] == metrics_writer.read(whole)
+    assert [{"step": step, **metrics} for step, metrics in seen.items()] == Workdir(whole).read_metrics()
     assert list(seen) == [0, 2, 3, 4, 6] and [step for step in seen if "text_to_image_r1" in seen[step]] == [0, 3, 6]
 
     monkeypatch.setattr(logging.root, "handlers", [])

@@ -20,6 +20,7 @@ from lit_jax.training.checkpoints.orbax_settings import OrbaxSettings
 from lit_jax.training.divergence import Diverged
 from lit_jax.training.logging import metrics_writer
 from lit_jax.training.step import State
+from lit_jax.workdir import Workdir
 from tests import toys
 from tests.damage import file_size_limit
 
@@ -137,7 +138,7 @@ def test_a_full_disk_gives_one_line_and_keeps_the_checkpoints(two, tmp_path, cap
 
 
 def test_metrics_on_a_full_disk_give_one_line(tmp_path):
-    writer = metrics_writer.MetricsWriter(tmp_path, 0)
+    writer = metrics_writer.MetricsWriter(Workdir(tmp_path), 0)
     one_line = pytest.raises(InputError, match=r"^Cannot write the metrics to .*: File too large")
     with one_line, file_size_limit(300), contextlib.closing(writer):
         for step in range(100):
@@ -156,7 +157,7 @@ def test_damaged_metrics_lose_only_their_own_lines(tmp_path, caplog):
         b'{"step": 1e999}',
     ):
         (tmp_path / "metrics.jsonl").write_bytes(b"".join([*lines[:2], junk + b"\n", *lines[3:], b'{"step": 5, "lo']))
-        assert metrics_writer.read(tmp_path) == [{"step": step, "loss": 0.5} for step in (0, 1, 3, 4)]
+        assert Workdir(tmp_path).read_metrics() == [{"step": step, "loss": 0.5} for step in (0, 1, 3, 4)]
     assert caplog.text.count("Leaving out 1 damaged line of") == 7
 
 

@@ -7,7 +7,8 @@ import lit_jax
 from input_pipeline.errors import InputError
 from input_pipeline.images import decoding, loader
 from lit_jax.training import build, data, run
-from lit_jax.training.logging import metrics_writer, summary
+from lit_jax.training.logging import summary
+from lit_jax.workdir import Workdir
 from tests import toys
 
 
@@ -145,4 +146,4 @@ def test_a_joint_run_sums_a_loss_for_each_text_and_alternates_with_plain_caption
         return np.mean([np.log(np.exp(logits).sum(axis)) - logits.diagonal() for axis in (0, 1)])
 
     wanted = [loss(names[16:], texts[0][1:4] * 6), sum(loss(names[:16], each) for each in texts)]
-    assert [line["loss"] for line in metrics_writer.read(tmp_path / "run")] == pytest.approx(wanted, rel=1e-4)
+    assert [line["loss"] for line in Workdir(tmp_path / "run").read_metrics()] == pytest.approx(wanted, rel=1e-4)

@@ -8,10 +8,10 @@ import pytest
 
 import lit_jax
 from lit_jax.modes import export
-from lit_jax.training import build, run, workdir
+from lit_jax.training import build, resuming, run
 from lit_jax.training.divergence import Diverged
-from lit_jax.training.logging import metrics_writer
 from lit_jax.training.step import Trainer
+from lit_jax.workdir import Workdir
 from tests import toys
 
 
@@ -41,7 +41,7 @@ def test_too_high_a_rate_fails_keeps_what_works_and_the_advice_works(toy, tmp_pa
     with pytest.raises(Diverged, match="repeat the command with --accept_changes") as error:
         train(toy.config(**fields), tmp_path)
     assert not (tmp_path / "model").exists() and not (tmp_path / "results.json").exists()
-    saved = workdir.last_saved(tmp_path)
+    saved = resuming.last_saved(Workdir(tmp_path))
     assert (f"checkpoint of step {saved} " if saved else "To start again") in str(error.value)
     advised = dict(re.findall(r"--config\.(optimizer\.\w+)=([\d.e-]*\d)", str(error.value)))
     assert train(toy.config(**fields | advised), tmp_path, accept_changes=True)["skipped_steps"] == 0
@@ -65,7 +65,7 @@ def test_a_scale_that_runs_away_fails_although_the_loss_is_finite(toy, tmp_path,
     after_update(monkeypatch, 3, lambda weights: weights | {"log_scale": weights["log_scale"] - 1000})
     with pytest.raises(Diverged, match=r"step 4: the logit scale has run away.* checkpoint of step 2 "):
         train(toy.config(checkpoint_every=2), tmp_path)
-    assert np.isfinite(metrics_writer.read(tmp_path)[-1]["loss"])
+    assert np.isfinite(Workdir(tmp_path).read_metrics()[-1]["loss"])
 
 
 def test_skipped_first_and_last_steps_are_no_failure_and_a_risen_loss_is_told(toy, tmp_path, monkeypatch, caplog):
@@ -77,7 +77,7 @@ def test_skipped_first_and_last_steps_are_no_failure_and_a_risen_loss_is_told(to
     monkeypatch.setattr(build, "batches", spoiled)
     after_update(monkeypatch, 5, lambda weights: weights | {"log_scale": weights["log_scale"] + 3})
     results = train(toy.config(), tmp_path)
-    assert (results["skipped_steps"], workdir.last_saved(tmp_path), results["worse_than_start"]) == (2, 6, True)
+    assert (results["skipped_steps"], resuming.last_saved(Workdir(tmp_path)), results["worse_than_start"]) == (2, 6, True)
     assert "ended worse than it began: the loss on the last batch" in caplog.text
 
 

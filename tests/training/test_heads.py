@@ -26,6 +26,7 @@ from lit_jax.training import build, run
 from lit_jax.training.init import closed_form, token_space
 from tests import exported, toys
 from tests.training.steps import Setup, assert_close
+from lit_jax.workdir import Workdir
 
 JOINED = {"locking": "LL", "image.head": "joined", "text.head": "joined", "embed_dim": 16, "head_init": "closed_form"}
 JOINED |= {"image.feature_blocks": (1,), "text.feature_blocks": (0,), "image.anchor_blocks": 2, "text.anchor_blocks": 2}
@@ -204,7 +205,7 @@ def test_without_room_for_tokens_a_run_keeps_to_pooled_features(toy, tmp_path, m
     shutil.rmtree(tmp_path / "model")
     (tmp_path / "checkpoints/1").mkdir(parents=True)
     (tmp_path / "checkpoints/1/checkpoint.json").touch()  # as if it had started
-    assert run.workdirs.as_started(tmp_path, config).text.head == "linear"
+    assert run.resuming.as_started(Workdir(tmp_path), config).text.head == "linear"
     stores = [path.read_text() for path in (tmp_path / "store").rglob("store.json")]
     assert len(stores) == 2 and all('"tokens": 0' in text for text in stores)
 

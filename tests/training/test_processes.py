@@ -9,7 +9,7 @@ import pytest
 from input_pipeline.embeddings.store import Provenance, Store
 from lit_jax.formats import model_folder
 from lit_jax.training import run
-from lit_jax.training.logging import metrics_writer
+from lit_jax.workdir import Workdir
 from tests import toys
 from tests.training.faults import address
 from tests.training.steps import assert_close
@@ -18,7 +18,7 @@ TIMINGS = ("pairs_per_second", "input_wait")  # the only entries that differ bet
 
 
 def outcome(workdir):
-    lines = [{name: x for name, x in line.items() if name not in TIMINGS} for line in metrics_writer.read(workdir)]
+    lines = [{name: x for name, x in line.items() if name not in TIMINGS} for line in Workdir(workdir).read_metrics()]
     return lines, model_folder.read(workdir / "model").weights
 
 

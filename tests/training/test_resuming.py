@@ -11,9 +11,10 @@ import pytest
 
 import lit_jax
 from lit_jax.modes import export
-from lit_jax.training import best, build, run, workdir_lock
-from lit_jax.training.logging import metrics_writer, monitor
+from lit_jax.training import best, build, run
+from lit_jax.training.logging import monitor
 from lit_jax.training.preemption import Preemption, Stopped
+from lit_jax.workdir import Kind, Workdir
 from tests import toys
 
 
@@ -36,14 +37,14 @@ def during_step(monkeypatch, number, action):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_stops_and_the_unfinished_run_can_be_exported(toy, tmp_path, monkeypatch, number):
-    during_step(monkeypatch, 2, lambda: os.kill(os.getpid(), number))
+    during_step(monkeypatch, 3, lambda: os.kill(os.getpid(), number))
     with pytest.raises(Stopped) as stop:
         train(toy.config(), tmp_path)
     assert (stop.value.number, stop.value.saved, saved(tmp_path)) == (number, 3, [3])
     early = export.at_step(tmp_path, "latest")[0].weights
 
     assert train(toy.config(), tmp_path)["step"] == 6
-    assert [line["step"] for line in metrics_writer.read(tmp_path)] == [1, 2, 3, 4, 5, 6]
+    assert [line["step"] for line in Workdir(tmp_path).read_metrics()] == [1, 2, 3, 4, 5, 6]
     np.testing.assert_equal(export.at_step(tmp_path, "3")[0].weights, early)
     export.run(str(tmp_path), "3", "lit_jax", tmp_path / "early")
     assert "| Steps | `3` |" in (tmp_path / "early/README.md").read_text()
@@ -61,38 +62,40 @@ def test_time_alone_brings_checkpoints_and_a_profile_is_captured(toy, tmp_path):
 def test_the_best_checkpoint_is_kept_through_a_restart_and_can_be_the_model(toy, tmp_path, monkeypatch):
     ratings, known = iter([0, 0.1, 0.7, 0.7, 0.3, 0.5, 0.2]), {}
 
-    def merit(scores, _):
+    def rate(scores, _):
+        if not scores:
+            return None
         loss = scores["validation_loss"]  # which tells the steps apart
         return known[loss] if loss in known else known.setdefault(loss, next(ratings))
 
-    monkeypatch.setattr(best, "merit", merit)
+    monkeypatch.setattr(best, "score", rate)
     config = toy.config(data__eval=toy.table, eval_every=1, checkpoint_every=1, keep_checkpoints=1, final_model="best")
     during_step(monkeypatch, 3, lambda: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(Stopped):
         train(config, tmp_path)
     results = train(config, tmp_path)
     assert saved(tmp_path) == [2, 6] and (results["model_step"], results["step"]) == (2, 6)
-    assert results["scores"] == {name: metrics_writer.read(tmp_path)[2][name] for name in results["scores"]}
+    assert results["scores"] == {name: Workdir(tmp_path).read_metrics()[2][name] for name in results["scores"]}
     np.testing.assert_equal(export.at_step(tmp_path, "best")[0].weights, lit_jax.load(tmp_path).bundle.weights)
 
 
-def test_merit_is_the_mean_recall_unless_a_score_is_named():
+def test_the_deciding_score_is_the_mean_recall_unless_a_score_is_named():
     scores = {"text_to_image_r1": 0.2, "image_to_text_r1": 0.4, "validation_loss": 2.0}
-    assert best.merit(scores, None) == pytest.approx(0.3)
-    assert best.merit(scores, "validation_loss") == -2
+    assert best.score(scores, None) == pytest.approx(0.3)
+    assert best.score(scores, "validation_loss") == -2
     with pytest.raises(lit_jax.InputError, match="none of this run's scores: text_to_image_r1"):
-        best.merit(scores, "accuracy")
+        best.score(scores, "accuracy")
 
 
 @pytest.mark.parametrize(
-    ("handler", "wanted"), [(signal.SIG_DFL, (signal.SIGHUP, True)), (signal.SIG_IGN, (None, False))]
+    ("handler", "wanted"), [(signal.SIG_DFL, signal.SIGHUP), (signal.SIG_IGN, None)]
 )
 def test_a_hangup_saves_and_stops_unless_it_is_ignored(handler, wanted):
     before = signal.signal(signal.SIGHUP, handler)
     try:
         with contextlib.closing(Preemption(toys.mesh(1), None)) as preemption:
             signal.raise_signal(signal.SIGHUP)
-            assert preemption.poll() == wanted
+            assert preemption.poll().signal == wanted
         assert signal.getsignal(signal.SIGHUP) == handler
     finally:
         signal.signal(signal.SIGHUP, before)
@@ -111,11 +114,12 @@ def test_a_changed_config_goes_on_only_with_consent_and_only_where_the_checkpoin
             train(toy.config(**changes), tmp_path, accept_changes=consent)
     assert toys.contents(tmp_path) == before
     assert train(toy.config(steps=8), tmp_path, accept_changes=True)["step"] == 8
-    assert json.loads((tmp_path / "config.json").read_text())["steps"] == len(metrics_writer.read(tmp_path)) == 8
+    assert json.loads((tmp_path / "config.json").read_text())["steps"] == len(Workdir(tmp_path).read_metrics()) == 8
 
 
 def test_a_second_run_in_a_busy_workdir_is_refused(toy, tmp_path):
-    with workdir_lock.exclusive(tmp_path), pytest.raises(lit_jax.InputError, match="Another run is at work"):
+    busy = Workdir(tmp_path).claim(Kind.TRAIN, toy.config())
+    with busy, pytest.raises(lit_jax.InputError, match="Another run is at work"):
         train(toy.config(), tmp_path)
     assert not toys.contents(tmp_path)
 
@@ -127,14 +131,15 @@ def test_slow_input_is_measured_and_warned_of(toy, tmp_path, monkeypatch, caplog
             yield batch
 
     monkeypatch.setattr(build, "batches", slowed)
-    monkeypatch.setattr(monitor, "PATIENCE", 0.1)
+    monkeypatch.setattr(monitor, "STARVED_SECONDS", 0.1)
     train(toy.config(steps=14), tmp_path)
     assert (
-        caplog.text.count("wait for input") == 1 and max(x["input_wait"] for x in metrics_writer.read(tmp_path)) > 0.2
+        caplog.text.count("wait for input") == 1
+        and max(x["input_wait"] for x in Workdir(tmp_path).read_metrics()) > 0.2
     )
 
 
-@pytest.mark.parametrize(("signalled", "steps"), [(2, 3), (6, 6)])
+@pytest.mark.parametrize(("signalled", "steps"), [(3, 3), (6, 6)])
 def test_a_stopped_run_can_be_ended_where_it_stands(toy, tmp_path, monkeypatch, signalled, steps):
     during_step(monkeypatch, signalled, lambda: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(Stopped):

@@ -11,7 +11,7 @@ from lit_jax.formats import model_folder
 from lit_jax.modes import sweep
 from lit_jax.reports import report
 from lit_jax.training import build, run
-from lit_jax.training.logging import metrics_writer
+from lit_jax.workdir import Workdir
 from tests import toys
 
 
@@ -34,7 +34,7 @@ def test_a_run_leaves_its_files_and_a_model_that_scores_as_reported(toy, tmp_pat
     results = train(config, tmp_path, devices=8)
     assert json.loads((tmp_path / "results.json").read_text()) == results
     assert list(tmp_path.glob("events.out.tfevents.*")) and (tmp_path / "checkpoints/6").is_dir()
-    lines = metrics_writer.read(tmp_path)
+    lines = Workdir(tmp_path).read_metrics()
     assert [line["step"] for line in lines] == list(range(7))
     assert [line["step"] for line in lines if "zero_shot_top1" in line] == [0, 4, 6]
 
@@ -91,7 +91,7 @@ def test_unreadable_images_are_named_counted_and_left_out(tmp_path, caplog, stor
     results = train(toy.config(data__store=store, data__max_unreadable=0.1), tmp_path / "run")
     assert results["unreadable_pictures"] == {str(toy.table): 2}
     assert "cat.png" in caplog.text and "dog.png" in caplog.text
-    assert sum(round(np.exp(line["chance_loss"])) for line in metrics_writer.read(tmp_path / "run")[:4]) == 60
+    assert sum(round(np.exp(line["chance_loss"])) for line in Workdir(tmp_path / "run").read_metrics()[:4]) == 60
 
 
 def test_embedding_for_a_started_run_keeps_its_image_size(toy, tmp_path, decodes):
@@ -121,7 +121,7 @@ def test_repeated_steps_that_are_not_finite_stop_at_the_last_good_checkpoint(toy
     with pytest.raises(lit_jax.InputError, match=r"step 6.* 3 times in a row"):
         train(toy.config(checkpoint_every=1, max_skipped_steps=3), tmp_path)
     assert max(path.name for path in (tmp_path / "checkpoints").iterdir()) == "2" and not (tmp_path / "model").exists()
-    assert [line["skipped_steps"] for line in metrics_writer.read(tmp_path)] == [0, 0, 0, 1, 2, 3]
+    assert [line["skipped_steps"] for line in Workdir(tmp_path).read_metrics()] == [0, 0, 0, 1, 2, 3]
 
 
 def test_collapse_raises_a_warning(tmp_path, caplog):

@@ -10,7 +10,8 @@ import pytest
 
 from input_pipeline.errors import InputError
 from lit_jax.training import run
-from lit_jax.training.logging import metrics_writer, trackers
+from lit_jax.training.logging import trackers
+from lit_jax.workdir import Workdir
 from tests import toys
 
 
@@ -132,7 +133,7 @@ def test_mlflow_gets_a_run_that_is_stopped_and_then_lengthened(toy, tmp_path, ca
     assert (found.info.run_name, found.data.params["data.train"]) == ("run", "pairs.tsv")
     assert str(tmp_path.parent) not in str([found.data.params, found.data.tags])
     losses = {metric.step: metric.value for metric in client.get_metric_history(found.info.run_id, "loss")}
-    assert losses == {line["step"]: line["loss"] for line in metrics_writer.read(workdir) if line["step"]}
+    assert losses == {line["step"]: line["loss"] for line in Workdir(workdir).read_metrics() if line["step"]}
     assert found.data.metrics["final/text_to_image_r1"] == results["scores"]["text_to_image_r1"]
     assert not [line for line in capfd.readouterr().err.splitlines() if "mlflow." in line or "alembic" in line]
 

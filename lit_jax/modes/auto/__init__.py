@@ -22,6 +22,7 @@ from input_pipeline.io import files
 from lit_jax import config as configs
 from lit_jax import formats, sharding
 from lit_jax.config import Config, roles
+from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.scores import RECALLS
 from lit_jax.models import two_tower
 from lit_jax.modes import sweep
@@ -30,15 +31,15 @@ from lit_jax.modes.auto.ladder import Candidate, Changes, Skip
 from lit_jax.planning import hardware
 from lit_jax.reports import tables
 from lit_jax.runtime import hosts
-from lit_jax.training import baseline, build, finish, loop, precompute, run, workdir_lock
-from lit_jax.training import workdir as workdirs
+from lit_jax.training import baseline, build, finish, loop, precompute, resuming, run
+from lit_jax.training.callbacks import Callback, stop_is_asked
 from lit_jax.training.data import Data, open_data
 from lit_jax.training.logging import summary
+from lit_jax.workdir import Kind, Workdir
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-RECORD = "auto.json"
 HELD_OUT, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.2, 100, 1000  # a share of the groups, and limits on their number
 FEWEST_GROUPS = 10
 MAX_UNREADABLE = 0.25  # in a candidate, whose held-out set may be so small that one bad file is 5% of it
@@ -55,28 +56,33 @@ def train(
     mesh: Mesh | None = None,
     *,
     accept_changes: bool = False,
-    callbacks: Sequence[loop.Callback] = (),
+    callbacks: Sequence[Callback] = (),
     in_memory: Mapping[str, Any] = {},
     show: bool = True,
 ) -> finish.Results:
     """Like `training.run.train`, for a config with `auto.minutes`. `in_memory` may hold the train and eval pairs."""
+    Workdir(workdir).check(Kind.AUTO, config)
+    config = resuming.as_started(Workdir(workdir), config)
     whole = configs.build(config, {"data.eval_share": 0, "data.share": 1, "data.lanes": 1, "searches": ()})
     data = open_data(whole, None, in_memory)
     models = {"init": config.init, "image.init": config.image.init, "text.init": config.text.init}
     digests = data.digests() | {f"the name in {field}": name for field, name in models.items()}
     summary.warn_of_leaks(data)
-    workdirs.check_shared(workdir)
-    with workdir_lock.exclusive(workdir):
-        changed = workdirs.check(workdir, config, digests, accept_changes)
+    with Workdir(workdir).claim(Kind.AUTO, config):
+        changed = resuming.check(Workdir(workdir), config, digests, accept_changes)
         search = Search(config, workdir, mesh or sharding.make_mesh(fsdp=config.fsdp), data, in_memory)
-        search.open(anew=bool(changed) or not workdirs.has_started(workdir))
-        if search.record["minutes"] >= search.minutes and workdirs.is_finished(workdir, config) and not changed:
+        search.open(anew=bool(changed) or not Workdir(workdir).has_started())
+        if (
+            search.record["minutes"] >= search.minutes
+            and resuming.is_finished(Workdir(workdir), config)
+            and not changed
+        ):
             log.info("The search in %s has already finished.", workdir)
-            results = files.read_json(workdir / "results.json")
+            results = Workdir(workdir).read_results()
         else:
             hosts.wait_for_all_hosts("read")
             if hosts.is_lead():
-                workdirs.record(workdir, config, digests)
+                Workdir(workdir).write_config(config, digests)
             search.climb(callbacks)
             results = search.finish()
     if hosts.is_lead():
@@ -104,7 +110,7 @@ class Search:
     def open(self, anew: bool) -> None:
         """Reads auto.json, or else measures the devices and decides how much to hold out."""
         if not anew:
-            self.record = files.read_versioned(self.workdir / RECORD, FORMAT_VERSION)
+            self.record = files.read_versioned(Workdir(self.workdir).auto_state, FORMAT_VERSION)
             return
         dtype = build.make_compute(self.config, self.mesh).dtype
         rate = hosts.this().gather(hardware.local_flops(dtype, repeats=5))[0] * self.mesh.size
@@ -125,7 +131,7 @@ class Search:
         fewest = max(FEWEST_GROUPS, FEWEST_HELD_OUT * self.sample.groups / self.sample.images)
         return max(fewest, groups * 60 * self.minutes / 3 / seconds)
 
-    def climb(self, callbacks: Sequence[loop.Callback]) -> None:
+    def climb(self, callbacks: Sequence[Callback]) -> None:
         rows, held = self.record["candidates"], self.record["eval_share"] * self.sample.groups
         log.info(
             f"Looking for the best model for up to {self.minutes:g} minutes (--config.auto.minutes), on about "
@@ -208,10 +214,10 @@ class Search:
     def _trial(self, name: str) -> sweep.Trial:
         row = self.record["candidates"][name]
         config = self._config(Candidate(*(row[field] for field in Candidate._fields)), row["share"])
-        row.setdefault("folder", f"candidates/{sweep.folder(name)}_{workdirs.fingerprint((config, self.digest))[:6]}")
+        row.setdefault("folder", f"candidates/{sweep.folder(name)}_{resuming.fingerprint((config, self.digest))[:6]}")
         return sweep.Trial(name, config, self.workdir / row["folder"])
 
-    def _run(self, name: str, row: Row, callbacks: Sequence[loop.Callback]) -> None:
+    def _run(self, name: str, row: Row, callbacks: Sequence[Callback]) -> None:
         _, config, folder = self._trial(name)
         some = f" on {row['share']:.0%} of the pairs" if row["share"] < 1 else ""
         log.info("\nTrying %s%s: about %s.", name, some, tables.duration(self._pace * row["expected"]))
@@ -220,7 +226,7 @@ class Search:
         began, left = time.monotonic(), self._left
 
         def stop(step: int, metrics: dict[str, float]) -> bool:
-            self.stopped |= loop.stop_is_asked(callbacks, step, metrics)
+            self.stopped |= stop_is_asked(callbacks, step, metrics)
             return self.stopped or (step > 0 and time.monotonic() - began > left)
 
         try:
@@ -233,7 +239,7 @@ class Search:
         row["seconds"] = hosts.this().gather(row["seconds"])[0]  # so that all hosts plan alike
         self.stopped = any(hosts.this().gather(self.stopped))
         row["stopped"] = self.stopped and bool(results["stopped_early"])
-        row["no_room"] = workdirs.NO_TOKENS in workdirs.read(folder)[0].extra
+        row["no_room"] = resuming.NO_TOKENS in Workdir(folder).read_config()[0].extra
         row["bytes"] = 4 * sum(math.prod(like.shape) for like in shapes.values())
         row["stored"] = sizing.used_share(config) * (config.locking[0] == "L")
         row |= {key: {score: results[key][score] for score in RECALLS} for key in ("intervals", "scores")}
@@ -244,7 +250,7 @@ class Search:
 
     def _save(self) -> None:
         if hosts.is_lead():
-            files.write_json(self.workdir / RECORD, self.record)
+            files.write_json(Workdir(self.workdir).auto_state, self.record)
 
     def finish(self) -> finish.Results:
         """Writes the winner as the workdir's model. The user's test data, which chose nothing, scores it."""
@@ -252,7 +258,7 @@ class Search:
         _, winner, folder = self._trial(name)
         log.info("\nThe winner: %s.", name)
         changes = {field: x for field, x in self.asked.items() if field in _FOR_THE_WINNER or field.startswith("eval.")}
-        changes |= {"init": str(folder / "model"), "steps": 0, "locking": "LL", "head_init": "random", "blend": ()}
+        changes |= {"init": str(Workdir(folder).model), "steps": 0, "locking": "LL", "head_init": "random", "blend": ()}
         changes |= {"image.lora_rank": None, "text.lora_rank": None, "data.share": 1}
         changes["data.store"] = winner.data.store if winner.locking[0] == "L" else "off"
         if self.config.data.eval:
@@ -263,10 +269,15 @@ class Search:
         model, tasks, trained = (
             scoring.model(scoring.trained),
             scoring.data.tasks,
-            files.read_json(folder / "results.json"),
+            Workdir(folder).read_results(),
         )
         outcome = loop.Outcome(
-            scoring.trained, trained["model_step"], scoring.evaluate(scoring.trained), trained["step"], {}, None
+            scoring.trained,
+            trained["model_step"],
+            scoring.evaluate(scoring.trained),
+            trained["step"],
+            Evaluation(),
+            None,
         )
         shown = ("folder", "share", "seconds", "bytes", "scores", "intervals", "skipped")
         rows = self.record["candidates"]
@@ -283,7 +294,7 @@ class Search:
         if config.baseline:
             more["baseline"] = baseline.score(config.baseline, tasks, scoring.trainer.compute, self.workdir)
         if hosts.is_lead():
-            for file in ("metrics.jsonl", "held_out.jsonl"):
+            for file in (Workdir(folder).metrics.name, Workdir(folder).held_out_pairs.name):
                 (self.workdir / file).unlink(missing_ok=True)
                 if (folder / file).exists():
                     files.copy_file(folder / file, self.workdir / file)

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from input_pipeline.io import files
 from lit_jax.evaluation import intervals
-from lit_jax.training.finish import RANKS
+from lit_jax.workdir import Workdir
 
 
 class Ranks(NamedTuple):
@@ -22,7 +22,7 @@ class Ranks(NamedTuple):
 
     @classmethod
     def of(cls, workdir: Path) -> "Ranks":
-        _, *rows = csv.reader(files.read_bytes(workdir / RANKS).decode("utf-8-sig").splitlines())
+        _, *rows = csv.reader(files.read_bytes(Workdir(workdir).ranks).decode("utf-8-sig").splitlines())
         row, group, rank = np.array(rows, int).T
         return cls(row, group, 1 / rank)
 

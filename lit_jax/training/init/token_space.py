@@ -9,10 +9,10 @@ from input_pipeline.embeddings.store import free_space
 from input_pipeline.io import files
 from lit_jax.config import Config
 from lit_jax.config.checks import TOKEN_HEADS
-from lit_jax.training import precompute
-from lit_jax.training import workdir as workdirs
+from lit_jax.training import precompute, resuming
 from lit_jax.training.data import Data
 from lit_jax.training.init import initial_model
+from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ MOST = 0.9  # of the free space
 def within_disk(config: Config, data: Data, workdir: Path) -> Config:
     """The config, or one that needs only pooled features. A run that has started is left as it is."""
     path = precompute.folder(config.data, workdir)
-    if config.init or config.image.head not in TOKEN_HEADS or files.is_remote(path) or workdirs.has_started(workdir):
+    if config.init or config.image.head not in TOKEN_HEADS or files.is_remote(path) or Workdir(workdir).has_started():
         return config
     spec, lanes = initial_model.outline(config).spec, data.lanes
 
@@ -41,4 +41,4 @@ def within_disk(config: Config, data: Data, workdir: Path) -> Config:
         f"The tokens would take {needed / 1e9:.1f} GB at {path}, where {free / 1e9:.1f} GB are free. Going on with "
         "pooled features and the closed form. For anchors, name a larger disk with --config.data.store."
     )
-    return workdirs.without_tokens(config)
+    return resuming.without_tokens(config)

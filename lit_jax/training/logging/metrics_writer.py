@@ -3,61 +3,45 @@
 import contextlib
 import importlib.util
 import json
-import logging
 import math
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
-
-import pydantic
 
 from input_pipeline.io import files
 from input_pipeline.io.tf import tensorflow
-
-log = logging.getLogger(__name__)
-
-FILE = "metrics.jsonl"
-
-_LINE = pydantic.TypeAdapter(dict[str, int | pydantic.FiniteFloat | None])
-
-
-def read(workdir: Path) -> list[dict[str, Any]]:
-    """The metrics of each logged step, in order. Damaged lines are left out, with a warning."""
-    path, damaged = workdir / FILE, 0
-    steps: dict[int, dict[str, Any]] = {}
-    *lines, _ = (path.read_bytes() if path.exists() else b"").split(b"\n")  # a kill may have cut the last one short
-    for text in lines:
-        try:
-            line = _LINE.validate_json(text, strict=True)
-        except pydantic.ValidationError:
-            line = {}
-        if isinstance(step := line.get("step"), int):
-            steps[step] = steps.get(step, {}) | line
-        else:
-            damaged += 1
-    if damaged:
-        log.warning("Leaving out %d damaged line%s of %s.", damaged, "s" * (damaged > 1), path)
-    return [steps[step] for step in sorted(steps)]
+from lit_jax.workdir import Workdir
 
 
 class MetricsWriter:
-    def __init__(self, workdir: Path, start: int) -> None:
-        """Forgets the steps after `start`, which are about to be taken again."""
-        self.workdir = workdir
-        self._staging = tempfile.TemporaryDirectory() if files.is_remote(workdir) else None  # buckets cannot append
-        self.folder = Path(self._staging.name) if self._staging else workdir
-        kept = [line for line in read(workdir) if line["step"] <= start] if start else []
-        self.has_start = any(line["step"] == 0 for line in kept)
+    """Appends to a workdir's metrics. It first forgets the steps after `start`, which are about to be taken again.
+
+    Attributes:
+        local: where the files are written. A bucket cannot append, so it gets copies of them at each `flush`.
+        has_start: whether the scores of step 0 are there already.
+    """
+
+    def __init__(self, workdir: Workdir, start: int) -> None:
+        self._workdir = workdir
+        self._staging = None
+        self.local = workdir
+        if files.is_remote(workdir.path):
+            self._staging = tempfile.TemporaryDirectory()
+            self.local = Workdir(Path(self._staging.name))
+
+        earlier = []
+        if start > 0:
+            earlier = [line for line in workdir.read_metrics() if line["step"] <= start]
+        self.has_start = any(line["step"] == 0 for line in earlier)
         self._board = None
         with self._writing():
-            with files.atomic_write(self.folder / FILE) as file:
-                file.writelines(json.dumps(line).encode() + b"\n" for line in kept)
+            with files.atomic_write(self.local.metrics) as file:
+                file.writelines(json.dumps(line).encode() + b"\n" for line in earlier)
             if importlib.util.find_spec("clu") and tensorflow():
                 from clu import metric_writers
 
-                self._board = metric_writers.SummaryWriter(str(self.folder))
-            self._file = (self.folder / FILE).open("a", buffering=1)
+                self._board = metric_writers.SummaryWriter(str(self.local.path))
+            self._file = self.local.metrics.open("a", buffering=1)
 
     def write(self, step: int, values: dict[str, float]) -> None:
         line = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
@@ -73,15 +57,16 @@ class MetricsWriter:
             if self._board:
                 self._board.flush()
             if self._staging:
-                files.copy_folder(self.folder, self.workdir)
+                files.copy_folder(self.local.path, self._workdir.path)
 
     def close(self) -> None:
-        with self._writing(), self._file, self._staging or contextlib.nullcontext():
-            try:
-                self.flush()
-            finally:
-                if self._board:
-                    self._board.close()
+        with self._writing(), contextlib.ExitStack() as stack:
+            stack.callback(self._file.close)
+            if self._staging:
+                stack.callback(self._staging.cleanup)
+            if self._board:
+                stack.callback(self._board.close)
+            self.flush()
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
-        return files.writing("the metrics to", self.folder)
+        return files.writing("the metrics to", self.local.path)

@@ -4,134 +4,209 @@ import collections
 import contextlib
 import logging
 import time
-from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
 from lit_jax.runtime import hosts, progress
 from lit_jax.training import divergence
 from lit_jax.training.logging.metrics_writer import MetricsWriter
+from lit_jax.training.loop_settings import LoopSettings
 from lit_jax.training.step import Metrics
+from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
 LAG = 2  # steps between dispatching one and reading its metrics, so that the devices always have work queued
 COLLAPSED = 1e-4  # a spread at which all cosines within a tower exceed about 0.9999
-SETTLING = 5  # steps that compile and fill the input's buffers
-STARVED, PATIENCE = 0.2, 5.0  # the share of the time, and the seconds, from which waiting for input is worth a warning
-PROFILED = 5  # steps
-WINDOW = 5  # the fewest steps that a rate is taken over: those that were queued can be read all at once
+PROFILED_STEPS = 5
+SETTLING_STEPS = 5  # these compile, and fill the input's buffers
+RATE_WINDOW = 5  # the fewest steps that a rate is taken over: those that were queued can be read all at once
+
+# Waiting for input is worth a warning from this fraction of the time, and this many seconds in all.
+STARVED_FRACTION = 0.2
+STARVED_SECONDS = 5.0
+
+Line = dict[str, float]  # of metrics.jsonl, without its step
+
+
+class _Queued(NamedTuple):
+    """A step whose metrics may still be on their way from the devices."""
+
+    step: int
+    metrics: Metrics
+    scores: dict[str, float]
+    seconds_waited: float
 
 
 class Monitor:
-    def __init__(
-        self, workdir: Path, start: int, steps: int, batch_size: int, max_skipped: int, profile_step: int | None
-    ) -> None:
-        self.start, self.batch_size, self.profile_step = start, batch_size, profile_step
-        self.max_skipped = min(max_skipped, steps)
-        self.streak = 0  # skipped steps in a row
-        self.working = start  # the last step whose weights have given a finite loss and gradient
-        self._latest: dict[str, float] = {}
-        self._writer = MetricsWriter(workdir, start) if hosts.is_lead() else None
-        self._bar = progress.bar("Training", steps * batch_size, "pairs", start * batch_size)
-        self._pending: collections.deque[tuple[int, Metrics, dict[str, float], float, bool]] = collections.deque()
-        self._warned: set[str] = set()
-        self._tracing = contextlib.ExitStack()
-        self._lines = collections.deque([(start, time.perf_counter())], WINDOW)  # the last logged: step and time
-        self._waited, self._began, self._waited_in_all = 0.0, 0.0, 0.0
+    """Follows a run from the step `start`.
 
-    def write(self, step: int, values: dict[str, float]) -> None:
-        self._lines.append((step, time.perf_counter()))  # first, so that writing counts as time
-        self._latest, self._waited = values, 0.0
-        if self._writer:
-            self._writer.write(step, values)
+    Attributes:
+        skipped_in_a_row: how many of the steps that it read last were not finite.
+        last_working_step: the last step whose weights have given a finite loss and gradient.
+    """
+
+    def __init__(self, workdir: Workdir, start: int, settings: LoopSettings) -> None:
+        self.skipped_in_a_row = 0
+        self.last_working_step = start
+        self._settings = settings
+        self._queue: collections.deque[_Queued] = collections.deque()
+        self._latest: Line = {}  # of the step that was read last
+        self._logged: tuple[int, Line] = (start, {})
+        self._writer = MetricsWriter(workdir, start) if hosts.is_lead() else None
+        self._bar = progress.bar("Training", settings.steps * settings.batch_size, "pairs", start * settings.batch_size)
+        self._speed = _Speed(start, settings.batch_size)
+        self._collapsed: set[str] = set()
+        self._tracing = contextlib.ExitStack()
 
     def write_start(self, scores: dict[str, float]) -> None:
         """Logs the scores of step 0, unless the run that this one resumes has."""
         if scores and self._writer and not self._writer.has_start:
             self._writer.write(0, scores)
 
-    def add(self, step: int, metrics: Metrics, scores: dict[str, float], waited: float, logged: bool) -> None:
-        """Queues a step's metrics. `waited` is the seconds that the devices stood idle for its batch."""
-        self._pending.append((step, metrics, scores, waited, logged))
-        self._catch_up(LAG)
+    def add(self, step: int, metrics: Metrics, scores: dict[str, float], seconds_waited: float) -> None:
+        """Queues a step's metrics, and reads those of `LAG` steps ago.
 
-    def latest(self) -> dict[str, float]:
-        """Waits for the queued steps, and returns the values that were logged last."""
-        self._catch_up()
-        return self._latest
+        Args:
+            step: the step that was just dispatched.
+            metrics: what it returned.
+            scores: of its evaluation, if it had one.
+            seconds_waited: how long the devices stood idle for its batch.
+
+        Raises:
+            Diverged: if the metrics show that the weights are broken.
+        """
+        self._queue.append(_Queued(step, metrics, scores, seconds_waited))
+        self._read_queue(leave=LAG)
+
+    def latest(self) -> Line:
+        """Waits for the queued steps, and returns the line that was logged last."""
+        self._read_queue()
+        return self._logged[1]
+
+    def complete_line(self, step: int, scores: dict[str, float]) -> Line | None:
+        """Logs the last `step` with these scores, and returns its line. None if its line already had them all."""
+        self._read_queue()
+        logged_step, line = self._logged
+        if logged_step != step:
+            line = self._latest | self._speed.measure(step)
+        elif scores.keys() <= line.keys():
+            return None
+        self._write(step, line | scores)
+        return line | scores
 
     def flush(self) -> None:
-        self._catch_up()
+        """Waits for the queued steps, and until their lines are on disk."""
+        self._read_queue()
         if self._writer:
             self._writer.flush()
 
     def profile(self, step: int) -> None:
         """Call it before each step. It starts and ends the trace that `profile_step` asks for."""
-        first = self.profile_step
-        if self._writer and first and step in (first, first + PROFILED):
-            self._catch_up()
-            self._tracing.close()
-            if step == first:
-                self._tracing.enter_context(jax.profiler.trace(self._writer.folder / "profile"))
-
-    def _catch_up(self, lag: int = 0) -> None:
-        while len(self._pending) > lag:
-            step, metrics, scores, waited, logged = self._pending.popleft()
-            values = {name: value.item() for name, value in jax.device_get(metrics).items()}
-            self.streak = values.pop("streak")
-            self._waited += waited
-            self._bar.set_postfix_str(f"step {step}, loss {values['loss']:.3f}", refresh=False)
-            self._bar.update(self.batch_size)
-            if logged:
-                self.write(step, values | self._timings(step) | scores)
-            elif step == self.start + 1:  # later rates count from here, and so leave out compiling
-                self._lines.append((step, time.perf_counter()))
-                self._waited = 0.0
-            self._check(step, values)
-            self._check_input(step, waited)
-
-    def _timings(self, step: int) -> dict[str, float]:
-        since, then = max((line for line in self._lines if line[0] <= step - WINDOW), default=self._lines[0])
-        now = time.perf_counter()
-        return {
-            "pairs_per_second": (step - since) * self.batch_size / (now - then),
-            "input_wait": min(1.0, self._waited / (now - self._lines[-1][1])),
-        }
-
-    def _check_input(self, step: int, waited: float) -> None:
-        if step <= self.start + SETTLING:
-            self._began = time.perf_counter()
+        first = self._settings.profile_step
+        if first is None or self._writer is None:
             return
-        self._waited_in_all += waited
-        share = self._waited_in_all / (time.perf_counter() - self._began)
-        if share > STARVED and self._waited_in_all > PATIENCE and "input" not in self._warned:
-            self._warned.add("input")
-            log.warning(
-                f"The devices wait for input {min(share, 1):.0%} of the time. An embedding store, smaller image "
-                "files, a faster disk or more CPU cores would speed up this run."
-            )
-
-    def _check(self, step: int, values: dict[str, float]) -> None:
-        if self.streak >= self.max_skipped:
-            raise divergence.Diverged(step, f"the loss or its gradient was not finite {self.streak} times in a row")
-        divergence.check_scale(step, values["scale"])
-        if self.streak:
-            log.warning("Step %d was not finite, and is skipped (%d so far).", step, values["skipped_steps"])
-        else:
-            self.working = step - 1
-        for side in {"image", "text"} - self._warned:
-            if values[f"{side}_spread"] < COLLAPSED and values["chance_loss"] > 0:
-                self._warned.add(side)
-                log.warning(
-                    "The %s embeddings have collapsed: at step %d the whole batch has nearly the same one. "
-                    "Check the data, or lower the learning rates.",
-                    side,
-                    step,
-                )
+        if step == first:
+            self._read_queue()
+            self._tracing.enter_context(jax.profiler.trace(self._writer.local.profile))
+        elif step == first + PROFILED_STEPS:
+            self._read_queue()
+            self._tracing.close()
 
     def close(self) -> None:
         self._tracing.close()
         self._bar.close()
         if self._writer:
             self._writer.close()
+
+    def _read_queue(self, leave: int = 0) -> None:
+        while len(self._queue) > leave:
+            step, metrics, scores, seconds_waited = self._queue.popleft()
+            values = {name: value.item() for name, value in jax.device_get(metrics).items()}
+            self.skipped_in_a_row = values.pop("streak")
+            self._latest = values
+            self._bar.set_postfix_str(f"step {step}, loss {values['loss']:.3f}", refresh=False)
+            self._bar.update(self._settings.batch_size)
+            self._speed.add(step, seconds_waited)
+            if self._settings.logs_at(step):
+                self._write(step, values | self._speed.measure(step) | scores)
+            else:
+                self._speed.leave_out_compiling(step)
+            self._check_divergence(step, values)
+            self._check_collapse(step, values)
+
+    def _write(self, step: int, line: Line) -> None:
+        self._logged = (step, line)
+        if self._writer:
+            self._writer.write(step, line)
+
+    def _check_divergence(self, step: int, values: Line) -> None:
+        skipped = self.skipped_in_a_row
+        if skipped >= min(self._settings.max_skipped_steps, self._settings.steps):
+            raise divergence.Diverged(step, f"the loss or its gradient was not finite {skipped} times in a row")
+        divergence.check_scale(step, values["scale"])
+        if skipped:
+            log.warning("Step %d was not finite, and is skipped (%d so far).", step, values["skipped_steps"])
+        else:
+            self.last_working_step = step - 1  # a step's loss comes from the weights that the one before it left
+
+    def _check_collapse(self, step: int, values: Line) -> None:
+        has_several_pairs = values["chance_loss"] > 0
+        for side in {"image", "text"} - self._collapsed:
+            if has_several_pairs and values[f"{side}_spread"] < COLLAPSED:
+                self._collapsed.add(side)
+                log.warning(
+                    f"The {side} embeddings have collapsed: at step {step} the whole batch has nearly the same one. "
+                    "Check the data, or lower the learning rates."
+                )
+
+
+class _Speed:
+    """Measures pairs a second, and the fraction of the time that the devices wait for input."""
+
+    def __init__(self, start: int, batch_size: int) -> None:
+        self._start = start
+        self._batch_size = batch_size
+        self._marks = collections.deque([(start, time.perf_counter())], RATE_WINDOW)  # logged steps and their times
+        self._waited_since_mark = 0.0
+        self._settled_at = 0.0
+        self._waited_since_settled = 0.0
+        self._has_warned = False
+
+    def add(self, step: int, seconds_waited: float) -> None:
+        """Counts a step's wait, and warns once if input holds the run back."""
+        self._waited_since_mark += seconds_waited
+        if step <= self._start + SETTLING_STEPS:
+            self._settled_at = time.perf_counter()
+            return
+        self._waited_since_settled += seconds_waited
+        fraction = self._waited_since_settled / (time.perf_counter() - self._settled_at)
+        if fraction > STARVED_FRACTION and self._waited_since_settled > STARVED_SECONDS and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"The devices wait for input {min(fraction, 1):.0%} of the time. An embedding store, smaller image "
+                "files, a faster disk or more CPU cores would speed up this run."
+            )
+
+    def measure(self, step: int) -> Line:
+        """The rates up to `step`, which becomes a mark that later rates count from."""
+        now = time.perf_counter()
+        far_enough = [(marked, then) for marked, then in self._marks if marked <= step - RATE_WINDOW]
+        since_step, since_time = max(far_enough, default=self._marks[0])
+        _, last_time = self._marks[-1]
+        rates = {
+            "pairs_per_second": (step - since_step) * self._batch_size / (now - since_time),
+            "input_wait": min(1.0, self._waited_since_mark / (now - last_time)),
+        }
+        self._mark(step)
+        return rates
+
+    def leave_out_compiling(self, step: int) -> None:
+        """Marks the first step, which compiles, although it is not logged."""
+        if step == self._start + 1:
+            self._mark(step)
+
+    def _mark(self, step: int) -> None:
+        self._marks.append((step, time.perf_counter()))
+        self._waited_since_mark = 0.0

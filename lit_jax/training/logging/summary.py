@@ -19,6 +19,7 @@ from lit_jax.reports import tables
 from lit_jax.runtime import hosts
 from lit_jax.training.data import Data
 from lit_jax.training.step import Trainer
+from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
@@ -120,5 +121,5 @@ def show(results: dict[str, Any], workdir: Path) -> None:
         print(f"  {query:<28}{'  '.join(names)}")
     if results.get("stopped_early"):
         print(f"\nA callback stopped the run at step {results['step']}. Without it, the same call goes on.")
-    print(f"\nThe report: {workdir / 'report.html'}")
-    print(f'The model: lit_jax.load("{workdir / "model"}")')
+    print(f"\nThe report: {Workdir(workdir).report}")
+    print(f'The model: lit_jax.load("{Workdir(workdir).model}")')

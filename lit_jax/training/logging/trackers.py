@@ -21,10 +21,10 @@ from urllib.parse import urlsplit
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax.runtime import hosts
+from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
-FILE = "tracker.json"
 FORMAT_VERSION = 1
 PROJECT = "lit_jax"  # unless the environment names one
 LAST_WAIT = 60.0  # seconds that the end of a run waits for a tracker
@@ -155,7 +155,7 @@ def tracking(
     ending: Ending = "FAILED"
     try:
         yield [sender.add]
-        results = files.read_json(workdir / "results.json")
+        results = Workdir(workdir).read_results()
         scores = {f"final/{name}": score for name, score in results["scores"].items() if score is not None}
         sender.add(results["step"], scores)
         ending = "FINISHED"
@@ -167,7 +167,7 @@ def tracking(
 
 
 def _open(tracker: str, config: dict[str, Any], workdir: Path) -> Tracker | None:
-    path = workdir / FILE
+    path = Workdir(workdir).tracker
     ids: dict[str, Any] = {}
     if path.exists():
         ids = files.read_versioned(path, FORMAT_VERSION)

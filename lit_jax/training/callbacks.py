@@ -1,0 +1,42 @@
+"""The user's functions, which watch a run and may end it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from input_pipeline.errors import InputError
+from lit_jax.runtime import hosts
+from lit_jax.training.preemption import Stopped
+
+Callback = Callable[[int, dict[str, float]], object]
+
+
+class Callbacks:
+    """Calls each host's callbacks, and tells every host what came of it. All hosts must make the same calls."""
+
+    def __init__(self, functions: Sequence[Callback]) -> None:
+        self._functions = functions
+        self.exist = bool(hosts.from_all_hosts(np.bool_(len(functions) > 0)).any())
+        self.asked_to_stop = False
+        self.error: BaseException | None = None  # held back, so that the run can save a checkpoint first
+
+    def call(self, step: int, metrics: dict[str, float]) -> None:
+        if not self.exist or self.error is not None:
+            return
+        stop = False
+        try:
+            stop = stop_is_asked(self._functions, step, metrics)
+        except Stopped:  # a second Ctrl-C, which must not wait
+            raise
+        except BaseException as error:
+            self.error = error
+        stop, failed = hosts.from_all_hosts(np.array([stop, self.error is not None])).any(axis=0)
+        self.asked_to_stop |= bool(stop)
+        if failed and self.error is None:
+            self.error = InputError(f"A callback failed on another host, at step {step}.")
+
+
+def stop_is_asked(callbacks: Sequence[Callback], step: int, metrics: dict[str, float]) -> bool:
+    """Calls every callback. Only True asks for a stop, since a lambda may return anything."""
+    answers = [callback(step, dict(metrics)) for callback in callbacks]
+    return any(answer is True or answer is np.True_ for answer in answers)
