@@ -113,7 +113,7 @@ def test_a_task_finds_its_classes_and_prompts_from_its_folders(toy, tmp_path, ca
     assert (len(found.test.names), answers(found)) == (competing, list(folders.values()))
     counts = {"cifar10": 18, "cifar100": 18, "caltech101": 34, "dtd": 8, "sun397": 2, "svhn": 6}
     assert len(found.templates) == (counts | dict.fromkeys(["food101", "pets", "flowers102"], 1)).get(task, 80)
-    assert "do not compare with published ones" in caplog.text
+    assert "do not compare with published ones" in found.test.caveats[-1] and found.test.caveats[-1] in caplog.text
 
 
 @pytest.mark.heavy
@@ -189,6 +189,7 @@ def test_clip_benchmarks_layout_brings_its_own_prompts(toy, model, tmp_path):
     assert found.tasks["mine"] == found.tasks["zero_shot"]
     assert (found.tasks["mine"]["class_names"], found.tasks["mine"]["templates"]) == (["cat", "hat", "hat"], ["the {}"])
     assert found.tasks["flickr"]["captions"] == 6 and found.tasks["mine/probes"]["train"]["pictures"] == 6
+    assert (found.tasks["flickr"]["protocol"], found.tasks["flickr"]["texts"]) == ("papers", 6)
 
     write(root, {"classnames.txt": "name\n" * 200})
     assert answers(opened(toy, f"imagenet_r={root}", eval__language="it"))[0] == "un pesce rosso"

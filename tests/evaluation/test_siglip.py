@@ -65,7 +65,7 @@ def test_recall_on_a_hundred_flickr8k_images(real_data, ours, peer, tmp_path):
     chosen = list(captions)[:100]
     with (tmp_path / "part.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("filepath", "title"), *((path, c) for path in chosen for c in captions[path])])
-    found = evaluate(ours, pairs=tmp_path / "part.csv")
+    found = evaluate(ours, pairs=tmp_path / "part.csv", protocol="papers")
 
     parts = (chosen[first : first + 10] for first in range(0, 100, 10))
     batches = [(stack([peer.pixels(Image.open(p)) for p in part]), [captions[p] for p in part]) for part in parts]

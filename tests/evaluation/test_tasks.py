@@ -91,6 +91,7 @@ def test_classes_that_cannot_be_told_apart_get_one_warning(toy, model, tmp_path,
     (tmp_path / "names.txt").write_text(names.replace(" ", "\n"), encoding="utf-8")
     found = evaluate(model, classes=toy.folder / "classes", class_names=tmp_path / "names.txt", templates=template)
     assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+    assert found.caveats == caplog.messages and str(tmp_path) not in str(found.caveats)
     assert found.scores["zero_shot_top5"] == 1 and "top-5" not in repr(found)
 
 
@@ -99,6 +100,13 @@ def test_numbered_folders_get_a_warning(toy, tmp_path, caplog):
         shutil.copytree(toy.folder / "classes" / colour, tmp_path / str(number))
     assert open_tasks(toy, data__zero_shot=tmp_path).tasks["data.zero_shot"].test.names == list("0123")
     assert caplog.text.count("--config.eval.class_names") == 1
+
+
+def test_wordnet_ids_are_refused_as_class_names(toy, tmp_path):
+    for number, colour in enumerate(toys.COLOURS):
+        shutil.copytree(toy.folder / "classes" / colour, tmp_path / f"n0000000{number}")
+    with pytest.raises(InputError, match="are WordNet ids"):
+        open_tasks(toy, data__zero_shot=tmp_path)
 
 
 def test_a_folders_number_is_part_of_its_key_and_not_of_its_prompt(toy, model, tmp_path):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from lit_jax import losses
+from lit_jax.config import LossConfig
 from lit_jax.losses import reference
-from lit_jax.losses.registry import LossInputs
+from lit_jax.losses.registry import LOSSES, LossInputs
 from lit_jax.losses.regression import regression_loss
 from tests import toys
 
@@ -50,10 +51,10 @@ def formula(kind):
     return jax.jit(jax.value_and_grad(functools.partial(call, kind, getattr(reference, kind.split()[0]))))
 
 
-@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize(("devices", "fsdp"), [(1, 1), (8, 2)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_value_and_gradients_equal_the_float64_formula(kind, devices):
-    ours = jax.jit(jax.value_and_grad(functools.partial(call, kind, None, mesh=toys.mesh(devices), tile=4)))
+def test_value_and_gradients_equal_the_float64_formula(kind, devices, fsdp):
+    ours = jax.jit(jax.value_and_grad(functools.partial(call, kind, None, mesh=toys.mesh(devices, fsdp), tile=4)))
     for seed, (scale, alpha) in enumerate([(10.0, 0.4), (100.0, 0.7), (1.0, 0.0), (100.0, 1.0), (30.0, 0.5)]):
         learned, split, masks = problem(seed, scale, alpha)
         with jax.enable_x64():
@@ -68,7 +69,8 @@ def test_the_regression_loss_equals_its_formula_and_torchs_mse():
     x, _, masks = problem(0)
     sides, valid = (x["image"], x["text"]), masks["valid"]
     ours = jax.jit(jax.value_and_grad(regression_loss, (0, 1)))(*sides, valid)
-    wanted = jax.jit(jax.value_and_grad(reference.regression, (0, 1)))(*sides, **masks)
+    with jax.enable_x64():
+        wanted = jax.device_get(jax.value_and_grad(reference.regression, (0, 1))(*map(np.float64, sides), **masks))
     for got, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(wanted), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-6)
     theirs = torch.nn.functional.mse_loss(*(torch.tensor(side[valid]) for side in sides))
@@ -121,6 +123,21 @@ def test_equal_captions_are_not_negatives_and_join_no_groups():
     # Row 1 has row 0's group and row 2's caption. Rows 0 and 2 are still each other's only negative.
     same, masks = rows[:3], {"groups": np.array([0, 0, 1]), "captions": np.array([5, 7, 7])}
     assert losses.softmax_loss(same, same, 100.0, **masks) == pytest.approx(2 / 3 * np.log(2), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_each_loss_of_a_run_treats_equal_captions_as_it_treats_a_group(name):
+    x, _, masks = problem(6, count=32)
+    rows, teacher = np.arange(32), (x["teacher_image"], x["teacher_text"], 7.0)
+    run = {"example": rows, "epoch": 0 * rows, "key": jax.random.key(0), "step": 1, "steps": 2, "per_device": False}
+
+    @jax.jit
+    def loss(groups, captions):
+        masked = {"valid": masks["valid"], "groups": groups, "captions": captions}
+        batch = LossInputs(x["image"], x["text"], 10.0, -3.0, teacher, mesh=toys.mesh(8), **masked, **run)
+        return jax.tree.leaves(LOSSES[name].function(batch, LossConfig()))[0]
+
+    assert loss(rows, rows % 4) == loss(rows % 4, rows) < loss(rows, rows)
 
 
 def test_a_users_loss_gets_the_same_negatives():

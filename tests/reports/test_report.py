@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from input_pipeline.pairs import ImageFiles
 from lit_jax.config import flatten
 from lit_jax.evaluation.results import Confusion, Confusions, Evaluation, Gallery, Hit, LeastAligned, Pair, Query
 from lit_jax.evaluation.tasks.task_set import open_tasks
-from lit_jax.reports import charts, report
+from lit_jax.reports import charts, comparison, report
 from tests import markup, toys
 from tests.markup import HOSTILE
 
@@ -43,6 +44,17 @@ def test_an_evaluation_fills_every_section(toy, tmp_path):
     ]
     assert page.is_inert() and len(page.all("img")) > 132 and "nan" not in page.texts
     assert "top-1" in page.text and "top-5" not in page.text  # of four classes
+
+
+def test_the_results_of_version_0_1_are_shown_whole_and_under_their_protocol(tmp_path):
+    results = json.loads((toys.ROOT / "tests/reports/results_0.1.json").read_text())
+    report.write(tmp_path, results, Evaluation())
+    comparison.write(tmp_path / "all.html", [comparison.Run(name, results, {}, []) for name in "ab"])
+    before, after = (f"{100 * results[key]['text_to_image_r1']:.1f}" for key in ("scores_before", "scores"))
+    page = markup.Page(tmp_path / "report.html")
+    assert ["text to image R@1, %", before, after] in [row[:3] for row in page.rows]
+    assert len(page.rows) == 1 + len(results["scores"]) and "by the papers' protocol" in page.text
+    assert ["2. b", after] in [row[:2] for row in markup.Page(tmp_path / "all.html").rows]
 
 
 def test_a_runs_warnings_come_first_and_a_lack_of_scores_is_explained(tmp_path):
