@@ -169,7 +169,7 @@ class LiveImages:
         images = plan.pairs.pictures
         loaded = load_batches(images, map(request, steps), self.preprocessing, self.augmentation)
         for step, (pixels, faults) in zip(steps, loaded, strict=True):
-            yield pixels, images.unreadable.sift(plan(step).image, faults)
+            yield pixels, images.unreadable.note_faults(plan(step).image, faults)
 
 
 class Texts:

@@ -43,7 +43,7 @@ class Unreadable:
     def first(self) -> str:
         return next(iter(self.reasons.values()), "")
 
-    def share_allowance(self, lanes: int) -> None:
+    def pool_allowance(self, lanes: int) -> None:
         """Bad images cluster, so one of several lanes may use up some of the others' allowance."""
         self.slack = min(self.limit * self.total * (lanes - 1), max(self.total / 4, 100))
 
@@ -69,7 +69,7 @@ class Unreadable:
         if count <= self.NAMED:
             log.warning("Leaving out %s.", printable(reason))
 
-    def sift(self, images: Iterable[int], faults: Sequence[str]) -> Bool[np.ndarray, " images"]:
+    def note_faults(self, images: Iterable[int], faults: Sequence[str]) -> Bool[np.ndarray, " images"]:
         """Notes the faults of a loaded batch, and says which of its images have none."""
         for image, fault in zip(images, faults, strict=True):
             if fault:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -61,6 +61,11 @@ def read_many(images: ImageSet, indices: Indices, limit: int) -> list[str | byte
     return bulk(indices, limit) if bulk else [None] * len(indices)
 
 
+def location(images: ImageSet, index: int) -> str:
+    """The absolute path or address of an image's file, or the image's name if it is no file of its own."""
+    return getattr(images, "location", images.name)(index)
+
+
 def sources_in(images: ImageSet) -> list[ImageSet]:
     """The sources behind any selection or mixture."""
     return [source for each in getattr(images, "wrapped", ()) for source in sources_in(each)] or [images]
@@ -88,8 +93,11 @@ class ImageFiles(NamedImages):
         super().__init__(source, names, max_unreadable)
         self.base, self.paths = os.path.realpath(base), names if paths is None else paths
 
-    def open(self, index: int) -> str:
+    def location(self, index: int) -> str:
         return os.path.join(self.base, self.paths[index].as_py())
+
+    def open(self, index: int) -> str:
+        return self.location(index)
 
     def read_many(self, indices: Indices, limit: int) -> list[str | bytes | None]:
         base = os.path.join(self.base, "")
@@ -139,6 +147,9 @@ class Selected:
 
     def name(self, index: int) -> str:
         return self.wrapped[0].name(int(self.chosen[index]))
+
+    def location(self, index: int) -> str:
+        return location(self.wrapped[0], int(self.chosen[index]))
 
     def open(self, index: int) -> ImageLike:
         return self.wrapped[0].open(int(self.chosen[index]))
@@ -199,8 +210,9 @@ class Pairs:
         """Changes with any caption, name or grouping, but not when the files are copied elsewhere."""
         digest = hashlib.blake2b(digest_size=16)
         for numbers in (self.picture, self.group[self.picture], self.kinds, self.source):
-            for rows in columns.chunks(0 if numbers is None else len(self)):
-                digest.update(numbers[rows].astype("<i8").data)  # type: ignore[index]
+            if numbers is not None:
+                for rows in columns.chunks(len(self)):
+                    digest.update(numbers[rows].astype("<i8").data)
         for texts in (image_names(self.pictures), self.captions):
             for rows in columns.chunks(len(texts)):
                 ended = pc.binary_join_element_wise(texts[rows].cast(pa.large_string()), *columns.as_text(["", "\0"]))
@@ -209,31 +221,36 @@ class Pairs:
             digest.update(getattr(source, "checksum", b""))  # of embeddings that stand in for images
         return digest.hexdigest()
 
-    def filter(self, kept: Bool[np.ndarray, " pairs"]) -> "Pairs":
-        return self.take(np.flatnonzero(kept))
+    def filter(self, wanted: Bool[np.ndarray, " pairs"]) -> "Pairs":
+        """Returns the wanted pairs, and only the images that they use."""
+        return self.take(np.flatnonzero(wanted))
 
     def take(self, rows: Indices) -> "Pairs":
-        """These pairs, and only the images that they use."""
+        """Returns these pairs, and only the images that they use."""
         images, image, group = self.pictures, self.picture[rows], self.group
-        if not (used := np.bincount(image, minlength=len(images)) > 0).all():
+        used = np.bincount(image, minlength=len(images)) > 0
+        if not used.all():
             images, group = Selected(images, np.flatnonzero(used)), group[used]
             image = used.cumsum(dtype=columns.index_type(len(used)))[image] - 1
-        taken = {
-            name: columns.take(column, rows) if isinstance(column, pa.Array) else column[rows]
-            for name in ("captions", "ids", "languages", "kinds", "source", "group_labels", "splits", "metadata")
-            if (column := getattr(self, name)) is not None
-        }
+        taken: dict[str, Any] = {}
+        for name in ("captions", "ids", "languages", "kinds", "source", "group_labels", "splits", "metadata"):
+            column = getattr(self, name)
+            if isinstance(column, pa.Array):
+                taken[name] = columns.take(column, rows)
+            elif column is not None:
+                taken[name] = column[rows]
         return dataclasses.replace(self, pictures=images, picture=image, group=group, **taken)
 
-    def share(self, share: float, seed: int) -> "Pairs":
-        """A random share of the images, with their captions. Under one seed, a larger share holds every smaller."""
+    def subset(self, fraction: float, seed: int) -> "Pairs":
+        """Draws a fraction of the images, with their captions. Under one seed, a larger subset holds every smaller."""
         rank = generator(seed, Purpose.SHARE).permutation(len(self.pictures))
-        return self.filter((rank < max(1, round(share * len(rank))))[self.picture])
+        drawn = rank < max(1, round(fraction * len(rank)))
+        return self.filter(drawn[self.picture])
 
-    def with_noise(self, share: float, seed: int) -> tuple["Pairs", Bool[np.ndarray, " pairs"]]:
-        """Shuffles a share of the captions among themselves. Also says which pairs are now wrong."""
+    def with_noise(self, fraction: float, seed: int) -> tuple["Pairs", Bool[np.ndarray, " pairs"]]:
+        """Shuffles a fraction of the captions among themselves. Also says which pairs are now wrong."""
         rng = generator(seed, Purpose.NOISE)
-        chosen = rng.choice(len(self), round(share * len(self)), replace=False)
+        chosen = rng.choice(len(self), round(fraction * len(self)), replace=False)
         origin = np.arange(len(self))
         origin[chosen] = rng.permutation(chosen)
         group = self.group[self.picture]

@@ -6,13 +6,13 @@ import logging
 
 from input_pipeline.errors import InputError
 from input_pipeline.pairs import Classes, Pairs
-from input_pipeline.sources import captions, demo, detect, label_table, locate, memory, splits
+from input_pipeline.sources import captions, demo, detect, header, label_table, locate, memory, splits, table
 from input_pipeline.sources.dividing import Large
 from input_pipeline.sources.formats import class_folders, clip_benchmark, tfds
 from input_pipeline.sources.registry import SOURCES, register_source
 from input_pipeline.sources.table import Options
 
-__all__ = ["Options", "read_classes", "read_pairs", "register_source"]
+__all__ = ["Options", "column_names", "read_classes", "read_pairs", "register_source"]
 
 log = logging.getLogger(__name__)
 
@@ -101,3 +101,14 @@ def read_classes(
         names = ", ".join(repeated[:10])
         log.warning("%s has several classes of the same name, which prompts cannot tell apart: %s.", source, names)
     return classes
+
+
+def column_names(source: str, options: Options | None = None) -> list[str]:
+    """Returns the names of a table's columns."""
+    path = detect.resolve(source)[1]
+
+    def with_captions(names: list[str]) -> list[str]:
+        table.find_column(path, names, "caption", options or Options())
+        return names
+
+    return header.choose(path, with_captions)

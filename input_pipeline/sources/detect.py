@@ -24,7 +24,7 @@ from input_pipeline.sources.formats import (
 )
 from input_pipeline.sources.formats.examples import ArrayRecord, TFRecord
 from input_pipeline.sources.formats.tar import GzippedTar, Tar
-from input_pipeline.sources.loose import BucketFiles, visible
+from input_pipeline.sources.image_files import BucketFiles, visible
 from input_pipeline.sources.table import METADATA, Options
 
 # Rows of text, whose splits and images are found in the same way.

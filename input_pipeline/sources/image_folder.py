@@ -16,7 +16,7 @@ from input_pipeline.io import files
 from input_pipeline.io.columns import as_text
 from input_pipeline.pairs import Pairs, image_names, strings
 from input_pipeline.sources import splits
-from input_pipeline.sources.loose import image_files, visible
+from input_pipeline.sources.image_files import image_files, visible
 from input_pipeline.sources.table import METADATA, Options
 
 log = logging.getLogger(__name__)

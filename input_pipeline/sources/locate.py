@@ -10,7 +10,7 @@ from pathlib import Path
 from input_pipeline.errors import InputError
 from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io import files
-from input_pipeline.sources.loose import visible
+from input_pipeline.sources.image_files import visible
 from input_pipeline.sources.shards import MAX_SHARDS
 
 KINDS = {

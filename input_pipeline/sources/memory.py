@@ -21,7 +21,7 @@ from input_pipeline.images import decoding
 from input_pipeline.io import files
 from input_pipeline.pairs import ImageSet, NamedImages, Pairs
 from input_pipeline.sources import arrow, captions, image_folder, records, splits, table
-from input_pipeline.sources.loose import NamedBytes, image_files
+from input_pipeline.sources.image_files import NamedBytes, image_files
 from input_pipeline.sources.records import Place, Record
 from input_pipeline.sources.table import Options
 

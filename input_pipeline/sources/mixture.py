@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from jaxtyping import Int
 
 from input_pipeline import sources
@@ -15,9 +14,9 @@ from input_pipeline.embeddings import external
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import InputError, Unreadable
 from input_pipeline.images.decoding import ImageLike
-from input_pipeline.io import columns, files
-from input_pipeline.pairs import ImageSet, Indices, Pairs, image_names, read_many
-from input_pipeline.sources.formats import delimited
+from input_pipeline.io import columns
+from input_pipeline.pairs import ImageSet, Indices, Pairs, image_names, location, read_many
+from input_pipeline.sources import exclusion
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ def read_all(source: str, options: sources.Options, exclude: str | None = None) 
     if options.only != "caption" and len({external.width_of(name) for name in split(source)}) > 1:
         raise InputError(f"{source} must have images throughout, or embeddings of one width.")
     pairs = join([sources.read_pairs(name, options) for name in split(source)])
-    return without([pairs], exclude)[0] if exclude else pairs
+    return exclusion.without([pairs], exclude)[0] if exclude else pairs
 
 
 def read_evaluation(source: str, options: sources.Options) -> Pairs:
@@ -137,6 +136,10 @@ class Joined:
                 found[row] = image
         return found
 
+    def location(self, index: int) -> str:
+        part, index = self.locate(index)
+        return location(part, index)
+
     @functools.cached_property
     def names(self) -> pa.Array:
         return columns.gather(map(image_names, self.wrapped))
@@ -155,29 +158,3 @@ class _Shared(Unreadable):
         self.reasons.setdefault(image, reason)
         part, index = self._locate(image)
         part.unreadable.add(index, reason)
-
-
-def _read_names(table: str) -> pa.Array:
-    try:
-        chunks = list(delimited.chunks(files.path(table), sources.Options(only="image")))
-    except FileNotFoundError:
-        raise InputError(f"data.exclude={table} does not exist.") from None
-    except (IsADirectoryError, UnicodeError):
-        raise InputError(f"data.exclude={table} is not a table in UTF-8 with a filepath column.") from None
-    names = columns.gather(chunk["image"] for chunk in chunks)
-    plain = pc.replace_substring_regex(names, r"^'([=+\-@])|^\./", r"\1")  # see files.write_csv
-    return pa.concat_arrays([names, plain])
-
-
-def without(lanes: Sequence[Pairs], table: str, total: Callable[[list[int]], int] = sum) -> list[Pairs]:
-    """Leaves out the images that a table names. `total` sums a count for each lane, the other hosts' too."""
-    names, images = _read_names(table), lanes[0].pictures
-    source, listed = images.unreadable.source, [np.asarray(pc.is_in(image_names(x.pictures), names)) for x in lanes]
-    if any(each.all() for each in listed):
-        raise InputError(f"{table} leaves out every image of {source}.")
-    count = total([int(each.sum()) for each in listed])
-    if len(names) and not count:
-        log.warning("%s lists no image of %s, whose first is called %s.", table, source, images.name(0))
-        return list(lanes)
-    log.info("%s: leaving out the %d images that %s lists.", source, count, table)
-    return [pairs.filter(~each[pairs.picture]) for pairs, each in zip(lanes, listed, strict=True)]

@@ -22,7 +22,7 @@ from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io.columns import Strings, take
 from input_pipeline.pairs import ImageSet, Pairs
 from input_pipeline.sources import table
-from input_pipeline.sources.loose import image_files
+from input_pipeline.sources.image_files import image_files
 from input_pipeline.sources.table import Options
 
 log = logging.getLogger(__name__)

@@ -26,7 +26,7 @@ from input_pipeline.io.cache import Cache, shared
 from input_pipeline.io.disk_cache import DiskCache
 from input_pipeline.pairs import Indices, NamedImages, Pairs
 from input_pipeline.sources import dividing, records
-from input_pipeline.sources.loose import NamedBytes
+from input_pipeline.sources.image_files import NamedBytes
 from input_pipeline.sources.records import Record
 from input_pipeline.sources.table import Options
 

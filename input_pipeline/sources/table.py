@@ -21,7 +21,7 @@ from input_pipeline.io.columns import chunks as chunks_of
 from input_pipeline.lanes import Lane
 from input_pipeline.pairs import ImageSet, Pairs
 from input_pipeline.sources import dividing
-from input_pipeline.sources.loose import image_files
+from input_pipeline.sources.image_files import image_files
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ USUAL_NAMES = {
 # Taken only where there is none of the usual ones.
 RARER_NAMES = {
     "image": r"(image|img|picture|photo)s(path)?",
-    "caption": r"comment|(text|description|sentence)s|(caption|sentence|text)s?(text|raw|caption)",
+    "caption": r"comment|(text|description|sentence)s|(caption|sentence|text)s?(text|raw|caption)|query",
 }
 YES_OR_NO = r"is(train|val|test)(?:ing|id|idation)?"  # as fastai's is_valid
 SPLIT_NAMES = (r"(data|dataset|image)?split(name)?", r"subset|set|partition|fold|phase|usage", YES_OR_NO)

@@ -23,7 +23,7 @@ def run_tower(encoder: ImageEncoder, images: ImageSet, chosen: Indices) -> Batch
     batches = loader.load_batches(images, loader.in_batches(chosen, size), encoder.tower.preprocessing)
     for first, (features, faults) in zip(range(0, len(chosen), size), encoder(batches, pad_to=size), strict=True):
         batch = chosen[first : first + size]
-        yield batch, features, images.unreadable.sift(batch, faults)
+        yield batch, features, images.unreadable.note_faults(batch, faults)
 
 
 def features_of(encoder: ImageEncoder, store: Store | None, images: ImageSet, chosen: Indices) -> Batches:

@@ -14,7 +14,7 @@ from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io import columns, files
 from input_pipeline.pairs import ImageFiles, ImageSet, image_names
 from input_pipeline.sources import mixture
-from input_pipeline.sources.loose import BucketFiles
+from input_pipeline.sources.image_files import BucketFiles
 from lit_jax.config import Config
 from lit_jax.evaluation import hub_reference
 from lit_jax.model import load

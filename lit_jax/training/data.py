@@ -20,7 +20,7 @@ from input_pipeline.images.augment import Augmentation
 from input_pipeline.lanes import Host, Lane, Lanes
 from input_pipeline.pairs import ImageSet, Pairs
 from input_pipeline.sampler import LaneSampler, MixtureSampler, Sampler
-from input_pipeline.sources import dividing, memory, mixture
+from input_pipeline.sources import dividing, exclusion, memory, mixture
 from input_pipeline.text import corpus, yfcc
 from input_pipeline.text.learn_vocabulary import LEARNERS
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
@@ -149,7 +149,7 @@ def open_data(
     def read(lane: Lane) -> Pairs:
         parts = [dividing.pairs_of(source, lane) for source in found]
         for part in parts:
-            part.pictures.unreadable.share_allowance(lanes.count)
+            part.pictures.unreadable.pool_allowance(lanes.count)
             run_lanes.keep_identities(part, lanes)
         return yfcc.prepare(mixture.join(parts), config.seed) if data.yfcc else mixture.join(parts)
 
@@ -160,9 +160,9 @@ def open_data(
         split = held_out.split(train[0], data.eval_share, config.seed, workdir)
         train, tested = [split.train], split.held_out
     if data.share < 1:
-        train = [pairs.share(data.share, config.seed) for pairs in train]
+        train = [pairs.subset(data.share, config.seed) for pairs in train]
     if data.exclude:  # after the draws, which would otherwise differ from those that --mode=dedup checked
-        train = mixture.without(train, data.exclude, lambda counts: sum(lanes.gather(counts)))
+        train = exclusion.without(train, data.exclude, lambda counts: sum(lanes.gather(counts)))
     if data.shuffled_captions:
         train[0], shuffled = train[0].with_noise(data.shuffled_captions, config.seed)
     if borrowed:

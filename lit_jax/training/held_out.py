@@ -20,7 +20,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.pairs import ImageFiles, ImageSet, Pairs, Selected, strings
 from input_pipeline.sampler import Purpose, generator
-from input_pipeline.sources.loose import BucketFiles
+from input_pipeline.sources.image_files import BucketFiles
 from input_pipeline.sources.mixture import Joined
 from lit_jax.config import DataConfig
 from lit_jax.workdir import Workdir

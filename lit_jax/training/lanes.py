@@ -11,7 +11,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io.disk_cache import DiskCache
 from input_pipeline.lanes import Host, Lanes
 from input_pipeline.pairs import ImageFiles, Pairs, sources_in
-from input_pipeline.sources.loose import BucketFiles
+from input_pipeline.sources.image_files import BucketFiles
 from input_pipeline.text import corpus
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 from lit_jax.config import Config

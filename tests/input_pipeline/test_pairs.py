@@ -21,12 +21,12 @@ def numbers(pairs):
 
 
 def test_shares_nest_and_keep_whole_images():
-    shares = [pairs_in(".").share(share, 0) for share in (0.001, 0.1, 0.5, 1)]
+    shares = [pairs_in(".").subset(share, 0) for share in (0.001, 0.1, 0.5, 1)]
     assert list(map(len, shares)) == [2, 20, 100, 200]
     assert set(numbers(shares[0])) < set(numbers(shares[1])) < set(numbers(shares[2]))
     for share in shares:
         assert [share.pictures.name(p) for p in share.picture] == [f"{n // 2}.jpg" for n in numbers(share)]
-    assert set(numbers(pairs_in(".").share(0.1, 1))) != set(numbers(shares[1]))
+    assert set(numbers(pairs_in(".").subset(0.1, 1))) != set(numbers(shares[1]))
 
 
 def test_noise_moves_captions_and_says_which_are_wrong():
@@ -58,11 +58,11 @@ def test_escape_codes_in_a_name_are_spelled_out(tmp_path, caplog):
 
 
 def test_a_share_has_a_limit_of_unreadable_images_of_its_own(tmp_path, caplog):
-    names = [f"{picture}.jpg" for picture in np.unique(numbers(pairs_in(".").share(0.1, 0)) // 2)]
+    names = [f"{picture}.jpg" for picture in np.unique(numbers(pairs_in(".").subset(0.1, 0)) // 2)]
     for name in names[1:]:  # nine tenths of the source are missing, but one of the share
         (tmp_path / name).touch()
-    pictures = pairs_in(tmp_path).share(0.1, 0).pictures
+    pictures = pairs_in(tmp_path).subset(0.1, 0).pictures
     assert pictures.identities.any(axis=1).tolist() == [False] + [True] * 9
     assert len(caplog.records) == 1 and names[0] in caplog.text
     with pytest.raises(InputError, match="50% of the 10 images"):
-        pictures.unreadable.sift(range(6), ["damaged"] * 6)
+        pictures.unreadable.note_faults(range(6), ["damaged"] * 6)

@@ -13,7 +13,7 @@ from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io import files
 from input_pipeline.pairs import Classes
 from input_pipeline.sources import splits
-from input_pipeline.sources.loose import image_files, visible
+from input_pipeline.sources.image_files import image_files, visible
 from input_pipeline.sources.table import Options
 
 log = logging.getLogger(__name__)

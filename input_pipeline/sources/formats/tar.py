@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from input_pipeline.sources.loose import visible
+from input_pipeline.sources.image_files import visible
 from input_pipeline.sources.members import MAX_TEXT, Members
 from input_pipeline.sources.records import Place, Record
 from input_pipeline.sources.shards import MAX_IMAGE, DamagedError, Shard

@@ -3,17 +3,24 @@
 import functools
 import hashlib
 import io
+import os
 import posixpath
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from input_pipeline.embeddings.store import Identities
+from input_pipeline.embeddings.identities import Identities
 from input_pipeline.errors import InputError
-from input_pipeline.io import files
+from input_pipeline.images.decoding import SUFFIXES
+from input_pipeline.io import columns, files
 from input_pipeline.pairs import ImageFiles, ImageSet, NamedImages, strings
+
+# Only a path with one of these can need cleaning: a backslash, ~, //, . or .., a last slash, #0, or a bracket.
+_UNCLEAN = r"\\|^~|//|(^|/)\.\.?(/|$)|/$|#\d+$|^[\[{]"
 
 
 class NamedBytes(io.BytesIO):
@@ -33,8 +40,11 @@ class BucketFiles(NamedImages):
         super().__init__(source, names, max_unreadable)
         self.base, self.paths = base, names if paths is None else paths
 
+    def location(self, index: int) -> str:
+        return self.url(self.paths[index].as_py())
+
     def open(self, index: int) -> NamedBytes:
-        url = self.url(self.paths[index].as_py())
+        url = self.location(index)
         try:
             return NamedBytes(files.read_bytes(files.path(url)), url)
         except FileNotFoundError:
@@ -67,5 +77,35 @@ def image_files(
 
 
 def visible(names: Iterable[str]) -> list[str]:
-    """Without what operating systems and tools leave behind."""
+    """Leaves out the hidden files that operating systems and tools leave behind."""
     return [name for name in names if "/." not in f"/{name}" and "__MACOSX/" not in name]
+
+
+def names_image(cell: str) -> bool:
+    """True for a file name with an image's suffix, and for a URL."""
+    return re.sub(r"#\d+$", "", cell).lower().endswith(SUFFIXES) or bool(re.fullmatch(r"https?://\S+", cell))
+
+
+def clean_path(name: str) -> str:
+    """Gives a path its one spelling, without what tables put around it."""
+    if listed := re.fullmatch(r"""\[(["'])([^"']+)\1\]""", name):  # a list of one
+        name = listed[2]
+    if struct := re.fullmatch(r"""\{'bytes': None, 'path': (["'])(.+)\1\}""", name):  # from `Dataset.to_csv`
+        name = struct[2]
+    if "#" in name and names_image(name):  # Flickr8k numbers the captions: 1.jpg#0
+        name = re.sub(r"#\d+$", "", name)
+    if files.is_remote(name):
+        return name
+    return os.path.normpath(os.path.expanduser(name.replace("\\", "/")))
+
+
+def clean_paths(names: pa.Array) -> pa.Array:
+    """`clean_path` for a column. Python sees only the paths that may need it."""
+    unclean = pc.and_not(pc.match_substring_regex(names, _UNCLEAN), pc.starts_with(names, "gs://"))
+    if not pc.any(unclean).as_py():
+        return names
+    cleaned = columns.Strings()
+    for rows in columns.chunks(len(names)):
+        paths = pa.array(map(clean_path, names[rows].filter(unclean[rows]).to_pylist()), names.type)
+        cleaned.add(pc.replace_with_mask(names[rows], unclean[rows], paths))
+    return cleaned.finish()
