@@ -150,6 +150,11 @@ def _read_grades(source: str, rows: Pairs, column: str) -> Grades:
             f"{source} gives {_describe(rows, faulty[0])} the {column} {rows.metadata[faulty[0]].as_py()[:50]!r}. "
             f"A grade is a number, and 0 means wrong. If the column {column} holds no grades, rename it."
         )
+    if table.plain(column) == "label" and grades.max() > 1:
+        raise InputError(
+            f"The column {column} of {source} may hold grades or class numbers. "
+            "Rename it to grade if it holds grades, and to class if not."
+        )
     return np.maximum(grades, 0)  # TREC's tables mark junk with negative grades
 
 

@@ -129,6 +129,7 @@ def test_a_table_of_queries_scores_as_scikit_learn_does(toy, model, names, tmp_p
         ("query,image,grade\ncat,red/cat.png,1\nCat,red/cat.png,2", "different grades"),
         ("query,image,grade\ncat,red/cat.png,0", "no grade above 0"),
         ("query,image\ncat,red/cat.png\ncat,pink/cat.png", "1 image.* that data.gallery lacks, such as pink/cat.png"),
+        ("query,image,label\ncat,red/cat.png,7", "may hold grades or class numbers"),
         ("words,image\ncat,red/cat.png", "no column called query. Its columns are: words, image"),
         ("query,sku\ncat,17", "no image column"),
     ],

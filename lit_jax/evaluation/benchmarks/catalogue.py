@@ -62,10 +62,11 @@ BENCHMARKS = {
     "svhn": Benchmark(10, "svhn_cropped", templates="svhn", names="svhn"),
 }
 SUITES = {"vtab_natural": ("caltech101", "cifar100", "dtd", "flowers102", "pets", "sun397", "svhn")}
+_RESERVED = ("retrieval", "queries", "zero_shot", "probes", "languages")  # for the tasks on the user's own data
 
 
 def parse(entries: Sequence[str]) -> dict[str, str | None]:
-    """`NAME` or `NAME=FOLDER` -> each task's folder. A suite's folder holds one for each of its members."""
+    """Each task's folder, from `NAME` or `NAME=FOLDER`. A suite's folder holds one for each of its members."""
     known = {_squeezed(name): name for name in (*BENCHMARKS, *SUITES)} | {IMAGENET: "imagenet"}
     asked: dict[str, str | None] = {}
     members: dict[str, str | None] = {}
@@ -73,16 +74,24 @@ def parse(entries: Sequence[str]) -> dict[str, str | None]:
         name, _, folder = (part.strip() for part in entry.partition("="))
         name = known.get(_squeezed(name), name)
         if name in SUITES:
-            members |= {member: f"{folder.rstrip('/')}/{member}" if folder else None for member in SUITES[name]}
+            for member in SUITES[name]:
+                members[member] = f"{folder.rstrip('/')}/{member}" if folder else None
         elif name not in BENCHMARKS and not folder:
-            close = difflib.get_close_matches(name.lower(), list(known.values()), 1)
-            advice = f"Did you mean {close[0]}?" if close else f"Those are: {', '.join([*BENCHMARKS, *SUITES])}."
-            raise InputError(f"{name} is not a named task. {advice} Any other data set goes as NAME=FOLDER.")
-        elif not re.fullmatch(r"(?!retrieval$|queries$|zero_shot$|probes$|languages$|language_)[\w.-]+", name):
+            raise _unknown_task(name, list(known.values()))
+        elif not re.fullmatch(r"[\w.-]+", name) or name in _RESERVED or name.startswith("language_"):
             raise InputError(f"A task cannot be called {name!r}. Choose another name, of letters, digits and _.")
         elif asked.setdefault(name, folder or None) != (folder or None):
             raise InputError(f"eval.tasks names {name} twice, with different data.")
     return members | asked
+
+
+def _unknown_task(name: str, known: list[str]) -> InputError:
+    close = difflib.get_close_matches(name.lower(), known, 1)
+    if close:
+        advice = f"Did you mean {close[0]}?"
+    else:
+        advice = f"Those are: {', '.join([*BENCHMARKS, *SUITES])}."
+    return InputError(f"{name} is not a named task. {advice} Any other data set goes as NAME=FOLDER.")
 
 
 def _squeezed(name: str) -> str:

@@ -34,7 +34,9 @@ def read_lines(path: Path) -> list[str]:
 
 def read_templates(path: Path) -> list[str]:
     """Reads templates, one a line or as a JSON list."""
-    return as_templates(_strings(_json(path), path) if _suffix(path) == "json" else read_lines(path), path)
+    if _suffix(path) == "json":
+        return as_templates(_strings(_json(path), path), path)
+    return as_templates(read_lines(path), path)
 
 
 def as_templates(lines: list[str], origin: object) -> list[str]:
@@ -48,21 +50,34 @@ def as_templates(lines: list[str], origin: object) -> list[str]:
 def read_class_names(path: Path, classes: list[str]) -> list[str]:
     """A name for each of `classes`, from a list in their order or from a table of class and name."""
     if _suffix(path) == "json":
-        if isinstance(found := _json(path), dict):
-            _strings(list(found.values()), path)
-            return _from_table([[key, name.strip()] for key, name in found.items()], classes, path)
+        found = _json(path)
+        if isinstance(found, dict):
+            names = _strings(list(found.values()), path)
+            return _from_table([[key, name] for key, name in zip(found, names, strict=True)], classes, path)
         return _from_list(_strings(found, path), classes, path)
     lines = read_lines(path)
-    separators = ",;\t" if _suffix(path) in ("csv", "tsv") else "\t"  # in a plain list, names hold commas
-    known = set(map(plain, classes))
-    tables = [_rows(lines, separator, path) for separator in separators]
-    rows = max(
-        tables + [[row[::-1] for row in table] for table in tables],  # the class may come last
-        key=lambda rows: (sum(len(row) > 1 and plain(row[0]) in known for row in rows), sum(map(len, rows))),
-    )
+    is_table = _suffix(path) in ("csv", "tsv")
+    separators = ",;\t" if is_table else "\t"  # in a plain list, names hold commas
+    rows = _likeliest_rows(lines, separators, classes, path)
     if any(len(row) > 1 for row in rows):
         return _from_table(rows, classes, path)
-    return _from_list(lines if separators == "\t" else [row[0] for row in rows], classes, path)
+    if is_table:
+        return _from_list([row[0] for row in rows], classes, path)
+    return _from_list(lines, classes, path)
+
+
+def _likeliest_rows(lines: list[str], separators: str, classes: list[str], path: Path) -> list[list[str]]:
+    """Splits the lines by the separator, and in the order of columns, that puts a class first in the most rows."""
+    known = set(map(plain, classes))
+
+    def fit(rows: list[list[str]]) -> tuple[int, int]:
+        named = sum(len(row) > 1 and plain(row[0]) in known for row in rows)
+        cells = sum(len(row) for row in rows)
+        return named, cells
+
+    class_first = [_rows(lines, separator, path) for separator in separators]
+    class_last = [[row[::-1] for row in rows] for rows in class_first]
+    return max(class_first + class_last, key=fit)
 
 
 def _rows(lines: list[str], separator: str, path: Path) -> list[list[str]]:
@@ -70,7 +85,8 @@ def _rows(lines: list[str], separator: str, path: Path) -> list[list[str]]:
         rows = list(csv.reader(io.StringIO("\n".join(lines)), delimiter=separator, skipinitialspace=True))
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as a table: {error}.") from None
-    return [cells for row in rows if (cells := [cell.strip() for cell in row if cell.strip()])]
+    filled = [[cell.strip() for cell in row if cell.strip()] for row in rows]
+    return [row for row in filled if row]
 
 
 def _from_list(names: list[str], classes: list[str], path: Path) -> list[str]:
@@ -107,7 +123,9 @@ def _json(path: Path) -> Any:
         found = json.loads(_text(path))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}.") from None
-    return next(iter(found.values())) if isinstance(found, dict) and len(found) == 1 else found
+    if isinstance(found, dict) and len(found) == 1:
+        (found,) = found.values()
+    return found
 
 
 def _strings(found: Any, path: Path) -> list[str]:
