@@ -56,3 +56,45 @@ def test_bad_arguments_are_refused(toy):
         lit_jax.train(toy.table, overrides={"stepz": 1})
     with pytest.raises(lit_jax.InputError, match="does not exist"):
         lit_jax.train("nowhere.csv")
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGINT)
+
+
+def fail():
+    raise ZeroDivisionError
+
+
+@pytest.mark.parametrize(("step", "fault", "raised"), [(2, interrupt, KeyboardInterrupt), (6, fail, ZeroDivisionError)])
+def test_a_run_that_is_cut_short_without_a_workdir_is_kept_and_goes_on(
+    toy, tmp_path, monkeypatch, caplog, step, fault, raised
+):
+    def train(callback, **keywords):
+        return lit_jax.train(toy.table, toy.recipe, overrides=toy.fields(), callbacks=[callback], **keywords)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(raised) as error:
+        train(lambda now, _: now == step and fault())
+    (kept,) = tmp_path.glob("lit_jax_*")
+    assert f'workdir="{kept}"' in caplog.text and str(kept) in error.value.__notes__[0]
+    seen = []
+    assert train(lambda now, _: seen.append(now), workdir=kept).results["step"] == 6
+    assert seen == list(range(step + 1, 7))
+
+
+def test_a_run_that_fails_before_a_checkpoint_leaves_nothing(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(lit_jax.InputError, match="larger than"):
+        lit_jax.train(toy.table, toy.recipe, overrides=toy.fields(batch_size=128))
+    assert not list(tmp_path.glob("lit_jax_*"))
+
+
+def test_the_consent_that_a_refusal_advises_can_be_given(toy, tmp_path):
+    def train(steps, **keywords):
+        return lit_jax.train(toy.table, toy.recipe, workdir=tmp_path, overrides=toy.fields(steps=steps), **keywords)
+
+    train(1)
+    with pytest.raises(lit_jax.InputError, match="accept_changes=True"):
+        train(2)
+    assert train(2, accept_changes=True).results["step"] == 2

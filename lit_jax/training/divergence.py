@@ -38,10 +38,15 @@ def fault(largest: Mapping[str, float]) -> str | None:
 
 def advice(optimizer: OptimizerConfig, saved: int) -> str:
     """How to go on from the checkpoint of step `saved`, or from the start if that is 0."""
-    rates = {name: rate for name, rate in vars(optimizer).items() if name.endswith("_rate") and rate}
-    lower = "".join(f" --config.optimizer.{name}={min(rate / 10, 1e-3):.3g}" for name, rate in rates.items())
-    go_on = f"The checkpoint of step {saved} was seen to work. To go on from it" if saved else "To start again"
+    flags = ""
+    for name, rate in vars(optimizer).items():
+        if name.endswith("_rate") and rate:
+            flags += f" --config.optimizer.{name}={min(rate / 10, 1e-3):.3g}"
+    if saved:
+        go_on = f"The checkpoint of step {saved} was seen to work. To go on from it"
+    else:
+        go_on = "To start again"
     return (
-        f"No model was written. {go_on} at lower rates, repeat the command with --accept_changes{lower}. "
+        f"No model was written. {go_on} at lower rates, repeat the command with --accept_changes{flags}. "
         "If that fails too, check the data and the pretrained weights, or try --config.precision=float32."
     )

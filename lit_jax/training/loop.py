@@ -45,6 +45,7 @@ class Outcome(NamedTuple):
     before: Evaluation  # of the starting weights
     decline: str | None  # how the last step is worse than the start, if it is
     stopped_early: bool = False  # by a callback or the deadline, so that the same call goes on
+    warnings: Sequence[str] = ()  # what the last step's metrics show to be wrong
 
 
 class _Helpers(NamedTuple):
@@ -153,7 +154,16 @@ class Loop:
         if helpers.preemption.signal_on_any_host() or helpers.callbacks.error is not None:  # since the last step
             raise self._error_to_raise(last.step, helpers)
 
-        outcome = Outcome(weights, last.step, last.evaluation, last.step, before, decline, last.stop is Stop.EARLY)
+        outcome = Outcome(
+            weights=weights,
+            model_step=last.step,
+            evaluation=last.evaluation,
+            step=last.step,
+            before=before,
+            decline=decline,
+            stopped_early=last.stop is Stop.EARLY,
+            warnings=helpers.monitor.warnings,
+        )
         if self.settings.returns_best:
             like = self.trainer.abstract_state(initial).weights
             better = helpers.saver.earlier_best(last.step, scores, initial, like)

@@ -17,10 +17,12 @@ DOWN, UP = ".lora_down", ".lora_up"  # in place of `.kernel`
 
 def factors(weights: Weights, side: str, rank: int, seed: int) -> Weights:
     """The two factors of an update for each matrix of one tower. Their product starts at 0."""
-    rng, found = np.random.default_rng([seed, side == "text"]), {}
+    rng = np.random.default_rng([seed, side == "text"])
+    found = {}
     for name, kernel in sorted(part_of(weights, side).items()):
         if name.endswith(".kernel") and kernel.ndim > 1:
-            layer, inputs = name.removesuffix(".kernel"), math.prod(kernel.shape[:-1])
+            layer = name.removesuffix(".kernel")
+            inputs = math.prod(kernel.shape[:-1])
             found[layer + DOWN] = rng.normal(0, inputs**-0.5, (inputs, rank)).astype(np.float32)
             found[layer + UP] = np.zeros((rank, kernel.shape[-1]), np.float32)
     if not found:
@@ -31,7 +33,9 @@ def factors(weights: Weights, side: str, rank: int, seed: int) -> Weights:
 def merged(trained: Weights, locked: Weights) -> Weights:
     """`trained`, with the updated matrix in place of each pair of factors."""
     result = {name: weight for name, weight in trained.items() if not name.endswith((DOWN, UP))}
-    for layer in (name.removesuffix(DOWN) for name in trained if name.endswith(DOWN)):
-        kernel, factors = locked[f"{layer}.kernel"], (trained[layer + DOWN], trained[layer + UP])
-        result[f"{layer}.kernel"] = kernel + jnp.matmul(*factors, precision="highest").reshape(kernel.shape)
+    layers = [name.removesuffix(DOWN) for name in trained if name.endswith(DOWN)]
+    for layer in layers:
+        kernel = locked[f"{layer}.kernel"]
+        update = jnp.matmul(trained[layer + DOWN], trained[layer + UP], precision="highest")
+        result[f"{layer}.kernel"] = kernel + update.reshape(kernel.shape)
     return result

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import optax
@@ -28,37 +29,44 @@ class Optimizer:
     def update(
         self, weights: Weights, gradients: Weights, state: optax.OptState, step: Step
     ) -> tuple[Weights, optax.OptState]:
+        """The weights and the optimizer's state after one update. Only kernels decay."""
         if self.config.clip_norm:
             shrink = jnp.minimum(1, self.config.clip_norm / optax.tree.norm(gradients))
             gradients = optax.tree.scale(shrink, gradients)
+        directions: Any
         directions, state = self._direction().update(gradients, state, weights)
         rates = self.rates(step)
 
-        def moved(name: str) -> Array:
-            decay = self.config.weight_decay * weights[name] if name.endswith(".kernel") else 0
-            return weights[name] - rates[_group(name)] * (directions[name] + decay)  # type: ignore[index, call-overload]
-
-        updated = {name: moved(name) for name in weights}
+        updated = {}
+        for name, weight in weights.items():
+            direction = directions[name]
+            if name.endswith(".kernel"):
+                direction += self.config.weight_decay * weight
+            updated[name] = weight - rates[_group(name)] * direction
         if self.max_scale:  # on the weight, not in the loss, where it would stop the gradient
             updated["log_scale"] = jnp.minimum(updated["log_scale"], math.log(self.max_scale))
         return updated, state
 
     def rates(self, step: Step) -> dict[str, Float[Array, ""]]:
-        """Each group's rate: linear from 0, then a cosine to 0."""
-        warmup = (
-            self.steps // 10 if self.config.warmup_steps is None else min(self.config.warmup_steps, self.steps // 2)
-        )
-        share = jnp.asarray(optax.warmup_cosine_decay_schedule(0, 1, warmup, self.steps)(step))
-        peaks = {
-            "image": self.config.image_rate,
-            "text": self.config.text_rate,
-            "scale": self.config.scale_rate,
-            "heads": None,
-        }
-        rates = {group: share * (self.config.learning_rate if peak is None else peak) for group, peak in peaks.items()}
-        return rates | {"image": rates["image"] * (step >= self.image_unlock_step)}
+        """Each group's learning rate. It rises linearly from 0 to its peak, and falls to 0 on a cosine."""
+        config = self.config
+        if config.warmup_steps is None:
+            warmup = self.steps // 10
+        else:
+            warmup = min(config.warmup_steps, self.steps // 2)
+        fraction_of_peak = jnp.asarray(optax.warmup_cosine_decay_schedule(0, 1, warmup, self.steps)(step))
+
+        rates = {}
+        peaks = {"image": config.image_rate, "text": config.text_rate, "scale": config.scale_rate, "heads": None}
+        for group, peak in peaks.items():
+            if peak is None:
+                peak = config.learning_rate
+            rates[group] = fraction_of_peak * peak
+        rates["image"] *= step >= self.image_unlock_step
+        return rates
 
     def _direction(self) -> optax.GradientTransformation:
+        """Turns gradients into directions, before the learning rate and the decay."""
         if self.config.name == "adamw":
             return optax.scale_by_adam(self.config.beta1, self.config.beta2, self.config.epsilon)
         # LiT's Adafactor: beta2 capped, momentum in bfloat16, and neither update clipping nor scaling by weight size.
@@ -72,5 +80,10 @@ class Optimizer:
 
 
 def _group(name: str) -> str:
+    """The group whose learning rate a weight has: image, text, heads or scale."""
     part = name.partition(".")[0]
-    return {"image_head": "heads", "text_head": "heads", "log_scale": "scale", "logit_bias": "scale"}.get(part, part)
+    if part in ("image_head", "text_head"):
+        return "heads"
+    if part in ("log_scale", "logit_bias"):
+        return "scale"
+    return part

@@ -14,12 +14,18 @@ AHEAD = 2
 
 
 class Prefetcher(Generic[Item]):
+    """Keeps the next `AHEAD` items of an iterator ready."""
+
     def __init__(self, items: Iterator[Item]) -> None:
-        self._items, self._thread = items, futures.ThreadPoolExecutor(1)
+        self._items = items
+        self._thread = futures.ThreadPoolExecutor(1)
         self._coming = collections.deque(self._thread.submit(next, items) for _ in range(AHEAD))
 
     def take(self, running: jax.Array) -> tuple[Item, float]:
-        """The next item, and the seconds that the devices stood idle for it after finishing `running`."""
+        """The next item, and the seconds that the devices stood idle for it.
+
+        `running` is any output of the work that they were last given. Until it is ready, they are not idle.
+        """
         coming = self._coming.popleft()
         self._coming.append(self._thread.submit(next, self._items))
         while not (coming.done() or running.is_ready()):  # type: ignore[attr-defined]

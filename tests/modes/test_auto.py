@@ -16,6 +16,7 @@ from lit_jax.main import main
 from lit_jax.modes import auto, evaluate, export
 from lit_jax.modes.auto import choice, ladder, sizing
 from lit_jax.training.init import token_space
+from lit_jax.workdir import Workdir
 from tests import toys
 
 
@@ -145,7 +146,7 @@ def test_a_search_that_failed_before_any_model_leaves_the_workdir_free(toy, tmp_
 def test_a_callback_ends_the_search_and_other_modes_take_the_winners_run(toy, tmp_path):
     results = search(toy, toy.table, tmp_path / "run", callbacks=[lambda step, metrics: True]).results
     assert results["stopped_early"] and "a callback" in results["candidates"]["LoRA"]["skipped"]
-    assert export._facts(tmp_path / "run")["config"]["init"] == str(toy.model)
+    assert export._facts(Workdir(tmp_path / "run"))["config"]["init"] == str(toy.model)
     share = json.loads((tmp_path / "run/auto.json").read_text())["eval_share"]
     scored = evaluate.run(configs.build({"data.eval_share": share}), str(tmp_path / "run"), tmp_path / "eval")
     assert scored["scores"]["text_to_image_r5"] == results["scores"]["text_to_image_r5"]

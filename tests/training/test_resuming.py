@@ -1,8 +1,10 @@
 """Checkpoints, signals, consent and the lock."""
 
 import contextlib
+import functools
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -10,8 +12,11 @@ import numpy as np
 import pytest
 
 import lit_jax
+from lit_jax.config import flatten, roles
+from lit_jax.config.roles import Resume
+from lit_jax.main import main
 from lit_jax.modes import export
-from lit_jax.training import best, build, run
+from lit_jax.training import best, build, loop, resuming, run
 from lit_jax.training.logging import monitor
 from lit_jax.training.preemption import Preemption, Stopped
 from lit_jax.workdir import Kind, Workdir
@@ -87,9 +92,7 @@ def test_the_deciding_score_is_the_mean_recall_unless_a_score_is_named():
         best.score(scores, "accuracy")
 
 
-@pytest.mark.parametrize(
-    ("handler", "wanted"), [(signal.SIG_DFL, signal.SIGHUP), (signal.SIG_IGN, None)]
-)
+@pytest.mark.parametrize(("handler", "wanted"), [(signal.SIG_DFL, signal.SIGHUP), (signal.SIG_IGN, None)])
 def test_a_hangup_saves_and_stops_unless_it_is_ignored(handler, wanted):
     before = signal.signal(signal.SIGHUP, handler)
     try:
@@ -145,3 +148,85 @@ def test_a_stopped_run_can_be_ended_where_it_stands(toy, tmp_path, monkeypatch, 
     with pytest.raises(Stopped):
         train(toy.config(log_every=10), tmp_path)
     assert train(toy.config(log_every=10, steps=steps), tmp_path, accept_changes=True)["step"] == steps
+
+
+def test_a_deadline_stops_early_and_the_same_call_goes_on(toy, tmp_path, monkeypatch):
+    config, seen = toy.config(log_every=10), []
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "Loop", functools.partial(loop.Loop, deadline=time.monotonic()))
+        results = train(config, tmp_path, callbacks=[lambda step, metrics: seen.append((step, metrics["loss"]))])
+    assert (results["step"], results["stopped_early"], saved(tmp_path)) == (1, True, [1])
+    assert seen == [(1, results["loss"])]
+    assert train(config, tmp_path)["step"] == 6
+
+
+def test_a_language_column_added_to_a_finished_run_is_scored_without_training_again(toy, tmp_path):
+    table = tmp_path / "languages.tsv"
+    rows = [f"{toy.folder / name}\t{text}\t{'en' if n % 2 else 'de'}\n" for n, (name, text) in enumerate(toy.rows)]
+    table.write_text("filepath\ttitle\ttongue\n" + "".join(rows))
+    fields = {"data.train": table, "data.eval_share": 0.25, "steps": 2}
+    first = train(toy.config(**fields), tmp_path / "run")
+    second = train(toy.config(**fields, data__language_column="tongue"), tmp_path / "run")
+    assert not any(name.startswith("language_") for name in first["scores"])
+    assert {"language_en/text_to_image_r1", "language_de/text_to_image_r1"} <= second["scores"].keys()
+    assert first["scores"].items() <= second["scores"].items() and first["loss"] == second["loss"]
+
+
+def finished_run(folder, config, digests=None):
+    """The files by which a run counts as finished."""
+    workdir = Workdir(folder)
+    with workdir.claim(Kind.TRAIN, config):
+        workdir.write_config(config, digests or {})
+        workdir.model.mkdir()
+        workdir.write_results({})
+    return workdir
+
+
+def verdict(workdir, config, digests=None):
+    for consent, word in [(False, "free"), (True, "consent")]:
+        with contextlib.suppress(lit_jax.InputError):
+            changes = resuming.check(workdir, config, digests or {}, consent)
+            return word if changes or resuming.is_finished(workdir, config) else "finish"
+    return "fixed"
+
+
+def test_every_field_is_judged_by_its_role(toy, tmp_path):
+    wanted = {Resume.FINISH: "finish", Resume.CONSENT: "consent", Resume.FIXED: "fixed"}
+    workdir = finished_run(tmp_path, toy.config())
+    for name, role in roles.ALL.items():
+        config = toy.config()
+        section, _, leaf = name.rpartition(".")
+        object.__setattr__(getattr(config, section) if section else config, leaf, "another value")
+        is_new_test_data = role.scoring and role.resume is Resume.DIGEST
+        assert verdict(workdir, config) == ("finish" if is_new_test_data else wanted.get(role.resume, "free")), name
+
+
+def test_digests_are_judged_by_their_fields_role_and_a_new_one_is_no_change(toy, tmp_path):
+    names = ["data.train", "data.eval", "text.init", "the architecture", "the task cifar10"]
+    workdir = finished_run(tmp_path, toy.config(), dict.fromkeys(names, "old"))
+    found = [verdict(workdir, toy.config(), {name: "new"}) for name in [*names, "a later release's"]]
+    assert found == ["consent", "consent", "fixed", "fixed", "consent", "free"]
+    choosing = toy.config(final_model="best", data__eval=toy.table)
+    assert verdict(workdir, choosing, {"data.eval": "new"}) == "fixed"
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_released_run_keeps_its_loss_and_protocol_until_the_user_sets_them(toy, tmp_path, version):
+    def started(*given):
+        config = resuming.as_started(workdir, toy.config(), given)
+        assert resuming.as_started(workdir, config) == config
+        workdir.write_config(config, {})
+        return config.loss.mask_equal_captions, config.eval.protocol
+
+    workdir = Workdir(shutil.copytree(toys.ROOT / "tests/released" / version, tmp_path / "run"))
+    assert started() == started() == (False, "papers")
+    assert started("eval.protocol") == started() == (False, "relevant")
+    assert flatten(resuming.as_started(Workdir(tmp_path / "new"), toy.config())) == flatten(toy.config())
+
+
+def test_a_flag_for_the_new_loss_is_a_change_of_a_released_run(toy, tmp_path, capsys):
+    folder = shutil.copytree(toys.ROOT / "tests/released/v2", tmp_path / "run")
+    fields = json.loads((folder / "expected.json").read_text())["config"]
+    fields |= {"image.init": folder / "model", "text.init": folder / "model", "loss.mask_equal_captions": True}
+    assert main(toy.flags(folder, **fields)) == 1
+    assert "another run: loss.mask_equal_captions is False there and True here. " in capsys.readouterr().err

@@ -45,11 +45,13 @@ class Monitor:
     Attributes:
         skipped_in_a_row: how many of the steps that it read last were not finite.
         last_working_step: the last step whose weights have given a finite loss and gradient.
+        warnings: what was still wrong at the step that it read last.
     """
 
     def __init__(self, workdir: Workdir, start: int, settings: LoopSettings) -> None:
         self.skipped_in_a_row = 0
         self.last_working_step = start
+        self.warnings: list[str] = []
         self._settings = settings
         self._queue: collections.deque[_Queued] = collections.deque()
         self._latest: Line = {}  # of the step that was read last
@@ -153,13 +155,17 @@ class Monitor:
 
     def _check_collapse(self, step: int, values: Line) -> None:
         has_several_pairs = values["chance_loss"] > 0
-        for side in {"image", "text"} - self._collapsed:
+        self.warnings = []
+        for side in ("image", "text"):
             if has_several_pairs and values[f"{side}_spread"] < COLLAPSED:
-                self._collapsed.add(side)
-                log.warning(
+                warning = (
                     f"The {side} embeddings have collapsed: at step {step} the whole batch has nearly the same one. "
                     "Check the data, or lower the learning rates."
                 )
+                self.warnings.append(warning)
+                if side not in self._collapsed:
+                    self._collapsed.add(side)
+                    log.warning(warning)
 
 
 class _Speed:

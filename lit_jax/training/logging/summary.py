@@ -12,6 +12,7 @@ import numpy as np
 
 from input_pipeline.batches import Texts
 from input_pipeline.embeddings.identities import Index
+from input_pipeline.errors import printable
 from input_pipeline.io import files
 from lit_jax.evaluation import scores
 from lit_jax.models.two_tower import Weights
@@ -24,6 +25,8 @@ from lit_jax.workdir import Workdir
 log = logging.getLogger(__name__)
 
 MANY_UNKNOWN = 0.05
+
+Gains = Mapping[str, Sequence[float]]  # each score's gain, and the two ends of its interval
 
 
 def announce(trainer: Trainer, pairs: int, trained: Weights, locking: str, loss: str, batch_size: int) -> None:
@@ -74,51 +77,86 @@ def warn_of_leaks(data: Data) -> None:
 
 def write_parameters(path: Path, trained: Weights, locked: Weights) -> None:
     """Writes tables of the trained and the locked weights, where clu is installed."""
-    if importlib.util.find_spec("clu"):
-        from clu.parameter_overview import get_parameter_overview
+    if not importlib.util.find_spec("clu"):
+        return
+    from clu.parameter_overview import get_parameter_overview
 
-        parts = {"Trained": trained, "Locked": locked}
-        tables = (f"{name}\n{get_parameter_overview(x, include_stats=False)}\n" for name, x in parts.items() if x)
-        with files.atomic_write(path) as file:
-            file.write("\n".join(tables).encode())
+    parts = []
+    for title, weights in {"Trained": trained, "Locked": locked}.items():
+        if weights:
+            parts.append(f"{title}\n{get_parameter_overview(weights, include_stats=False)}\n")
+    with files.atomic_write(path) as file:
+        file.write("\n".join(parts).encode())
 
 
 def show_table(lines: Sequence[Sequence[str]]) -> None:
     """Prints a header and rows as a Markdown table."""
+    header, *rows = lines
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in (lines[0], ["-" * width for width in widths], *lines[1:]):
-        print("| " + " | ".join(map(str.ljust, line, widths)) + " |")
+    rule = ["-" * width for width in widths]
+    for line in (header, rule, *rows):
+        cells = map(str.ljust, line, widths)
+        print(f"| {' | '.join(cells)} |")
 
 
-def show_scores(names: Sequence[str], columns: Mapping[str, Mapping[str, float]]) -> None:
-    """Prints a line for each named score, with its value under each title."""
-    width = max([22, *(len(scores.label(name)) for name in names)]) + 2
+def show_scores(
+    names: Sequence[str], columns: Mapping[str, Mapping[str, float]], gains: Mapping[str, Gains] | None = None
+) -> None:
+    """Prints a line for each named score.
 
-    def line(label: str, cells: Sequence[str]) -> str:
-        return label.ljust(width) + "".join(x.rjust(max(8, len(y) + 2)) for x, y in zip(cells, columns, strict=True))
+    Args:
+        names: the scores to show.
+        columns: the scores of each model, by the title of its column.
+        gains: the last model's paired gains, by the title of the model that they are over.
+    """
+    if not names:
+        return
+    cells: dict[str, dict[str, str]] = {}  # by the column's title, then by the score's name
+    for title, column in columns.items():
+        cells[title] = {name: scores.show(name, column[name]) for name in names if name in column}
+    for title, found in (gains or {}).items():
+        if found:
+            cells[f"gain on {title} (95%)"] = {name: _gain(name, *found[name]) for name in names if name in found}
 
-    if names:
-        print("\n" + line("held-out, %", list(columns)))
-    for name in names:
-        print(line(scores.label(name), [scores.show(name, x[name]) if name in x else "" for x in columns.values()]))
+    labels = ["held-out, %", *map(scores.label, names)]
+    label_width = max(22, *map(len, labels)) + 2
+    lines = [label.ljust(label_width) for label in labels]
+    for title, column_cells in cells.items():
+        texts = [title] + [column_cells.get(name, "") for name in names]
+        width = max(6, *map(len, texts)) + 2
+        lines = [line + text.rjust(width) for line, text in zip(lines, texts, strict=True)]
+    print("\n" + "\n".join(lines))
+
+
+def _gain(name: str, gain: float, low: float, high: float) -> str:
+    return f"{scores.show_gain(name, gain)} ({scores.show_gain(name, low)} to {scores.show_gain(name, high)})"
 
 
 def show(results: dict[str, Any], workdir: Path) -> None:
-    """Prints a run's results."""
+    """Prints a run's results, and where its report and model are."""
     if "candidates" in results:
         print()
         show_table(tables.candidates(results))
         print("\n".join(tables.notes_on_candidates(results)))
-    columns = {"baseline": results.get("baseline", {}).get("scores"), "before": results["scores_before"]}
-    columns = {title: found for title, found in columns.items() if found}
-    columns["after" if "before" in columns else "score"] = results["scores"]
-    show_scores(list(filter(scores.is_headline, results["scores"])), columns)
-    if "baseline" in columns:
+
+    columns = {}
+    if "baseline" in results:
+        columns["baseline"] = results["baseline"]["scores"]
+    if results["scores_before"]:
+        columns |= {"before": results["scores_before"], "after": results["scores"]}
+    else:
+        columns["score"] = results["scores"]
+    headlines = [name for name in results["scores"] if scores.is_headline(name)]
+    show_scores(headlines, columns, results.get("gains"))
+    if "baseline" in results:
         print(f"The baseline is {results['baseline']['model']}, as it is.")
+    for caveat in results.get("caveats", ()):
+        print(caveat)
+
     if results["searches"]:
         print("\nsearches among the held-out images")
     for query, names in results["searches"].items():
-        print(f"  {query:<28}{'  '.join(names)}")
+        print(printable(f"  {query:<28}{'  '.join(names)}"))
     if results.get("stopped_early"):
         print(f"\nA callback stopped the run at step {results['step']}. Without it, the same call goes on.")
     print(f"\nThe report: {Workdir(workdir).report}")
