@@ -31,7 +31,7 @@ def test_autos_checkpoints_are_the_winners_and_the_card_qualifies_its_scores(toy
     for step, has_scores in [(None, True), ("latest", True), ("1", False)]:
         export.run(str(workdir), step, "lit_jax", tmp_path / f"step_{step}")
         card = (tmp_path / f"step_{step}/README.md").read_text()
-        assert [words in card for words in ("Take care.", "98.7", "33.3")] == [has_scores] * 3
+        assert [words in card for words in ("Take care.", "0.987", "+0.333")] == [has_scores] * 3
 
 
 def test_a_run_without_steps_exports_its_model_as_the_latest_and_the_best(toy, tmp_path):
