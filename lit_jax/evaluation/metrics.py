@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 
@@ -45,17 +46,17 @@ class EmbeddedPairs(NamedTuple):
     """Images and texts, and the pairs that tie them, many to many. Each image and each text is in a pair.
 
     A text is right for every image of a group that its wording is paired with, and all of those are right for it.
-    That goes no further: two groups that share one caption do not share their others.
+    That goes no further: two groups that share a caption or an image do not share their others.
     """
 
     images: Embeddings
     image_keys: Keys
-    group: Labels  # of each image
     texts: Embeddings
     text_keys: Keys
     wording: Labels  # of each text
     image: Labels  # of each pair
     text: Labels
+    group: Labels
     break_ties: bool = False
 
     def take(self, rows: Labels) -> "EmbeddedPairs":
@@ -65,28 +66,40 @@ class EmbeddedPairs(NamedTuple):
         return self._replace(
             images=self.images[images],
             image_keys=self.image_keys[images],
-            group=self.group[images],
             texts=self.texts[texts],
             text_keys=self.text_keys[texts],
             wording=self.wording[texts],
             image=image,
             text=text,
+            group=self.group[rows],
         )
 
     def text_to_image(self) -> Search:
         _, first_pair = np.unique(self.text, return_index=True)
-        asked = Queries(self.text_keys, self.group[self.image[first_pair]], self.image_keys)
+        asked = Queries(self.text_keys, self.group[first_pair], self.image_keys)
         return Search(self.texts, self.images, self._relevance(), asked, self.break_ties)
 
     def image_to_text(self) -> Search:
-        asked = Queries(self.image_keys, self.group, self.text_keys)
+        _, first_pair = np.unique(self.image, return_index=True)
+        asked = Queries(self.image_keys, self.group[first_pair], self.text_keys)
         return Search(self.images, self.texts, self._relevance().reversed(), asked, self.break_ties)
 
     def _relevance(self) -> Relevance:
         groups, group = np.unique(self.group, return_inverse=True)
         wordings, wording = np.unique(self.wording, return_inverse=True)
-        by_label = Relevance.of(wording[self.text], group[self.image], (len(wordings), len(groups)))
-        return Relevance(by_label.grades, wording, group)
+        # An image goes by its group. One that is in several groups gets a label of its own.
+        image_label = np.empty(len(self.images), int)
+        image_label[self.image] = group
+        in_several = np.unique(self.image[image_label[self.image] != group])
+        image_label[in_several] = len(groups) + np.arange(len(in_several))
+        paired = _ties(wording[self.text], group, (len(wordings), len(groups)))
+        members = _ties(group, image_label[self.image], (len(groups), len(groups) + len(in_several)))
+        return Relevance(paired @ members, wording, image_label)
+
+
+def _ties(rows: Labels, columns: Labels, shape: tuple[int, int]) -> scipy.sparse.csr_array:
+    """A matrix that is true at each `[rows[i], columns[i]]`."""
+    return scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape)
 
 
 def wordings(texts: Iterable[str]) -> Labels:
@@ -136,7 +149,7 @@ def _validation_loss(pairs: EmbeddedPairs, logits: Logits, of_texts: Ranking, of
     else:
         losses = np.logaddexp(0, -own - logits.bias) + wrong_images
     keys = outcomes.joined_keys(pairs.text_keys[pairs.text], pairs.image_keys[pairs.image])
-    return Evaluation.of(Queries(keys, pairs.group[pairs.image], pairs.image_keys), {"validation_loss": losses})
+    return Evaluation.of(Queries(keys, pairs.group, pairs.image_keys), {"validation_loss": losses})
 
 
 def hub_corrected(

@@ -22,13 +22,11 @@ def keys(count):
     return np.arange(count, dtype=np.uint64)
 
 
-def embedded(images, texts, image, text=None, group=None, **more):
+def embedded(images, texts, image, text=None, group=None):
     text = np.arange(len(texts)) if text is None else text
-    group = np.arange(len(images)) if group is None else group
+    group = image if group is None else group
     wording = np.arange(len(texts))
-    return metrics.EmbeddedPairs(
-        images, keys(len(images)), group, texts, keys(len(texts)), wording, image, text, **more
-    )
+    return metrics.EmbeddedPairs(images, keys(len(images)), texts, keys(len(texts)), wording, image, text, group)
 
 
 def recalls(pairs):
@@ -113,6 +111,20 @@ def test_a_shared_caption_does_not_merge_groups():
     assert (found["text_to_image_r1"], found["image_to_text_r1"], found["image_to_text_mean_rank"]) == (1 / 3, 0, 2)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_text_is_right_for_the_images_of_its_groups_and_for_no_other(seed):
+    rng = np.random.default_rng(seed)
+    image, text = np.append(np.arange(30), rng.integers(30, size=10)), rng.permutation(40) % 25
+    group = rng.integers(20, size=40)
+    pairs = embedded(unit(rng, 30, 4), unit(rng, 25, 4), image, text, group)
+    wanted = np.zeros((25, 30), bool)
+    for one, other in itertools.product(range(40), repeat=2):
+        wanted[text[one], image[other]] |= group[one] == group[other]
+    np.testing.assert_array_equal(pairs.text_to_image().relevance.rows(np.arange(25)).toarray(), wanted)
+    np.testing.assert_array_equal(pairs.image_to_text().relevance.rows(np.arange(30)).toarray(), wanted.T)
+    np.testing.assert_array_equal(pairs.text_to_image().relevance.counts(), wanted.sum(axis=1))
+
+
 def test_zero_shot_equals_scikit_learn():
     rng = np.random.default_rng(0)
     classes, labels = unit(rng, 12, 4), np.append(np.arange(12), rng.geometric(0.3, 91) % 12)
@@ -183,7 +195,7 @@ images /= np.linalg.norm(images, axis=1, keepdims=True)
 texts = images.copy()
 texts[::4] *= -1
 keys = rows.astype(np.uint64)
-embedded = EmbeddedPairs(images, keys, rows, texts, keys, rows, rows, rows)
+embedded = EmbeddedPairs(images, keys, texts, keys, rows, rows, rows, rows)
 found, _ = retrieval(embedded, Logits(10.0))
 assert found.scores["text_to_image_r10"] == found.scores["image_to_text_r1"] == 0.75
 print(time.process_time(), next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])

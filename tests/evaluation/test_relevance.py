@@ -79,10 +79,13 @@ def test_the_protocols_agree_where_no_caption_repeats(toy, model):
     assert papers.scores == lit_jax.evaluate(model, pairs=toy.table).scores
 
 
-def test_pairs_with_several_right_images_a_query_score_precision_at_1(toy, model, names, tmp_path):
+@pytest.mark.parametrize("group_column", [None, "caption"])
+def test_pairs_with_several_right_images_a_query_score_precision_at_1(toy, model, names, tmp_path, group_column):
     grades = random_grades()
-    rows = [(toy.folder / names[image], QUERIES[query]) for query, image in np.argwhere(grades)]
-    found = lit_jax.evaluate(model, pairs=write(tmp_path / "pairs.csv", ["image", "caption"], rows))
+    contents = [(toy.folder / name).read_bytes() for name in names]
+    rows = [{"image": contents[image], "caption": QUERIES[query]} for query, image in np.argwhere(grades)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "pairs.parquet")
+    found = lit_jax.evaluate(model, pairs=tmp_path / "pairs.parquet", group_column=group_column)
     named = grades.any(axis=0)
     cosine, right = cosines(toy, model, names)[:, named], grades[:, named] > 0
     for direction, scores, hits in [("text_to_image", cosine, right), ("image_to_text", cosine.T, right.T)]:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 from jax.sharding import Mesh
 
+from input_pipeline.embeddings.identities import Index
 from input_pipeline.io import columns
 from input_pipeline.pairs import ImageSet, Indices, Pairs, strings
 from lit_jax.evaluation import alignment, examples, metrics, outcomes
@@ -61,7 +62,10 @@ class Retrieval:
         mesh, logits = embedder.model.mesh, embedder.logits
         image_embeddings, readable = embedder.images(images, chosen)
         rows = np.flatnonzero(np.isin(self.pairs.picture, readable))
-        embedded = self._embedded(image_embeddings, readable, embedder.captions(self.pairs.captions), rows)
+        distinct, image = self._distinct_images(readable, rows)
+        searched = readable[distinct]
+        captions = embedder.captions(self.pairs.captions)
+        embedded = self._embedded(image_embeddings[distinct], searched, image, captions, rows)
 
         found, ranking = metrics.retrieval(embedded, logits, mesh)
         record: dict[str, Any] = {
@@ -82,25 +86,37 @@ class Retrieval:
         task = self.name or "retrieval"
         found = found.under(self.name) | Evaluation(tasks={task: record})
         if full:
-            found |= self._examples(task, embedded, ranking, readable, rows)
+            found |= self._examples(task, embedded, ranking, searched, rows)
         return found
 
-    def _embedded(self, images: Embeddings, readable: Indices, captions: Embeddings, rows: Indices) -> EmbeddedPairs:
+    def _distinct_images(self, readable: Indices, rows: Indices) -> tuple[Indices, Indices]:
+        """The places in `readable` of the images to search, and which of those each pair in `rows` has.
+
+        A source lists an image once for each group that it is in. Only the papers' protocol keeps those apart.
+        """
+        first = np.arange(len(readable))
+        if self.protocol == "relevant":
+            identities = self.pairs.pictures.identities[readable]
+            first = Index(identities).find(identities)
+        distinct, image = np.unique(first, return_inverse=True)
+        return distinct, image[np.searchsorted(readable, self.pairs.picture[rows])]
+
+    def _embedded(
+        self, images: Embeddings, searched: Indices, image: Indices, captions: Embeddings, rows: Indices
+    ) -> EmbeddedPairs:
         """The pairs in `rows`, as the protocol sees them. `captions` has the embedding of every pair's caption."""
         pairs = self.pairs
-        image = np.searchsorted(readable, pairs.picture[rows])
-        image_keys = outcomes.image_keys(pairs.pictures)[readable]
+        group = pairs.group[pairs.picture[rows]]
+        image_keys = outcomes.image_keys(pairs.pictures)[searched]
         distinct, text = columns.distinct(columns.take(pairs.captions, rows))
         text_keys = outcomes.text_keys(strings(distinct))
         if self.protocol == "papers":
             keys = outcomes.joined_keys(text_keys[text], image_keys[image])
             own = np.arange(len(rows))
-            return EmbeddedPairs(
-                images, image_keys, pairs.group[readable], captions[rows], keys, own, image, own, break_ties=True
-            )
+            return EmbeddedPairs(images, image_keys, captions[rows], keys, own, image, own, group, break_ties=True)
         _, first_pair = np.unique(text, return_index=True)
         texts, wording = captions[rows[first_pair]], metrics.wordings(strings(distinct))
-        return EmbeddedPairs(images, image_keys, pairs.group[readable], texts, text_keys, wording, image, text)
+        return EmbeddedPairs(images, image_keys, texts, text_keys, wording, image, text, group)
 
     def _languages(self, rows: Indices) -> dict[str, Indices]:
         """For each language, its captions' places in `rows`. Captions without a language are left out."""
@@ -112,7 +128,7 @@ class Retrieval:
         return {name: np.flatnonzero(codes == names.index(name)) for name in sorted(names) if name}
 
     def _examples(
-        self, task: str, embedded: EmbeddedPairs, ranking: Ranking, readable: Indices, rows: Indices
+        self, task: str, embedded: EmbeddedPairs, ranking: Ranking, searched: Indices, rows: Indices
     ) -> Evaluation:
         """What the report shows of this task, and the rank of each caption."""
         pairs, search = self.pairs, embedded.text_to_image()
@@ -123,10 +139,10 @@ class Retrieval:
         _, group = np.unique(embedded.group, return_inverse=True)
         ranks = ranking.whole_rank()[embedded.text]
         return Evaluation(
-            galleries={task: examples.gallery(search, ranking, texts, pairs.pictures, readable)},
+            galleries={task: examples.gallery(search, ranking, texts, pairs.pictures, searched)},
             similarities={task: metrics.histograms(cosine[rows], search)},
             least_aligned={task: alignment.least_aligned(pairs, cosine)},
-            ranks={task: list(zip(rows.tolist(), group[embedded.image].tolist(), ranks.tolist(), strict=True))},
+            ranks={task: list(zip(rows.tolist(), group.tolist(), ranks.tolist(), strict=True))},
         )
 
 
