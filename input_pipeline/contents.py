@@ -20,7 +20,7 @@ from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io.disk_cache import DiskCache
 from input_pipeline.lanes import Lane
 from input_pipeline.pairs import ImageFiles, ImageSet, Indices, Selected
-from input_pipeline.sources.loose import BucketFiles
+from input_pipeline.sources.image_files import BucketFiles
 from input_pipeline.sources.mixture import Joined
 
 # The first 128 bits of the SHA-256 of an image's bytes, or zeros if they cannot be read. Splits and models store them.

@@ -11,7 +11,7 @@ from input_pipeline.embeddings.external import ExternalEmbeddings
 from input_pipeline.holdout import Hashes, Record, Split
 from input_pipeline.pairs import ImageFiles, ImageSet, Pairs, Selected, strings
 from input_pipeline.sampler import Purpose, generator
-from input_pipeline.sources.loose import BucketFiles
+from input_pipeline.sources.image_files import BucketFiles
 from input_pipeline.sources.mixture import Joined
 
 FORMAT_VERSION = 1

@@ -65,6 +65,10 @@ class Strings:
         self._offsets.add(offsets[1:] + self._bytes.count)
         self._bytes.add(content)
 
+    def is_blank(self) -> bool:
+        """True if every text so far is empty."""
+        return not self._bytes.count
+
     def finish(self) -> pa.Array:
         return pa.LargeStringArray.from_buffers(
             len(self), pa.py_buffer(self._offsets.finish()), pa.py_buffer(self._bytes.finish())

@@ -45,8 +45,11 @@ def stamp(path: Path) -> Stamp:
     return Stamp(status.st_size, status.st_mtime_ns)
 
 
-def listing(folder: Path, recursive: bool = True) -> dict[str, Stamp]:
-    """A folder's files by relative name, in order. A bucket takes one request for a thousand."""
+def listing(folder: Path, recursive: bool = True, closed: list[str] | None = None) -> dict[str, Stamp]:
+    """Lists a folder's files by relative name, in order. A bucket takes one request for a thousand.
+
+    Dangling links, and folders that may not be read, are passed over. Their names are added to `closed`.
+    """
     found = {}
     if is_remote(folder):
         fs, root = _bucket(folder)
@@ -56,21 +59,25 @@ def listing(folder: Path, recursive: bool = True) -> dict[str, Stamp]:
                 if entry["type"] == "file" and name and not name.endswith("/"):
                     found[name] = Stamp(entry["size"], int(entry["mtime"].timestamp() * 1e9))
     else:
-        found = dict(_walk(str(folder), "", recursive, ()))
+        found = dict(_walk(str(folder), "", recursive, (), [] if closed is None else closed))
     return dict(sorted(found.items()))
 
 
-def _walk(folder: str, prefix: str, recursive: bool, above: tuple[str, ...]) -> Iterator[tuple[str, Stamp]]:
+def _walk(
+    folder: str, prefix: str, recursive: bool, above: tuple[str, ...], closed: list[str]
+) -> Iterator[tuple[str, Stamp]]:
     real = os.path.realpath(folder)
     if real in above or not os.path.isdir(real):  # links may lead in a circle
         return
     for entry in os.scandir(folder):
-        with contextlib.suppress(FileNotFoundError, PermissionError):  # a dangling link; lost+found
+        try:
             if not entry.is_dir():
                 status = entry.stat()
                 yield prefix + entry.name, Stamp(status.st_size, status.st_mtime_ns)
             elif recursive:
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", recursive, (*above, real))
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", recursive, (*above, real), closed)
+        except (FileNotFoundError, PermissionError):
+            closed.append(prefix + entry.name)
 
 
 def read_bytes(path: Path) -> bytes:

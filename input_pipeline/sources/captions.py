@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from input_pipeline.errors import InputError
 from input_pipeline.io import columns
 from input_pipeline.pairs import Pairs, strings
-from input_pipeline.sources.table import Options
+from input_pipeline.sources.options import Options
 from input_pipeline.text.tokenizer import MAX_CHARACTERS
 
 log = logging.getLogger(__name__)
@@ -47,18 +47,23 @@ def tidy(source: object, pairs: Pairs, options: Options) -> Pairs:
             source,
             sample[0].as_py(),
         )
-    return pairs if pairs.kinds is not None else _lists_apart(source, pairs)
+    if pairs.kinds is not None:  # YFCC's tags are one caption, even as a list
+        return pairs
+    return _lists_apart(source, pairs)
 
 
 def parse_list(text: str) -> list[str] | None:
-    """The items of a list of quoted strings, or None for any other text, such as `[sic]` or `[1920]`."""
+    """Returns the items of a list of quoted strings, or None for any other text, such as `[sic]` or `[1920]`."""
     if not _LIST.fullmatch(text):
         return None
+    if text.startswith("array"):  # what follows the items, such as dtype='<U5', is none of them
+        text = text[: text.rfind("]")]
     try:
-        items = map(_unquote, re.findall(_STRING, text[: text.rfind("]")] if text[0] == "a" else text, re.DOTALL))
-        return [item for each in items if (item := each.encode(errors="ignore").decode().strip())]
+        items = [_unquote(literal) for literal in re.findall(_STRING, text, re.DOTALL)]
     except (ValueError, SyntaxError):
         return None
+    trimmed = (item.encode(errors="ignore").decode().strip() for item in items)
+    return [item for item in trimmed if item]
 
 
 def _unquote(literal: str) -> str:
@@ -77,17 +82,10 @@ def _lists_apart(source: object, pairs: Pairs) -> Pairs:
     lists = {row: items for row, items in parsed if items is not None}
     if 2 * len(lists) < len(pairs):  # among plain captions, [] and ["Untitled"] are what someone wrote
         lists = {row: items for row, items in lists.items() if len(items) > 1}
-    return replace(source, pairs, lists)
+    return _replace(source, pairs, lists)
 
 
-def lines_apart(source: object, pairs: Pairs) -> Pairs:
-    """A pair for each line of a caption."""
-    rows = np.flatnonzero(pc.match_substring(pairs.captions, "\n"))
-    lines = ([*filter(None, map(str.strip, text.split("\n")))] for text in strings(pairs.captions.take(rows)))
-    return replace(source, pairs, dict(zip(rows.tolist(), lines, strict=True)))
-
-
-def replace(source: object, pairs: Pairs, lists: Mapping[int, Sequence[str]]) -> Pairs:
+def _replace(source: object, pairs: Pairs, lists: Mapping[int, Sequence[str]]) -> Pairs:
     """Replaces some pairs, in rising order, by a pair for each caption in their list."""
     if not lists:
         return pairs

@@ -16,7 +16,7 @@ from input_pipeline.io import files
 from input_pipeline.pairs import ImageFiles, ImageSet, Pairs, image_names, location, sources_in
 from input_pipeline.sources.formats import delimited
 from input_pipeline.sources.image_files import BucketFiles, clean_path, clean_paths
-from input_pipeline.sources.table import Options
+from input_pipeline.sources.options import Options
 
 log = logging.getLogger(__name__)
 
@@ -63,13 +63,11 @@ def without(lanes: Sequence[Pairs], table: str, total: Callable[[list[int]], int
 
 
 def _read_entries(table: str) -> list[str]:
-    try:
-        chunks = list(delimited.chunks(files.path(table), Options(only="image")))
-    except FileNotFoundError:
-        raise InputError(f"data.exclude={table} does not exist.") from None
-    except (IsADirectoryError, UnicodeError):
-        raise InputError(f"data.exclude={table} is not a table in UTF-8 with a filepath column.") from None
-    entries = (entry for chunk in chunks for entry in chunk["image"].to_pylist() if entry)
+    path = files.path(table)
+    if not path.exists():
+        raise InputError(f"data.exclude={table} does not exist.")
+    batches = delimited.table(path).rows(Options(only="image"))
+    entries = (entry for rows in batches for entry in rows["image"].to_pylist() if entry)
     # `files.write_csv` puts an apostrophe before a name that a spreadsheet would run as a formula.
     return list(dict.fromkeys(re.sub(r"^'(?=[=+\-@])", "", entry) for entry in entries))
 

@@ -73,12 +73,19 @@ def image_files(
     source: str, base: str | Path, names: pa.Array, max_unreadable: float, paths: pa.Array | None = None
 ) -> ImageSet:
     remote = files.is_remote(base) or files.is_remote(names[0].as_py())
-    return (BucketFiles if remote else ImageFiles)(source, str(base), names, max_unreadable, paths)
+    kind = BucketFiles if remote else ImageFiles
+    return kind(source, str(base), names, max_unreadable, paths)
 
 
 def visible(names: Iterable[str]) -> list[str]:
     """Leaves out the hidden files that operating systems and tools leave behind."""
     return [name for name in names if "/." not in f"/{name}" and "__MACOSX/" not in name]
+
+
+def common_folder(paths: list[str]) -> str:
+    """Returns the deepest folder that holds all of these paths or addresses, with its last slash."""
+    start = os.path.commonprefix(paths)  # noqa: RUF071 (commonpath would rewrite gs://, and refuses some mixtures)
+    return start[: start.rfind("/") + 1]
 
 
 def names_image(cell: str) -> bool:

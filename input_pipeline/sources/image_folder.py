@@ -16,8 +16,8 @@ from input_pipeline.io import files
 from input_pipeline.io.columns import as_text
 from input_pipeline.pairs import Pairs, image_names, strings
 from input_pipeline.sources import splits
-from input_pipeline.sources.image_files import image_files, visible
-from input_pipeline.sources.table import METADATA, Options
+from input_pipeline.sources.image_files import clean_paths, common_folder, image_files, visible
+from input_pipeline.sources.options import Options
 
 log = logging.getLogger(__name__)
 
@@ -26,24 +26,8 @@ _FOR_IMAGES = re.compile(r"(?i)(.*[-_ ])?(images?|imgs?|pictures|photos)")
 _FOR_TABLES = re.compile(r"(?i)(.*[-_ ])?(annotations?|anns?|captions?|labels|meta(data)?|texts?|splits|tables|csvs?)")
 
 
-def select_and_find(table: Path, pairs: Pairs, options: Options) -> Pairs:
-    """A table's pairs of the wanted split, with their files.
-
-    The paths in a metadata.csv tell splits, as in Hugging Face's image folders. Any other table is a list that someone
-    chose, and its paths count only when a split is asked for.
-    """
-    described, by_path = table.name.lower() in METADATA, None
-    if described or options.split:
-        within = described and not splits.is_training(table.parent)
-        by_path = splits.of_paths(image_names(pairs.pictures), options.split, within or bool(options.split))
-    selected = splits.select(table, pairs, options, by_path)
-    if by_path is None and selected.splits is None and not (options.only or options.split):
-        splits.warn_of_folders(table, pairs)
-    return find(table, selected, options)
-
-
 def find(table: Path, pairs: Pairs, options: Options, usual: Sequence[Path] = ()) -> Pairs:
-    """The same pairs, with their images' names leading to the files. Names and digest stay as the table has them.
+    """Returns the same pairs, with images that lead to their files. Names and digest stay as the table has them.
 
     Args:
         table: The file that names the images.
@@ -53,52 +37,108 @@ def find(table: Path, pairs: Pairs, options: Options, usual: Sequence[Path] = ()
             and the working directory, and missing files are left for `Unreadable` to count.
 
     Raises:
-        InputError: If several folders hold the images, or `image_folder` does not exist.
+        InputError: If several folders hold the images, or `image_folder` does not hold them.
     """
-    names, source = image_names(pairs.pictures), pairs.pictures.unreadable.source
-    sample = names[:: max(1, len(names) // (8 if files.is_remote(table) else 100))].to_pylist()
-    here = table.parent if files.is_remote(table) else Path(os.path.abspath(table)).parent
-    told = pairs.splits[0].as_py() if pairs.splits is not None else options.split
-    role = splits.role_of(f"{told or ''} {table.name} {here.name * splits.is_name(here.name.lower())}")
-
-    def at(base: Path | str, paths: pa.Array | None = None) -> Pairs:
-        return dataclasses.replace(pairs, pictures=image_files(source, base, names, options.max_unreadable, paths))
-
-    def search(roots: Sequence[Path]) -> Pairs | None:
-        found = _match(table, sample, roots, role)
-        if 2 * len(found) < len(sample):
-            return None
-        log.info("%s: its images are such as %s.", source, next(iter(found.values())))
-        bases = {path.removesuffix(name) if path.endswith(name) else None for name, path in found.items()}
-        if len(found) == len(names) or len(bases) > 1 or None in bases or len(found) < len(sample):
-            found = found if len(sample) == len(names) else _match(table, list(strings(names)), roots, role)
-            return at(roots[0], as_text(found.get(name, name) for name in strings(names)))
-        return at(str(bases.pop()))
-
-    if options.only == "caption" or os.path.isabs(sample[0]) or files.is_remote(sample[0]):
-        return at(here)
+    finder = _Finder(table, pairs, options)
+    here, example = finder.here, finder.sample[0]
+    if options.only == "caption" or os.path.isabs(example) or files.is_remote(example):
+        return finder.at(here)
     if options.image_folder:
-        folder = _named_folder(options.image_folder, here)
-        if found := at(folder) if 2 * _count(folder, sample) >= len(sample) else search([folder]):
-            return found
-        log.warning("data.image_folder=%s lacks the images of %s, such as %s.", folder, source, sample[0])
-    if usual:
-        best = next((folder for folder in usual if _count(folder, sample[:: max(1, len(sample) // 8)])), here)
-    else:
-        best = here if files.is_remote(here) else max(here, Path(), key=lambda folder: _count(folder, sample))
-    count = _count(best, sample)
-    if 2 * count < len(sample) and (found := search([here]) or search(_around(here))):
+        return finder.in_named_folder(options.image_folder, usual)
+
+    best = finder.best_of(usual)
+    if finder.holds_most(best):
+        return finder.at(best)
+    if found := finder.search([here]) or finder.search(_around(here)):
         return found
-    if usual and not count:
+    if usual and not _count(best, finder.sample):
         raise InputError(
-            f"The images of {table}, such as {sample[0]}, are not beside it or in a folder nearby. "
+            f"The images of {table}, such as {example}, are not beside it or in a folder nearby. "
             "Name their folder with --config.data.image_folder."
         )
-    return at(best)
+    return finder.at(best)
+
+
+class _Finder:
+    """Tries folders with a sample of a table's paths."""
+
+    def __init__(self, table: Path, pairs: Pairs, options: Options) -> None:
+        self.table, self.pairs, self.options = table, pairs, options
+        self.source = pairs.pictures.unreadable.source
+        self.names = image_names(pairs.pictures)
+        self.paths = clean_paths(self.names)
+        sample_size = 8 if files.is_remote(table) else 100
+        self.sample = self.paths[:: max(1, len(self.paths) // sample_size)].to_pylist()
+        self.here = table.parent if files.is_remote(table) else Path(os.path.abspath(table)).parent
+
+    def at(self, base: Path | str, paths: pa.Array | None = None) -> Pairs:
+        """Returns the pairs with their images in this folder, at the table's paths or at others."""
+        paths = self.paths if paths is None else paths
+        images = image_files(self.source, base, self.names, self.options.max_unreadable, paths)
+        return dataclasses.replace(self.pairs, pictures=images)
+
+    def holds_most(self, folder: Path) -> bool:
+        return 2 * _count(folder, self.sample) >= len(self.sample)
+
+    def best_of(self, usual: Sequence[Path]) -> Path:
+        """Chooses the folder that the paths start from, if they are taken as they stand."""
+        if usual:
+            few = self.sample[:: max(1, len(self.sample) // 8)]
+            return next((folder for folder in usual if _count(folder, few)), self.here)
+        if files.is_remote(self.here):
+            return self.here
+        return max(self.here, Path(), key=lambda folder: _count(folder, self.sample))
+
+    def in_named_folder(self, name: str, usual: Sequence[Path]) -> Pairs:
+        """Looks in `data.image_folder`. Nothing else is searched, since files of the same names may be masks."""
+        folder = _named_folder(name, self.here)
+        if self.holds_most(folder):
+            return self.at(folder)
+        if found := self.search([folder]):
+            return found
+        if _count(folder, self.sample):
+            return self.at(folder)
+        # One setting serves all of a run's tables. So a folder of other images may have been named for another table.
+        has_other_images = any(file.lower().endswith(SUFFIXES) for _, file in _files(folder))
+        own = self.best_of(usual)
+        if has_other_images and self.holds_most(own):
+            log.warning("data.image_folder=%s lacks the images of %s. Its paths start from %s.", name, self.source, own)
+            return self.at(own)
+        raise InputError(
+            f"data.image_folder={name} lacks the images of {self.source}, such as {self.sample[0]}. "
+            "Check that it is mounted and filled, or name another folder."
+        )
+
+    def search(self, roots: Sequence[Path]) -> Pairs | None:
+        """Looks for the images anywhere below these folders. Returns None unless most of them are there."""
+        role = self._role()
+        found = _match(self.table, self.sample, roots, role)
+        if 2 * len(found) < len(self.sample):
+            return None
+        log.info("%s: its images are such as %s.", self.source, next(iter(found.values())))
+        if len(self.sample) < len(self.paths):
+            bases = {file.removesuffix(path) for path, file in found.items()}
+            all_end_in_path = all(file.endswith(path) for path, file in found.items())
+            if len(found) == len(self.sample) and all_end_in_path and len(bases) == 1:
+                return self.at(bases.pop())
+            found = _match(self.table, list(strings(self.paths)), roots, role)
+        return self.at(roots[0], as_text(found.get(path, path) for path in strings(self.paths)))
+
+    def _role(self) -> str | None:
+        """The role of the pairs' split, as told by their column, the options, the table's name or its folder's."""
+        split = self.options.split or ""
+        if self.pairs.splits is not None:
+            split = self.pairs.splits[0].as_py()
+        folder = self.here.name if splits.is_name(self.here.name.lower()) else ""
+        return splits.role_of(f"{split} {self.table.name} {folder}")
 
 
 def _named_folder(name: str, here: Path) -> Path:
-    for folder in [files.path(name)] if files.is_remote(name) else [files.path(name).absolute(), here / name]:
+    if files.is_remote(name):
+        places = [files.path(name)]
+    else:
+        places = [files.path(name).absolute(), here / name]
+    for folder in places:
         if folder.is_dir():
             return folder
     raise InputError(f"data.image_folder={name} is not a folder, in the working directory or beside the table.")
@@ -111,57 +151,54 @@ def _count(folder: Path, names: Sequence[str]) -> int:
 
 
 def _around(here: Path) -> list[Path]:
-    """Where to look one level up. Not everywhere: the data set next door may have a 0.jpg too."""
+    """Lists where to look one level up. That is not everywhere, since the data set next door may have a 0.jpg too."""
     if _FOR_TABLES.fullmatch(here.name):
         return [here.parent]
     try:
-        return sorted(
-            folder for folder in here.parent.iterdir() if _FOR_IMAGES.fullmatch(folder.name) and folder != here
-        )
+        neighbours = sorted(here.parent.iterdir())
     except (OSError, ValueError):
         return []
+    return [folder for folder in neighbours if _FOR_IMAGES.fullmatch(folder.name) and folder != here]
 
 
 def _match(table: Path, names: Sequence[str], roots: Sequence[Path], role: str | None) -> dict[str, str]:
-    """Each name's file: the one whose path ends with it, perhaps but for the suffix."""
-    below: dict[str, list[str]] = {posixpath.basename(name): [] for name in names}
+    """Finds each name's file: the one whose path ends with it, perhaps but for the suffix."""
+    last_parts = {posixpath.basename(name) for name in names}
+    fitting: dict[str, list[str]] = {name: [] for name in names}
     for root in roots:
         for folder, file in _files(root):
-            if file in below:
-                below[file].append(f"{folder}/{file}")
-            elif (stem := file.rpartition(".")[0]) in below and file.lower().endswith(SUFFIXES):
-                below[stem].append(f"{folder}/{file}")
-    by_tail: dict[str, list[str]] = {name: [] for name in names}
-    for key, paths in below.items():
-        for path in paths:
-            parts = [*path.split("/")[:-1], key]
-            for first in range(len(parts)):
-                by_tail.get("/".join(parts[first:]), []).append(path)
-    found = {}
-    for name, paths in by_tail.items():
-        if len(paths) > 1:
-            paths = _one_of(table, name, paths, role)
-        if paths:
-            found[name] = paths[0]
-    return found
+            last = file
+            if last not in last_parts and file.lower().endswith(SUFFIXES):
+                last = file.rpartition(".")[0]
+            if last in last_parts:
+                parts = [*folder.split("/"), last]
+                tails = ("/".join(parts[first:]) for first in range(len(parts)))
+                for tail in filter(fitting.__contains__, tails):
+                    fitting[tail].append(f"{folder}/{file}")
+    return {name: _one_of(table, name, paths, role) for name, paths in fitting.items() if paths}
 
 
-def _one_of(table: Path, name: str, paths: list[str], role: str | None) -> list[str]:
-    """Of the files that fit a name, the one in its split's folder."""
-    shared = len(posixpath.commonpath(paths)) + ("://" in paths[0])
-    fitting = [path for path in paths if role and splits.role_of(posixpath.dirname(path)[shared:]) == role] or paths
-    if len({os.path.realpath(path) for path in fitting}) == 1:
-        return fitting
-    folders = sorted({path.rsplit("/", name.count("/") + 1)[0] for path in fitting})
+def _one_of(table: Path, name: str, paths: list[str], role: str | None) -> str:
+    """Of the files that fit a name, chooses the one in its split's folder."""
+    if len(paths) == 1:
+        return paths[0]
+    common = len(common_folder(paths))
+    in_split = [path for path in paths if role and splits.role_of(posixpath.dirname(path)[common:]) == role]
+    paths = in_split or paths
+    if len({os.path.realpath(path) for path in paths}) == 1:
+        return paths[0]
+    folders = sorted({path.rsplit("/", name.count("/") + 1)[0] for path in paths})
     likeliest = max(folders, key=lambda folder: bool(_FOR_IMAGES.fullmatch(posixpath.basename(folder))))
     advice = f"Name the folder with --config.data.image_folder={likeliest}" if len(folders) > 1 else "Add the suffix"
-    raise InputError(f"{table} names {name}, which may be any of {', '.join(fitting[:5])}. {advice}")
+    raise InputError(f"{table} names {name}, which may be any of {', '.join(paths[:5])}. {advice}")
 
 
 def _files(root: Path) -> Iterator[tuple[str, str]]:
-    """The folder and name of each file below `root`, nearest first."""
+    """Yields the folder and name of each file below `root`, nearest first."""
     if files.is_remote(root):
-        yield from (f"{str(root).rstrip('/')}/{name}".rpartition("/")[::2] for name in visible(files.listing(root)))
+        for name in visible(files.listing(root)):
+            folder, _, file = f"{str(root).rstrip('/')}/{name}".rpartition("/")
+            yield folder, file
         return
     queue = [(str(root), 0)]
     for folder, depth in queue:

@@ -4,7 +4,9 @@ import collections
 import functools
 import glob
 import itertools
+import os
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from input_pipeline.errors import InputError
@@ -22,21 +24,34 @@ KINDS = {
     "folder": f".*({'|'.join(map(re.escape, SUFFIXES))})",
 }
 _KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in KINDS.items()), re.IGNORECASE | re.DOTALL)
+# What the page of a published data set shows.
+_ILLUSTRATION = re.compile(r"(?i)(assets|docs|figures)/.*|(preview|cover|banner|logo|teaser|thumbnail|overview)[^/]*")
 
 Found = dict[Path, files.Stamp]
+Stamps = dict[str, files.Stamp]  # by name within a folder
 
 
 def kind_of(name: str) -> str | None:
     match = _KIND.fullmatch(name)
-    return match and match.lastgroup
+    return match.lastgroup if match else None
 
 
 def is_pattern(source: str) -> bool:
     return any(character in source for character in "{*?[")
 
 
-def expand(source: str) -> Found:
-    """Every name of a brace range must exist, and every glob must match."""
+def listing(folder: Path, unseen: list[str]) -> Stamps:
+    """Lists a folder without its hidden files. What is there but cannot be seen gets a sentence in `unseen`."""
+    closed: list[str] = []
+    stamps = files.listing(folder, closed=closed)
+    for name in sorted(closed):
+        if visible([name]) and os.path.basename(name) != "lost+found":
+            unseen.append(_why_unseen(os.path.join(folder, name)))
+    return {name: stamps[name] for name in visible(stamps)}
+
+
+def expand(source: str, unseen: list[str]) -> Found:
+    """Lists the files of a pattern. Every name of a brace range must exist, and every glob must match."""
     from braceexpand import braceexpand
 
     try:
@@ -45,32 +60,63 @@ def expand(source: str) -> Found:
         raise InputError(f"{source} does not exist, and its braces do not match.") from None
     if len(patterns) > MAX_SHARDS:
         raise InputError(f"{source} names over the limit of {MAX_SHARDS:,} shards.")
-    listing = functools.cache(files.listing)
+    list_once = functools.cache(files.listing)
     found: Found = {}
     for pattern in patterns:
-        if not files.is_remote(pattern):
-            paths = [Path(name) for name in sorted(glob.glob(str(files.path(pattern)), recursive=True))]
-            matched = {path: files.stamp(path) for path in paths if path.is_file()}
+        if files.is_remote(pattern):
+            matched = _in_bucket(pattern, list_once)
         else:
-            from fsspec.utils import glob_translate
-
-            fixed = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
-            folder, rest = files.path(fixed), pattern[len(fixed) + 1 :]
-            stamps = listing(folder, "/" in rest or "**" in rest)
-            names = [rest] if rest in stamps else filter(re.compile(glob_translate(rest)).match, visible(stamps))
-            matched = {folder / name: stamps[name] for name in names}
+            matched = _on_disk(str(files.path(pattern)), unseen)
         if not matched:
             raise InputError(f"{pattern} {'matches no file' if is_pattern(pattern) else 'does not exist'}.")
         found |= matched
     return found
 
 
-def main_kind(stamps: dict[str, files.Stamp]) -> str | None:
-    """The kind that makes up most of a folder's bytes, so that a stray preview or archive does not decide."""
+def _on_disk(pattern: str, unseen: list[str]) -> Found:
+    # A glob passes over what it cannot enter, so each folder on its way is looked at too.
+    parts = pattern.split("/")
+    on_the_way = ["/".join(parts[:end]) for end in range(1, len(parts)) if is_pattern(parts[end - 1])]
+    passed = {name for each in on_the_way for name in glob.glob(each, recursive=True)}
+    matched = glob.glob(pattern, recursive=True)
+    for name in sorted(passed.union(matched)):
+        is_closed = os.path.isdir(name) and not os.access(name, os.R_OK | os.X_OK)
+        if (is_closed or not os.path.exists(name)) and os.path.basename(name) != "lost+found":
+            unseen.append(_why_unseen(name))
+    return {Path(name): files.stamp(Path(name)) for name in sorted(matched) if os.path.isfile(name)}
+
+
+def _in_bucket(pattern: str, list_once: Callable[[Path, bool], Stamps]) -> Found:
+    from fsspec.utils import glob_translate
+
+    fixed = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+    folder, rest = files.path(fixed), pattern[len(fixed) + 1 :]
+    stamps = list_once(folder, "/" in rest or "**" in rest)
+    if rest in stamps:
+        return {folder / rest: stamps[rest]}
+    fits = re.compile(glob_translate(rest)).match
+    return {folder / name: stamps[name] for name in visible(stamps) if fits(name)}
+
+
+def _why_unseen(path: str) -> str:
+    if os.path.islink(path) and not os.path.exists(path):
+        return f"{path} is a link to {os.readlink(path)}, which cannot be reached."
+    return f"{path} cannot be opened, so what it holds is left out."
+
+
+def main_kind(stamps: Stamps) -> str | None:
+    """Returns the kind that makes up most of the files' bytes, so that a stray preview or archive does not decide."""
     sizes: collections.Counter[str] = collections.Counter()
     stems = {re.split(r"[./]", name)[0] for name in stamps if kind_of(name) not in (None, "parquet")}
     for name, stamp in stamps.items():
+        kind = kind_of(name)
         # img2dataset puts a table of metadata beside each tar, TFRecord file or folder.
-        if (kind := kind_of(name)) and not (kind == "parquet" and name.partition(".")[0] in stems):
+        is_metadata = kind == "parquet" and name.partition(".")[0] in stems
+        if kind and not is_metadata:
             sizes[kind] += stamp.size
     return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def images_in(names: Iterable[str]) -> list[str]:
+    """Lists the image files that may be data, and are not named as illustrations."""
+    return [name for name in names if name.lower().endswith(SUFFIXES) and not _ILLUSTRATION.fullmatch(name)]

@@ -1,12 +1,9 @@
-"""Pairs that are already in Python: a list, a pandas or Arrow table, or a Hugging Face Dataset.
+"""Pairs that are already in Python. Their images are paths, or are held in memory and known by their content."""
 
-Tables are told by their methods, so that neither pandas nor `datasets` is imported here.
-"""
-
+import dataclasses
 import functools
 import hashlib
 import io
-import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,16 +16,18 @@ from PIL import Image
 from input_pipeline.errors import InputError
 from input_pipeline.images import decoding
 from input_pipeline.io import files
-from input_pipeline.pairs import ImageSet, NamedImages, Pairs
-from input_pipeline.sources import arrow, captions, image_folder, records, splits, table
-from input_pipeline.sources.image_files import NamedBytes, image_files
-from input_pipeline.sources.records import Place, Record
-from input_pipeline.sources.table import Options
-
-Row = Mapping[str, Any]
-
-_BYTES = (bytes, bytearray, memoryview, pa.Buffer)
-_TAKES = "a list of (image, caption), a pandas or Arrow table, or a Hugging Face Dataset"
+from input_pipeline.pairs import ImageSet, NamedImages, Pairs, sources_in
+from input_pipeline.sources import batch, captions, columns, image_folder, rows, splits
+from input_pipeline.sources.batch import NO_IMAGE, Record
+from input_pipeline.sources.columns import Header
+from input_pipeline.sources.formats import python_objects
+from input_pipeline.sources.formats.python_objects import BYTES
+from input_pipeline.sources.image_files import NamedBytes, clean_path, image_files
+from input_pipeline.sources.options import Options
+from input_pipeline.sources.shards import content_keys
+from input_pipeline.sources.source import Places, Source
+from input_pipeline.sources.tables import refuse_urls
+from input_pipeline.sources.to_pairs import to_pairs
 
 
 def read(data: Any, options: Options, name: str = "the pairs") -> Pairs:
@@ -49,18 +48,17 @@ def read(data: Any, options: Options, name: str = "the pairs") -> Pairs:
     """
     if isinstance(data, Pairs):
         return data
+    source = find(data, options, name)
+    return captions.tidy(name, to_pairs(source), source.options)
+
+
+def find(data: Any, options: Options, name: str) -> "MemorySource":
+    """Makes a source of the data or, of a DatasetDict, of its wanted split."""
     parts = [data]
-    if isinstance(data, Mapping) and data and all(hasattr(each, "features") for each in data.values()):  # DatasetDict
-        chosen = splits.choose(name, list(map(str, data)), options, certain=True)
+    if python_objects.is_dataset_dict(data):
+        chosen = splits.choose(name, [str(split) for split in data], options, certain=True)
         parts, options = [data[split] for split in chosen], splits.within(chosen, options)
-    # A generator may reuse its buffer or close its file, so its images are copied.
-    kept = _Kept(name, options, copy=not hasattr(parts[0], "__len__"))
-    rows = enumerate(row for part in parts for row in _rows(part, options, name))
-    pairs = records.read_unindexed(name, itertools.starmap(kept.record, rows), options, kept.image_set)
-    pairs = splits.select(name, pairs, options)
-    if options.image_folder and kept.only_paths:
-        pairs = image_folder.find(Path(name.replace("/", " ")), pairs, options)
-    return captions.tidy(name, pairs, options)
+    return MemorySource(name=name, options=options, unit="row", parts=parts)
 
 
 class MemoryImages(NamedImages):
@@ -73,132 +71,95 @@ class MemoryImages(NamedImages):
 
     def open(self, index: int) -> decoding.ImageLike:
         item = self.items[index]
-        return NamedBytes(bytes(item), self.name(index)) if isinstance(item, _BYTES) else item
+        if isinstance(item, BYTES):
+            return NamedBytes(bytes(item), self.name(index))
+        return item
 
 
-class _Kept:
-    """Turns rows into records, and keeps their images."""
+@dataclasses.dataclass(kw_only=True)
+class MemorySource(Source):
+    parts: Sequence[Any]
+    _by_digest: dict[bytes, Any] = dataclasses.field(init=False, default_factory=dict)  # the images that the rows had
 
-    def __init__(self, source: str, options: Options, copy: bool) -> None:
-        self.source, self.options, self.copy = source, options, copy
-        self.items: dict[bytes, Any] = {}
-        self.only_paths = False
-        self.image_column = functools.lru_cache(64)(self._image_column)
+    has_places = True
 
-    def record(self, number: int, row: Row) -> Record:
-        column = self.image_column(tuple(row))
-        fields = records.flatten({key: _plain(value) for key, value in row.items() if key != column})
-        try:
-            image = records.one_image(row[column])
-            if image is None:
-                return Record(f"row {number}", None, fields)
-            if isinstance(image, str | os.PathLike):
-                image = table.clean_path(os.fsdecode(image))
-                name, place = image, records.place_of_file(f"file\0{image}")
-            else:
-                name, (image, place) = f"row {number}", self._identify(image)
-        except (InputError, UnicodeError) as error:
-            raise InputError(f"{self.source}, row {number}: {str(error).rstrip('.')}.") from None
-        self.items.setdefault(place.digest, image)
-        return Record(name, place, fields)
+    def headers(self) -> list[Header]:
+        first_row = next(python_objects.rows(self.parts[0], self.options, self.name), {})
+        return [list(batch.flatten(first_row))]
 
-    def _identify(self, image: Any) -> tuple[Any, Place]:
-        """Encoded images are hashed as in shards, and share their rows of the store. Others are hashed by pixel."""
-        if isinstance(image, io.IOBase):
-            image = image.getvalue() if isinstance(image, io.BytesIO) else image.read()
-        if isinstance(image, _BYTES):
-            return bytes(image) if self.copy else image, Place.of(bytes(image))
-        if not isinstance(image, Image.Image) and not hasattr(image, "__array__"):
-            raise InputError(f"an image is a path, a Pillow image, an array or bytes, not {type(image).__name__}")
-        image = image if isinstance(image, Image.Image) else np.asarray(image)
-        pixels = np.asarray(decoding.decode(image))
-        return pixels if self.copy else image, Place.of(f"pixels {pixels.shape}".encode() + pixels.tobytes())
+    def rows(self) -> Iterator[pa.Table]:
+        return rows.of_batches(self.name, batch.of_records(self._records(), self.options), self.options)
 
-    def _image_column(self, header: tuple[str, ...]) -> str:
-        usual = [key for key in header if records.holds_image(key, self.options)]
+    def _records(self) -> Iterator[tuple[int, Record]]:
+        image_column = functools.lru_cache(64)(self._image_column)
+        found = (row for part in self.parts for row in python_objects.rows(part, self.options, self.name))
+        for number, row in enumerate(found):
+            column = image_column(tuple(row))
+            fields = {name: value for name, value in row.items() if name != column}
+            try:
+                record = self._record(fields, batch.one_image(row[column]), f"row {number}")
+            except (InputError, UnicodeError) as error:
+                raise InputError(f"{self.name}, row {number}: {str(error).rstrip('.')}.") from None
+            yield number, record
+
+    def _image_column(self, header: Header) -> str:
+        usual = [name for name in header if columns.holds_image(name, self.options)]
         if len(usual) == 1:
             return usual[0]
-        return header[table.find_column(self.source, header, "image", self.options)[0]]
+        return header[columns.find_column(self.name, header, "image", self.options)[0]]
 
-    def image_set(self, names: pa.Array, places: np.ndarray) -> ImageSet:
-        items, digests = [self.items[digest.tobytes()] for digest in places["digest"]], places["digest"].copy()
-        paths = [index for index, item in enumerate(items) if isinstance(item, str)]
+    def _record(self, fields: Mapping[str, Any], image: Any, name: str) -> Record:
+        if image is None:
+            return Record(fields, name, fault=NO_IMAGE)
+        if isinstance(image, str | os.PathLike):
+            image = name = clean_path(os.fsdecode(image))
+            content = f"file\0{image}".encode(errors="surrogatepass")
+        else:
+            image, content = self._with_content(image)
+        place = batch.place_of(content)
+        self._by_digest.setdefault(place[-16:], image)
+        return Record(fields, name, place)
+
+    def _with_content(self, image: Any) -> tuple[Any, bytes]:
+        """Returns the image to hold on to, and the bytes that identify it: a file's, as in shards, or its pixels."""
+        copy = not hasattr(self.parts[0], "__len__")  # a generator may reuse its buffer or close its file
+        if isinstance(image, io.BytesIO):
+            image = image.getvalue()
+        elif isinstance(image, io.IOBase):
+            image = image.read()
+        if isinstance(image, BYTES):
+            content = bytes(image)
+            return content if copy else image, content
+        if not isinstance(image, Image.Image):
+            if not hasattr(image, "__array__"):
+                raise InputError(f"an image is a path, a Pillow image, an array or bytes, not {type(image).__name__}")
+            image = np.asarray(image)
+        pixels = np.asarray(decoding.decode(image))
+        return pixels if copy else image, f"pixels {pixels.shape}".encode() + pixels.tobytes()
+
+    def image_keys(self, names: pa.Array, places: Places) -> pa.Array:
+        return content_keys(places)
+
+    def images(self, names: pa.Array, places: Places) -> ImageSet:
+        digests = places["digest"].copy()
+        items = [self._by_digest[digest.tobytes()] for digest in digests]
         base, limit = Path(self.options.image_folder or ".").expanduser(), self.options.max_unreadable
+        paths = [index for index, item in enumerate(items) if isinstance(item, str)]
         if len(paths) == len(items):
-            self.only_paths = True
-            table.refuse_urls(self.source, items[0], self.options)
-            return image_files(self.source, base, names, limit)
-        for index in paths:
+            refuse_urls(self.name, names, self.options)
+            return image_files(self.name, base, names, limit)
+        for index in paths:  # among other images, files are known by their content too
             path = files.path(items[index]) if files.is_remote(items[index]) else base.absolute() / items[index]
             try:
                 content = files.read_bytes(path)
             except (OSError, ValueError) as error:
-                raise InputError(f"{self.source}: {path}: {getattr(error, 'strerror', None) or error}.") from None
+                raise InputError(f"{self.name}: {path}: {getattr(error, 'strerror', None) or error}.") from None
             items[index] = content if files.is_remote(path) else str(path)
-            digests[index] = np.frombuffer(Place.of(content).digest, "<u8")
-        return MemoryImages(self.source, names, items, digests, limit)
+            digests[index] = np.frombuffer(batch.digest_of(content), "<u8")
+        return MemoryImages(self.name, names, items, digests, limit)
 
-
-def _rows(data: Any, options: Options, name: str) -> Iterator[Row]:
-    if hasattr(data, "with_format") and hasattr(data, "num_rows") and data.format["type"] != "custom":
-        # A Dataset's own rows would decode every image.
-        yield from _arrow_rows(data.with_format("arrow").iter(1024), data.features.arrow_schema, options)
-    elif isinstance(data, pa.Table | pa.RecordBatch) or hasattr(data, "to_arrow"):
-        whole = pa.table(data)
-        yield from _arrow_rows(whole.to_batches(1024), whole.schema, options)
-    elif hasattr(data, "itertuples"):
-        header = list(map(str, data.columns))
-        for row, missing in zip(data.itertuples(index=False, name=None), data.isna().to_numpy(), strict=True):
-            yield {key: None if absent else cell for key, cell, absent in zip(header, row, missing, strict=True)}
-    elif isinstance(data, Mapping):
-        lengths = {len(each) if hasattr(each, "__len__") and not isinstance(each, str) else 0 for each in data.values()}
-        if len(lengths) != 1 or 0 in lengths:
-            raise InputError(f"{name} is a dict, but not of columns of one length. Give {_TAKES}.")
-        yield from (dict(zip(map(str, data), row, strict=True)) for row in zip(*data.values(), strict=True))
-    elif isinstance(data, (str, *_BYTES)) or not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
-        raise InputError(f"{name} must be {_TAKES}, not {type(data).__name__}.")
-    else:
-        yield from (_as_row(item, options, f"{name}, row {number}") for number, item in enumerate(data))
-
-
-def _arrow_rows(batches: Any, schema: pa.Schema, options: Options) -> Iterator[Row]:
-    """Bytes stay in Arrow's buffers, which a Dataset maps from disk."""
-    binary = [
-        field.name for field in schema if arrow.holds_bytes(field.type) and records.holds_image(field.name, options)
-    ]
-    others = [name for name in arrow.text_columns(schema) if name not in binary]
-    classes = arrow.class_names(schema, options)
-    for batch in batches:
-        for row, *cells in zip(
-            arrow.rows(batch.select(others), classes), *(batch[name] for name in binary), strict=False
-        ):
-            yield dict(zip(binary, map(_without_copying, cells), strict=True)) | row
-
-
-def _without_copying(cell: pa.Scalar) -> Any:
-    content = cell["bytes"] if cell.is_valid and pa.types.is_struct(cell.type) else cell
-    return content.as_buffer() if content.is_valid and hasattr(content, "as_buffer") else cell.as_py()
-
-
-def _as_row(item: Any, options: Options, where: str) -> Row:
-    if isinstance(item, Mapping):
-        return {str(key): value for key, value in item.items()}
-    if isinstance(item, (str, *_BYTES)) or not isinstance(item, Sequence | np.ndarray) or len(item) != 2:
-        length = f" of {len(item)}" if isinstance(item, tuple | list) else ""
-        raise InputError(f"{where} must be (image, caption), not a {type(item).__name__}{length}.")
-    image, texts = item[0], _plain(item[1])
-    for caption in texts if isinstance(texts, list) else [texts]:
-        if not isinstance(caption, str):
-            raise InputError(
-                f"{where} has {type(caption).__name__} where a caption is expected. A pair is (image, text)."
-            )
-    if image is None:
-        raise InputError(f"{where} has None where an image is expected.")
-    return {options.image_column or "image": image, options.caption_column or "caption": texts}
-
-
-def _plain(value: Any) -> Any:
-    """Lists of captions come as tuples too, and from pandas as arrays."""
-    if isinstance(value, np.ndarray) and value.ndim <= 1 and value.dtype.kind in "OUT":
-        return value.tolist()
-    return list(value) if isinstance(value, tuple) else value
+    def locate(self, pairs: Pairs) -> Pairs:
+        if not self.options.image_folder or isinstance(sources_in(pairs.pictures)[0], MemoryImages):
+            return pairs
+        as_if_a_table_here = Path(self.name.replace("/", " "))
+        return image_folder.find(as_if_a_table_here, pairs, self.options)

@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Int
 
-from input_pipeline import sources
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import InputError, Unreadable
@@ -17,8 +15,8 @@ from input_pipeline.images.decoding import ImageLike
 from input_pipeline.io import columns
 from input_pipeline.pairs import ImageSet, Indices, Pairs, image_names, location, read_many
 from input_pipeline.sources import exclusion
-
-log = logging.getLogger(__name__)
+from input_pipeline.sources.options import Options
+from input_pipeline.sources.read import read_pairs
 
 
 def split(source: str) -> list[str]:
@@ -28,25 +26,24 @@ def split(source: str) -> list[str]:
     return names
 
 
-def read_all(source: str, options: sources.Options, exclude: str | None = None) -> Pairs:
+def read_all(source: str, options: Options, exclude: str | None = None) -> Pairs:
     if options.only != "caption" and len({external.width_of(name) for name in split(source)}) > 1:
         raise InputError(f"{source} must have images throughout, or embeddings of one width.")
-    pairs = join([sources.read_pairs(name, options) for name in split(source)])
+    pairs = join([read_pairs(name, options) for name in split(source)])
     return exclusion.without([pairs], exclude)[0] if exclude else pairs
 
 
-def read_evaluation(source: str, options: sources.Options) -> Pairs:
+def read_evaluation(source: str, options: Options) -> Pairs:
     """Opens `data.eval`. Of several splits it takes the one after `@`, or else validation, or else test."""
     return read_all(source, dataclasses.replace(options, split=None, evaluation=True))
 
 
 def join(parts: Sequence[Pairs]) -> Pairs:
-    """An image that several sources have is one image, and makes one group of the groups that it is in."""
+    """Joins sources. An image that several of them have is one image, and makes one group of those that it is in."""
     if len(parts) == 1:
         return parts[0]
     images = Joined([part.pictures for part in parts])
-    first = np.where(images.identities.any(axis=1), Index(images.identities).find(images.identities), -1)
-    first = np.where(first < 0, np.arange(len(first)), first)  # missing images are not one image
+    first = _first_copies(images)
     group_starts = np.cumsum([0, *(part.group.max() + 1 for part in parts)])
     group = np.concatenate([part.group + start for part, start in zip(parts, group_starts, strict=False)])
     image = np.concatenate([part.picture + start for part, start in zip(parts, images.starts, strict=False)])
@@ -56,20 +53,29 @@ def join(parts: Sequence[Pairs]) -> Pairs:
         return None if any(column is None for column in each) else columns.gather(each)
 
     joined = Pairs(
-        images,
-        first[image],
-        texts("captions"),
-        _merge(group, group[first]),
-        texts("ids"),
-        texts("languages"),
-        _kinds(parts),
-        np.repeat(np.arange(len(parts), dtype=np.int16), [len(part) for part in parts]),
-        all(part.in_graph for part in parts),
-        texts("group_labels"),
+        pictures=images,
+        picture=first[image],
+        captions=texts("captions"),
+        group=_merge(group, group[first]),
+        ids=texts("ids"),
+        languages=texts("languages"),
+        kinds=_kinds(parts),
+        source=np.repeat(np.arange(len(parts), dtype=np.int16), [len(part) for part in parts]),
+        in_graph=all(part.in_graph for part in parts),
+        group_labels=texts("group_labels"),
         metadata=texts("metadata"),
         unseen=tuple(sentence for part in parts for sentence in part.unseen),
     )
-    return joined if np.array_equal(joined.picture, image) else joined.filter(np.ones(len(joined), bool))
+    if np.array_equal(joined.picture, image):
+        return joined
+    return joined.take(np.arange(len(joined)))  # which drops the second copies, since no pair uses them now
+
+
+def _first_copies(images: ImageSet) -> Int[np.ndarray, " images"]:
+    """Finds for each image the first one with its identity. Missing images, whose identity is zero, stay apart."""
+    first = Index(images.identities).find(images.identities)
+    is_known = images.identities.any(axis=1) & (first >= 0)
+    return np.where(is_known, first, np.arange(len(first)))
 
 
 def end_to_end(lanes: Sequence[Pairs]) -> Pairs:
@@ -93,13 +99,16 @@ def _kinds(parts: Sequence[Pairs]) -> np.ndarray | None:
 
 
 def _merge(one: Int[np.ndarray, " n"], other: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-    """`one`, with each label replaced by the lowest that a chain of pairs (one[i], other[i]) ties it to."""
-    label, ties = np.arange(one.max() + 1), np.stack([one, other])[:, one != other]
-    while np.ptp(ends := label[ties], axis=0).any():
-        np.minimum.at(label, ends.max(axis=0), ends.min(axis=0))
-        while not np.array_equal(label, label[label]):
-            label = label[label]
-    return label[one]
+    """Returns `one`, with each group replaced by the lowest that a chain of ties (one[i], other[i]) leads to."""
+    lowest = np.arange(one.max() + 1)
+    ties = np.stack([one, other])[:, one != other]
+    while True:
+        ends = lowest[ties]
+        if np.array_equal(ends[0], ends[1]):
+            return lowest[one]
+        np.minimum.at(lowest, ends.max(axis=0), ends.min(axis=0))
+        while not np.array_equal(lowest, lowest[lowest]):
+            lowest = lowest[lowest]
 
 
 class Joined:
@@ -109,7 +118,7 @@ class Joined:
         self.wrapped, self.starts = parts, np.cumsum([0, *map(len, parts)])
         self.streamed = any(getattr(part, "streamed", False) for part in parts)
         self.identities = np.concatenate([part.identities for part in parts])
-        self.unreadable: Unreadable = _Shared(self)
+        self.unreadable: Unreadable = _UnreadableOfParts(self)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -145,7 +154,7 @@ class Joined:
         return columns.gather(map(image_names, self.wrapped))
 
 
-class _Shared(Unreadable):
+class _UnreadableOfParts(Unreadable):
     def __init__(self, joined: Joined) -> None:
         each = [part.unreadable for part in joined.wrapped]
         source = "::".join(dict.fromkeys(part.source for part in each))

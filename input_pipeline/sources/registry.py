@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from input_pipeline.registry import Registry
-from input_pipeline.sources.table import Options
+from input_pipeline.sources import detect
+from input_pipeline.sources.options import Options
 
 Reader = Callable[[str, Options], Any]
 
 SOURCES: Registry[Reader] = Registry("source")
+SOURCES.update(dict.fromkeys(detect.FORMATS, detect.find))
 
 
 def register_source(name: str) -> Callable[[Reader], Reader]:

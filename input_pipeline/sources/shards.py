@@ -4,9 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import io
-import logging
 import os
 import posixpath
 import random
@@ -17,37 +15,43 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from tqdm import tqdm
 
-from input_pipeline.embeddings.store import Identities
-from input_pipeline.errors import InputError, StorageError
+from input_pipeline.embeddings.identities import Identities
+from input_pipeline.errors import InputError, StorageError, printable
 from input_pipeline.io import files
 from input_pipeline.io.cache import Cache, shared
 from input_pipeline.io.disk_cache import DiskCache
-from input_pipeline.pairs import Indices, NamedImages, Pairs
-from input_pipeline.sources import dividing, records
+from input_pipeline.pairs import ImageSet, Indices, NamedImages
+from input_pipeline.sources import dividing, rows, splits
+from input_pipeline.sources.batch import PLACE_TYPE, Batch, DamagedError, digest_of
+from input_pipeline.sources.columns import ColumnError, Header
 from input_pipeline.sources.image_files import NamedBytes
-from input_pipeline.sources.records import Record
-from input_pipeline.sources.table import Options
+from input_pipeline.sources.options import Options
+from input_pipeline.sources.source import Places, Source
+from input_pipeline.sources.tables import reading
 
-log = logging.getLogger(__name__)
-
-INDEX_VERSION = 3  # part of an index's name, so that an older one is never opened
+INDEX_VERSION = 4  # part of an index's name, so that an older one is never opened
 CHUNK = 32 << 20  # bytes that one request fetches
 MAX_IMAGE = 1 << 30  # bytes
 MAX_SHARDS = 1_000_000  # every host lists them all
 THREADS = 8
 
 
-class DamagedError(Exception):
-    """Ends the pass over a shard. The records before it count."""
-
-
 class Shard(abc.ABC):
-    tokenize_in_graph = False
+    """A file that holds images. A format says how to yield its rows, and how to read one image by its place.
 
-    def __init__(self, path: Path, stamp: files.Stamp, rows: slice = slice(None)) -> None:
-        self.path, self.stamp, self.rows = path, stamp, rows
+    Attributes:
+        records_wanted: The records that count, by number. TFDS may put only some of them in a split.
+        settings: Whatever else than the file and the options decides its rows.
+    """
+
+    tokenize_in_graph = False
+    settings: object = None
+
+    def __init__(self, path: Path, stamp: files.Stamp, records_wanted: range | None = None) -> None:
+        self.path, self.stamp, self.records_wanted = path, stamp, records_wanted
         self.remote = files.is_remote(path)
         self.name = str(path).removeprefix("gs://") if self.remote else os.path.abspath(path)
 
@@ -56,7 +60,8 @@ class Shard(abc.ABC):
         return (str(self.path) if self.remote else os.path.realpath(self.path), *self.stamp)
 
     @abc.abstractmethod
-    def records(self, options: Options) -> Iterator[Record]: ...
+    def batches(self, options: Options) -> Iterator[Batch]:
+        """Yields a row for every record, numbered from 0, even for one that must be left out."""
 
     @property
     def streamed(self) -> bool:
@@ -101,7 +106,8 @@ class _Reader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.shard.stamp.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.shard.stamp.size}
+        self.position = origins[whence] + offset
         return self.position
 
     def readinto(self, buffer: Any) -> int:
@@ -138,7 +144,7 @@ class ShardImages(NamedImages):
         except (OSError, DamagedError) as error:
             raise InputError(f"{self.name(index)}: {getattr(error, 'strerror', None) or error}") from None
         # A shard that was written anew could hold another image in this place.
-        if records.Place.of(image).digest != self.places["digest"][index].tobytes():
+        if digest_of(image) != self.places["digest"][index].tobytes():
             raise InputError(f"{self.name(index)}: its shard changed after it was opened")
         if self.streamed:
             self.shards[0].cache.count_image(len(image))
@@ -153,7 +159,8 @@ class ShardImages(NamedImages):
             for row, (number, part, start, size) in enumerate(wanted):
                 if size > limit:
                     continue
-                if (shard := self.shards[number]).streamed:
+                shard = self.shards[number]
+                if shard.streamed:
                     self._read_ahead(int(indices[row]))
                     shard.cache.count_image(size)
                 if shard.streamed or type(shard).image is not Shard.image:
@@ -163,7 +170,7 @@ class ShardImages(NamedImages):
                         opened[number] = os.open(shard.name, os.O_RDONLY)
                         stack.callback(os.close, opened[number])
                     image = os.pread(opened[number], size, start)
-                if hashlib.sha256(image).digest()[:16] == digests[16 * row : 16 * row + 16]:
+                if digest_of(image) == digests[16 * row : 16 * row + 16]:
                     found[row] = image
         return found
 
@@ -180,58 +187,117 @@ class ShardImages(NamedImages):
                 self._fetcher.submit(self._bytes, later)
 
 
-def read(source: str, shards: Sequence[Shard], options: Options) -> Pairs:
-    if len(shards) > MAX_SHARDS:
-        raise InputError(f"{source} names over the limit of {MAX_SHARDS:,} shards.")
-    root = posixpath.commonpath(list({posixpath.dirname(shard.name) for shard in shards}))
-    shards = dividing.shards_of(source, shards, options.lane)
-    indexes = _indexes(shards, options)
-    damage = [f"{shard.path} {index.damage}" for shard, index in zip(shards, indexes, strict=True) if index.damage]
-    if damage and not any(index.records for index in indexes):
-        raise InputError(f"{damage[0]}.")
-    for message in damage:
-        log.warning("%s. Its remainder is left out.", message)
-    pairs = records.gather(
-        source,
-        (  # one at a time, since a process may map only so many files
-            (f"{shard.name[len(root) :].lstrip('/')}/", _open(index.path).read_all()[shard.rows])
-            for shard, index in zip(shards, indexes, strict=True)
-        ),
-        options,
-        lambda names, places: ShardImages(source, shards, names, places, options),
-    )
-    return dataclasses.replace(pairs, in_graph=shards[0].tokenize_in_graph)
+def content_keys(places: Places) -> pa.Array:
+    """Gives each row the hash of its image. Many sets repeat an image's bytes for each of its captions."""
+    digests = pa.py_buffer(np.ascontiguousarray(places["digest"]))
+    return pa.Array.from_buffers(pa.binary(16), len(places), [None, digests])
+
+
+@dataclasses.dataclass(kw_only=True)
+class ShardSource(Source):
+    """Shards of one format.
+
+    Attributes:
+        shards: All of them, those of other lanes too.
+        may_hold_splits: Folders within the shards, such as train/ and test/, tell splits.
+    """
+
+    shards: Sequence[Shard]
+    may_hold_splits: bool = False
+
+    has_places = True
+
+    def __post_init__(self) -> None:
+        if len(self.shards) > MAX_SHARDS:
+            raise InputError(f"{self.name} names over the limit of {MAX_SHARDS:,} shards.")
+
+    def headers(self) -> list[Header]:
+        with reading(self.shards[0].path):
+            for batch in self.shards[0].batches(self.options):
+                return [batch.cells.column_names or [""]]
+        raise InputError(f"{self.shards[0].path} is empty.")
+
+    def is_large(self) -> bool:
+        return len(self.shards) >= dividing.MANY_SHARDS
+
+    def tokenizes_in_graph(self) -> bool:
+        return self.shards[0].tokenize_in_graph
+
+    def rows(self) -> Iterator[pa.Table]:
+        shards = self._shards_of_lane()
+        indexes = _indexes(shards, self.options)
+        problems = [index.problem for index in indexes if index.problem]
+        if problems and not any(index.records for index in indexes):
+            raise InputError(problems[0])
+        self.unseen += [f"{problem} What could not be read of it is left out." for problem in problems]
+
+        root = posixpath.commonpath(list({posixpath.dirname(shard.name) for shard in self.shards}))
+        for number, (shard, index) in enumerate(zip(shards, indexes, strict=True)):
+            found = _open(index.path).read_all()  # one at a time, since a process may map only so many files
+            if wanted := shard.records_wanted:
+                found = found.filter((pc.field("number") >= wanted.start) & (pc.field("number") < wanted.stop))
+            if len(found):
+                yield _in_shard(found, number, shard.name[len(root) :].lstrip("/"))
+
+    def image_keys(self, names: pa.Array, places: Places) -> pa.Array:
+        if self.options.only == "image":  # each record has its own name and label, even if it repeats an image
+            return pa.array(np.arange(len(places)))
+        return content_keys(places)
+
+    def images(self, names: pa.Array, places: Places) -> ImageSet:
+        return ShardImages(self.name, self._shards_of_lane(), names, places, self.options)
+
+    def splits_of_images(self, names: pa.Array) -> pa.Array | None:
+        if not self.may_hold_splits:
+            return None
+        return splits.of_paths(names, self.options.split, within=False)
+
+    def _shards_of_lane(self) -> Sequence[Shard]:
+        return dividing.shards_of(self.name, self.shards, self.options.lane)
+
+
+def _in_shard(found: pa.Table, number: int, name: str) -> pa.Table:
+    """Adds to the rows of an index which shard they are of: its name to their images', its number to their places."""
+    places = rows.places_of(found).copy()
+    places["shard"] = number
+    found = rows.replace(found, "place", pa.Array.from_buffers(PLACE_TYPE, len(places), [None, pa.py_buffer(places)]))
+    prefix = f"{name}/".encode(errors="replace").decode()
+    return rows.replace(found, "image", pc.utf8_replace_slice(found["image"], 0, 0, prefix))
 
 
 class _Index(NamedTuple):
+    """A shard's rows, in a cached file."""
+
     path: Path
     records: int
-    damage: str
+    problem: str  # a sentence on why the rows end early, or ""
 
 
 def _indexes(shards: Sequence[Shard], options: Options) -> list[_Index]:
-    kept, settings = DiskCache.indexes(options.lane.lanes.kept if options.lane else None), options.for_index()
-
-    def load(shard: Shard) -> _Index:
-        key = (INDEX_VERSION, type(shard).__name__, shard.key, settings)
-        while not (path := kept.find(key)):
-            with kept.writing(key) as file:
-                _write_index(file, shard, options)
-        reader = _open(path)
-        last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
-        count, damage = len(reader.read_all()), last.custom_metadata["damage"].decode()
-        short = count < (shard.rows.stop or 0)  # TFDS knows how many there should be
-        return _Index(path, count, damage or (f"is cut off after {count:,} records" if short else ""))
-
-    # Hosts that share the folder start at different shards, and find each other's work done.
+    cache = DiskCache.indexes(options.lane.lanes.kept if options.lane else None)
+    # Hosts that use the same folder start at different shards, and find each other's work done.
     order = random.SystemRandom().sample(list(shards), len(shards))
     pool = ThreadPoolExecutor(THREADS)
     try:
-        loaded = tqdm(pool.map(load, order), "Indexing", len(order), leave=False, unit=" shards", disable=None, delay=2)
-        found = dict(zip(order, loaded, strict=True))
+        loaded = pool.map(lambda shard: _index(shard, options, cache), order)
+        shown = tqdm(loaded, "Indexing", len(order), leave=False, unit=" shards", disable=None, delay=2)
+        found = dict(zip(order, shown, strict=True))
     finally:
         pool.shutdown(cancel_futures=True)
     return [found[shard] for shard in shards]
+
+
+def _index(shard: Shard, options: Options, cache: DiskCache) -> _Index:
+    key = (INDEX_VERSION, type(shard).__name__, shard.key, shard.settings, options.for_index())
+    while not (path := cache.find(key)):
+        with cache.writing(key) as file:
+            _write_index(file, shard, options)
+    reader = _open(path)
+    notes = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1).custom_metadata
+    records, problem = int(notes["records"]), notes["problem"].decode(errors="surrogateescape")
+    if not problem and shard.records_wanted and records < shard.records_wanted.stop:
+        problem = f" is cut off after {records:,} records."
+    return _Index(path, records, f"{shard.path}{problem}" if problem else "")
 
 
 def _open(index: Path) -> pa.ipc.RecordBatchFileReader:
@@ -239,20 +305,28 @@ def _open(index: Path) -> pa.ipc.RecordBatchFileReader:
 
 
 def _write_index(file: IO[bytes], shard: Shard, options: Options) -> None:
-    damage = ""
+    """Writes a shard's rows, and then an empty batch with their count and any problem.
 
-    def until_damage() -> Iterator[Record]:
-        nonlocal damage
+    A problem is stored without the shard's name, which may be spelled otherwise when the index is next opened.
+    """
+    records, problem = 0, ""
+    with pa.ipc.new_file(file, rows.WITH_PLACES) as writer:
         try:
-            yield from shard.records(options)
+            for found in rows.of_batches(shard.path, _batches(shard, options), options):
+                writer.write_table(found)
+                records = found["number"][-1].as_py() + 1
         except DamagedError as error:
-            damage = str(error)
-        except StorageError:
-            raise
-        except OSError as error:
-            raise InputError(f"{shard.path} cannot be read: {error.strerror or error}.") from None
+            problem = f" {error}."
+        except ColumnError as error:  # not raised, since other shards may have the column
+            problem = str(error).removeprefix(printable(str(shard.path)))
+        notes = {"records": str(records), "problem": problem.encode(errors="surrogateescape")}
+        writer.write_batch(pa.RecordBatch.from_pylist([], rows.WITH_PLACES), custom_metadata=notes)
 
-    with pa.ipc.new_file(file, records.INDEX) as writer:
-        for batch in records.index(shard.path, until_damage(), options):
-            writer.write_batch(batch)
-        writer.write_batch(pa.RecordBatch.from_pylist([], records.INDEX), custom_metadata={"damage": damage})
+
+def _batches(shard: Shard, options: Options) -> Iterator[Batch]:
+    try:
+        yield from shard.batches(options)
+    except StorageError:
+        raise
+    except OSError as error:
+        raise InputError(f"{shard.path} cannot be read: {error.strerror or error}.") from None

@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +12,15 @@ from jaxtyping import Float
 from input_pipeline import sources
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import InputError
-from input_pipeline.io import columns, files
+from input_pipeline.io import columns
 from input_pipeline.pairs import ImageSet, Indices, Pairs, image_names, strings
-from input_pipeline.sources import header, mixture, table
+from input_pipeline.sources import mixture
+from input_pipeline.sources.columns import find_queries, plain
 from lit_jax.config import DataConfig
 from lit_jax.evaluation import metrics
 
 Grades = Float[np.ndarray, " rows"]
 
-# Patterns of column names in order of preference, in lower case and without punctuation.
-_QUERY_NAMES = (r"query", r"(search)?quer(y|ies)(text)?|search(term|text)?")
-_GRADE_NAMES = (r"grades?", r"(is)?relevan(ce|t|cy)(grade|score|level|label)?|q?rel", r"judge?ment|score|label")
 _ANSWERS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -75,38 +71,16 @@ def read(data: DataConfig) -> Judgments:
 
 def _options(source: str, data: DataConfig) -> sources.Options:
     """Chooses the table's columns. The settings in `data` also serve the run's other tables, and so may not fit."""
-    path = files.path(source)
-    if path.suffix.lower() not in header.SUFFIXES:
-        raise InputError(f"data.queries={source} must be a CSV, TSV, JSON Lines or Parquet file.")
-
-    def with_columns(names: list[str]) -> sources.Options:
-        query = _column(names, _QUERY_NAMES, data.caption_column) or _column(names, [table.USUAL_NAMES["caption"]])
-        if query is None:
-            raise InputError(f"{source} has no column called query. Its columns are: {', '.join(names)[:500]}.")
-        grade = _column([name for name in names if name != query], _GRADE_NAMES)
-        options = sources.Options(
-            image_column=_column(names, [], data.image_column),
-            caption_column=query,
-            keep_columns=(grade,) if grade else (),
-            image_folder=data.image_folder,
-            max_unreadable=data.max_unreadable,
-            evaluation=True,
-        )
-        table.find_column(source, names, "image", options)
-        return options
-
-    return header.choose(path, with_columns)
-
-
-def _column(names: Sequence[str], patterns: Sequence[str], named: str | None = None) -> str | None:
-    """The first column that fits a pattern, or else the `named` one, if the table has it."""
-    if named:
-        patterns = [*patterns, re.escape(table.plain(named))]
-    for pattern in patterns:
-        for name in names:
-            if re.fullmatch(pattern, table.plain(name)):
-                return name
-    return None
+    header = sources.column_names(source, sources.Options(image_column=data.image_column))
+    found = find_queries(source, header, data.caption_column, data.image_column)
+    return sources.Options(
+        image_column=found.image,
+        caption_column=found.query,
+        keep_columns=(found.grade,) if found.grade else (),
+        image_folder=data.image_folder,
+        max_unreadable=data.max_unreadable,
+        evaluation=True,
+    )
 
 
 def _read_gallery(source: str, data: DataConfig) -> ImageSet:
@@ -128,7 +102,7 @@ def _find_in_gallery(source: str, options: sources.Options, rows: Pairs, gallery
     if names_are_distinct and (found >= 0).any():
         found = found[rows.picture]
     else:
-        as_files = sources.read_pairs(source, options)
+        as_files = sources.read_pairs(source, dataclasses.replace(options, split="all"))  # as `rows` were read
         found = Index(gallery.identities).find(as_files.pictures.identities)[as_files.picture]
     missing = np.unique(rows.picture[found < 0])
     if len(missing):
@@ -150,7 +124,7 @@ def _read_grades(source: str, rows: Pairs, column: str) -> Grades:
             f"{source} gives {_describe(rows, faulty[0])} the {column} {rows.metadata[faulty[0]].as_py()[:50]!r}. "
             f"A grade is a number, and 0 means wrong. If the column {column} holds no grades, rename it."
         )
-    if table.plain(column) == "label" and grades.max() > 1:
+    if plain(column) == "label" and grades.max() > 1:
         raise InputError(
             f"The column {column} of {source} may hold grades or class numbers. "
             "Rename it to grade if it holds grades, and to class if not."

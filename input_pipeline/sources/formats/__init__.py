@@ -1,1 +1,1 @@
-"""One module for each format. A format recognises a path and yields its rows."""
+"""One module for each format. A format recognises a path and yields its rows as Arrow batches (see batch.py)."""

@@ -2,27 +2,29 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from input_pipeline.errors import InputError
+from input_pipeline.errors import InputError, printable
 from input_pipeline.images.decoding import SUFFIXES
-from input_pipeline.io import files
 from input_pipeline.pairs import Classes
-from input_pipeline.sources import splits
+from input_pipeline.sources import locate, splits
 from input_pipeline.sources.image_files import image_files, visible
-from input_pipeline.sources.table import Options
+from input_pipeline.sources.options import Options
 
 log = logging.getLogger(__name__)
 
 
-def read(source: str, root: Path, split: str | None, max_unreadable: float) -> Classes:
-    """The classes of `root` or, if it holds a folder for each split, those of the one to evaluate on."""
-    classes = _by_folder(name for name in visible(files.listing(root)) if name.lower().endswith(SUFFIXES))
-    folder = split = _split_folder(source, classes, Options(split=split, evaluation=True))
+def read(source: str, root: Path, options: Options) -> Classes:
+    """Reads the classes of `root` or, if it holds a folder for each split, those of the wanted one."""
+    unseen: list[str] = []
+    classes = _by_folder(name for name in locate.listing(root, unseen) if name.lower().endswith(SUFFIXES))
+    for sentence in unseen[:10]:
+        log.warning("%s", printable(sentence))
+    folder = split = _split_folder(source, classes, options)
     while folder:  # some archives repeat it: seg_test/seg_test/
         root, classes = root / folder, _by_folder(name.partition("/")[2] for name in classes[folder])
         folder = folder if list(classes) == [folder] else None
@@ -40,8 +42,9 @@ def read(source: str, root: Path, split: str | None, max_unreadable: float) -> C
     except UnicodeEncodeError as error:
         raise InputError(f"{source} has an image whose name is not UTF-8: {error.object!a}. Rename it.") from None
     label = np.repeat(np.arange(len(classes)), [len(members) for members in classes.values()])
-    images = image_files(source, root, names, max_unreadable)
-    keys, words = ([name.replace("_", " ") for name in each] for each in (classes, _unnumbered(list(classes))))
+    images = image_files(source, root, names, options.max_unreadable)
+    keys = [name.replace("_", " ") for name in classes]
+    words = [name.replace("_", " ") for name in _unnumbered(list(classes))]
     return Classes(images, label, words, keys=keys, split=split)
 
 
@@ -54,36 +57,47 @@ def _by_folder(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _split_folder(source: str, folders: dict[str, list[str]], options: Options) -> str | None:
-    """A split's folder holds folders. That of a class called "train" holds images."""
+    """Chooses the folder of the wanted split, or returns None if the folders are classes."""
+    # A split's folder holds folders. That of a class called "train" holds images.
     nested = [folder for folder, names in folders.items() if all(name.count("/") > 1 for name in names)]
     only_splits = len(folders) > 1 and all(splits.is_name(folder.lower()) for folder in folders)
-    if not options.split and not only_splits and not (len(folders) > 1 and any(map(splits.role_of, nested))):
+    may_be_splits = only_splits or (len(folders) > 1 and any(map(splits.role_of, nested)))
+    if not options.split and not may_be_splits:
         return None
+    chosen = _choose_folder(source, list(folders), options, bool(nested))
+    if chosen and only_splits and chosen not in nested:
+        raise InputError(f"{source} holds the splits {', '.join(folders)}, and {chosen}/ has no folder for each class.")
+    return chosen
+
+
+def _choose_folder(source: str, folders: list[str], options: Options, any_nested: bool) -> str | None:
     paths = [f"{folder}/" for folder in folders]
-    chosen, _ = splits.choose_files(source, paths, options)
-    if len(chosen) == len(paths) and len(paths) > 1 and not options.split:
+    chosen = splits.choose_files(source, paths, options).paths
+    if len(chosen) == len(paths) and not options.split:
         return None
-    if len(chosen) != 1 or (options.split and len(paths) == 1 and not nested):
+    if len(chosen) != 1 or (len(paths) == 1 and not any_nested):
         raise InputError(f"{source} has no one folder for that split, among {', '.join(paths)[:300]}. Name the folder.")
-    if chosen[0][:-1] not in nested and only_splits:
-        raise InputError(
-            f"{source} holds the splits {', '.join(folders)}, and {chosen[0]} has no folder for each class."
-        )
-    return chosen[0][:-1]
+    return chosen[0].removesuffix("/")
 
 
 def _unnumbered(folders: list[str]) -> list[str]:
-    """001.Albatross and n02085620-Chihuahua without their numbers. 5_euros and 10_euros keep theirs."""
-    parts = [
-        match
-        for folder in folders
-        if (match := re.fullmatch(r"(n\d{8}|\d{1,9})(?!\.\d)([-._) ]+)(.*[^\W\d_].*)", folder))
-    ]
-    if len(parts) < len(folders) or len({part[1] for part in parts}) < len(parts):
+    """Drops the numbers of 001.Albatross and n02085620-Chihuahua. 5_euros and 10_euros keep theirs."""
+    matches = [re.fullmatch(r"(n\d{8}|\d{1,9})(?!\.\d)([-._) ]+)(.*[^\W\d_].*)", folder) for folder in folders]
+    parts = [match.groups() for match in matches if match]
+    if len(parts) < len(folders):
         return folders
-    numbers, names = sorted(int(part[1].lstrip("n")) for part in parts), [part[3] for part in parts]
-    padded = any(part[1][0] in "0n" and len(part[1]) > 1 for part in parts)
-    dotted = all(part[2][0] in ".)" for part in parts)
-    counted = numbers[0] <= 1 and numbers[-1] - numbers[0] == len(numbers) - 1
+    numbers, separators, names = zip(*parts, strict=True)
+    if len(set(numbers)) < len(numbers):
+        return folders
+    dotted = all(separator[0] in ".)" for separator in separators)
     distinct = len({name.lower().removesuffix("s") for name in names}) == len(names)
-    return names if dotted or (distinct and (padded or counted)) else folders
+    if dotted or (distinct and _only_count(numbers)):
+        return list(names)
+    return folders
+
+
+def _only_count(numbers: Sequence[str]) -> bool:
+    """True for numbers that mean nothing: padded ones such as 003, or all from 0 or 1 on."""
+    padded = any(number[0] in "0n" and len(number) > 1 for number in numbers)
+    values = sorted(int(number.lstrip("n")) for number in numbers)
+    return padded or (values[0] <= 1 and values[-1] - values[0] == len(values) - 1)

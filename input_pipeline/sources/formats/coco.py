@@ -6,10 +6,12 @@ from typing import Any
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from input_pipeline.pairs import Pairs
-from input_pipeline.sources import image_folder, splits
-from input_pipeline.sources.records import Record, loose_record, read_loose
-from input_pipeline.sources.table import Options, candidates
+from input_pipeline.sources import batch, columns, splits
+from input_pipeline.sources.batch import NO_IMAGE, Record
+from input_pipeline.sources.options import Options
+from input_pipeline.sources.tables import Table
+
+Objects = list[dict[str, Any]]
 
 
 def fits(content: Any) -> bool:
@@ -17,58 +19,65 @@ def fits(content: Any) -> bool:
     images = content.get("images") if isinstance(content, dict) else None
     if not isinstance(images, list):
         return False
-    return "annotations" in content or any(
-        isinstance(x, dict) and x.keys() >= {"sentences", "split"} for x in images[:1]
-    )
+    is_karpathys = any(isinstance(first, dict) and first.keys() >= {"sentences", "split"} for first in images[:1])
+    return "annotations" in content or is_karpathys
 
 
-def read(path: Path, content: dict[str, Any], options: Options) -> Pairs:
+def table(path: Path, content: dict[str, Any], options: Options) -> tuple[Table, Options]:
+    """Returns a table with a row for each image, and the options for its rows."""
     try:
         if "annotations" in content:
-            found = list(_coco(path, content["images"], content["annotations"]))
+            records = list(_coco(path, content["images"], content["annotations"]))
         else:
             names = list(dict.fromkeys(image["split"] for image in content["images"]))
             chosen = splits.choose(path, names, options, certain=True)
-            found, options = list(_karpathy(content["images"], chosen)), splits.within(chosen, options)
+            records, options = list(_karpathy(content["images"], chosen)), splits.within(chosen, options)
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         lacks = f": an entry lacks {error}" if isinstance(error, KeyError) else ""
         raise InputError(
             f"{path} is not a COCO caption file{lacks}. One has images (id, file_name) and annotations "
             "(image_id, caption), and one of Karpathy's has images (filename, split, sentences)."
         ) from None
-    if "categories" in content and not (options.caption_column or options.only == "image" or _has_captions(found)):
+    needs_captions = not options.caption_column and options.only != "image"
+    if "categories" in content and needs_captions and not _has_captions(records):
         raise InputError(f"{path} marks objects, and has no captions. COCO's are in files named captions_*.json.")
-    pairs = splits.select(path, read_loose(str(path), path.parent, found, options), options)
-    return image_folder.find(path, pairs, options, _usual_folders(path))
+
+    def batches(options: Options) -> Iterator[batch.Batch]:
+        return batch.of_records(enumerate(records), options)
+
+    return Table(path, batches, "", keeps_spelling=True, image_folders=_usual_folders(path)), options
 
 
-def _has_captions(found: list[Record]) -> bool:
-    return any(candidates(list(record.fields), "caption", Options()) for record in found)
+def _has_captions(records: list[Record]) -> bool:
+    fields = {name for record in records for name in batch.flatten(record.fields)}
+    return bool(columns.candidates(list(fields), "caption", Options()))
 
 
-def _coco(path: Path, images: list[dict[str, Any]], annotations: list[dict[str, Any]]) -> Iterator[Record]:
-    notes: dict[str, list[dict[str, Any]]] = {}
+def _coco(path: Path, images: Objects, annotations: Objects) -> Iterator[Record]:
+    """Each field of an image's annotations becomes a list."""
+    by_image: dict[str, Objects] = {}
     for annotation in annotations:
-        notes.setdefault(str(annotation["image_id"]), []).append(annotation)
+        by_image.setdefault(str(annotation["image_id"]), []).append(annotation)
     names: dict[str, str] = {}
     for image in images:
         key, name = str(image["id"]), image["file_name"].replace("\\", "/")
         if key not in names:
-            own = notes.pop(key, [])
-            fields = {field: [note.get(field) for note in own] for field in dict.fromkeys(f for n in own for f in n)}
-            yield loose_record(name, image | {"image_id": key} | fields)
+            own = by_image.pop(key, [])
+            fields = dict.fromkeys(field for annotation in own for field in annotation)
+            lists = {field: [annotation.get(field) for annotation in own] for field in fields}
+            yield Record(image | {"image_id": key} | lists, name)
         if names.setdefault(key, name) != name:
             raise InputError(f"{path} gives the id {key} to both {names[key]} and {name}.")
-    for key in notes:
-        yield Record(f"image_id {key}", None, {})
+    for key in by_image:
+        yield Record({}, f"image_id {key}", fault=NO_IMAGE)
 
 
-def _karpathy(images: list[dict[str, Any]], chosen: list[str]) -> Iterator[Record]:
+def _karpathy(images: Objects, chosen: list[str]) -> Iterator[Record]:
     for image in images:
         if image["split"] in chosen:
             name = "/".join(filter(None, (image.get("filepath"), image["filename"])))
             captions = [each if isinstance(each, str) else each["raw"] for each in image["sentences"]]
-            yield loose_record(name, image | {"caption": captions})
+            yield Record(image | {"caption": captions}, name)
 
 
 def _usual_folders(path: Path) -> list[Path]:

@@ -4,11 +4,12 @@ Arrow parses the regular lines: those that are one whole record under any readin
 """
 
 import csv
+import functools
 import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,17 +19,12 @@ import pyarrow.csv
 from input_pipeline.errors import InputError
 from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io.columns import as_text, buffers
-from input_pipeline.pairs import Pairs
-from input_pipeline.sources.table import (
-    Columns,
-    Options,
-    candidates,
-    collect,
-    find_columns,
-    names_image,
-    spread,
-    urls_error,
-)
+from input_pipeline.sources import columns
+from input_pipeline.sources.batch import Batch
+from input_pipeline.sources.columns import ColumnError, Header
+from input_pipeline.sources.image_files import names_image
+from input_pipeline.sources.options import Options
+from input_pipeline.sources.tables import Table
 from input_pipeline.text.tokenizer import MAX_CHARACTERS
 
 SEPARATORS = "\t,;|"
@@ -37,28 +33,44 @@ MAX_LINE = MAX_CHARACTERS
 MAX_RECORD = 200  # lines
 BLOCK = 1 << 23  # characters that are read at once
 
-Line = tuple[int, str]
+
+class _Reading(NamedTuple):
+    """One way to read one of the first lines as the header."""
+
+    line: int
+    separator: str
+    cells: list[str]
 
 
-def read(path: Path, options: Options) -> Pairs:
-    return collect(path, chunks(path, options), options)
+def table(path: Path) -> Table:
+    return Table(path, functools.partial(batches, path), "line", functools.partial(_possible_headers, path))
 
 
-def chunks(path: Path, options: Options) -> Iterator[pa.Table]:
+def batches(path: Path, options: Options) -> Iterator[Batch]:
     with path.open(encoding="utf-8-sig") as file:
-        lines, done, table, ended = as_text([]), 0, None, False
+        lines, done, parser, ended = as_text([]), 0, None, False
         while not ended:
             block = _read_lines(path, file, done + len(lines))
             lines, ended = pa.concat_arrays([lines, block]), not len(block)
             if len(lines) <= HEADER_WITHIN + MAX_RECORD and not ended:
                 continue
-            if table is None:
-                top = [(number, _line(lines, number - 1)) for number in range(1, min(HEADER_WITHIN, len(lines)) + 1)]
-                done, separator, header = _find_header(path, top, options)
-                table, lines = _Table(path, separator, header, find_columns(path, header, options)), lines[done:]
-            rows, used = table.parse(lines, done + 1, len(lines) if ended else len(lines) - MAX_RECORD)
+            if parser is None:
+                header = _find_header(path, lines, options)
+                parser = _Parser(path, header.separator, header.cells, options)
+                lines, done = lines[header.line :], header.line
+            # A record that starts in the last lines of a block may go on in the next.
+            batch, used = parser.parse(lines, done + 1, len(lines) if ended else len(lines) - MAX_RECORD)
             lines, done = lines[used:], done + used
-            yield rows
+            yield batch
+
+
+def _possible_headers(path: Path) -> list[Header]:
+    """Lists the readings of the first lines. Titles may stand above the header, so those of one cell come last."""
+    with path.open(encoding="utf-8-sig") as file:
+        readings = _readings(_read_lines(path, file, 0))
+    if not readings:
+        raise InputError(f"{path} is empty.")
+    return [reading.cells for reading in sorted(readings, key=_has_several_cells, reverse=True)]
 
 
 def _read_lines(path: Path, file: IO[str], done: int) -> pa.Array:
@@ -78,62 +90,82 @@ def _read_lines(path: Path, file: IO[str], done: int) -> pa.Array:
 
 def _line(lines: pa.Array, index: int) -> str:
     line = lines[index].as_py()
-    return (line.rstrip() if line.rstrip(" ").endswith('"') else line) + "\n"  # no space after a last quote
+    if line.rstrip(" ").endswith('"'):  # Python's csv allows no space after a last quote
+        line = line.rstrip()
+    return line + "\n"
 
 
-def _find_header(path: Path, top: list[Line], options: Options) -> tuple[int, str, list[str]]:
-    """The first line and separator that give both columns. Failing that, the likeliest, for the error to list."""
+def _readings(lines: pa.Array) -> list[_Reading]:
+    readings = []
+    for index in range(min(HEADER_WITHIN, len(lines))):
+        line = _line(lines, index)
+        if line.strip():
+            for separator in SEPARATORS:
+                cells = next(csv.reader([line], delimiter=separator))
+                readings.append(_Reading(index + 1, separator, [cell.strip() for cell in cells]))
+    return readings
 
-    def promise(reading: tuple[int, str, list[str]]) -> tuple[int, int]:
-        roles = sum(bool(candidates(reading[2], role, options)) for role in ("image", "caption"))
-        return roles, min(2, sum(map(bool, reading[2])))
 
-    readings = [
-        (number, separator, [name.strip() for name in next(csv.reader([line], delimiter=separator))])
-        for number, line in top
-        for separator in SEPARATORS
-        if line.strip()
-    ]
+def _has_several_cells(reading: _Reading) -> bool:
+    return sum(map(bool, reading.cells)) > 1
+
+
+def _find_header(path: Path, lines: pa.Array, options: Options) -> _Reading:
+    """Finds the first line and separator that give both an image and a caption column, or else the likeliest."""
+    readings = _readings(lines)
     if not readings:
         raise InputError(f"{path} has no header in its first {HEADER_WITHIN} lines.")
-    number, separator, header = max(readings, key=promise)
-    if (roles := promise((number, separator, header))[0]) and not any(map(names_image, header)):
-        return number, separator, header
-    first = [reading for reading in readings if reading[0] == readings[0][0]]
-    for _, between, cells in sorted(first, key=lambda reading: len(reading[2]) < 2):
-        if any(re.match("https?://", cell) for cell in cells) and not any(map(_names_file, cells)) and len(cells) > 1:
-            raise urls_error(path)
-        images = list(map(_names_file, cells))
-        plain_pair = sorted(images) == [False, True] and any(map(str.isalpha, cells[images.index(False)]))
-        if (plain_pair or (images == [True] and options.only == "image")) and not options.caption_column:
-            return first[0][0] - 1, between, [options.image_column or "image" if x else "caption" for x in images]
-    if any(map(names_image, header)) or any(
-        names_image(word) for word in re.split(r"[\s,;|]", top[first[0][0] - 1][1])
-    ):
+    best = max(readings, key=lambda each: (columns.roles_filled(each.cells, options), _has_several_cells(each)))
+    has_roles, names_images = columns.roles_filled(best.cells, options), any(map(names_image, best.cells))
+    if has_roles and not names_images:
+        return best
+
+    first_line = [reading for reading in readings if reading.line == readings[0].line]
+    if implied := _implied_header(path, first_line, options):
+        return implied
+    first_words = re.split(r"[\s,;|]", _line(lines, readings[0].line - 1))
+    if names_images or any(map(names_image, first_words)):
         raise InputError(
             f"{path} has no header. Add a first line that names the columns, such as filepath and caption."
         )
     try:
-        find_columns(path, header, options)
-    except InputError as error:
-        raise InputError(f"{error}{' If those are a row, add a header line above it.' * (not roles)}") from None
-    return number, separator, header
+        columns.find_roles(path, best.cells, options)
+    except ColumnError as error:
+        raise ColumnError(f"{error} If those are a row, add a header line above it.") from None
+    return best
+
+
+def _implied_header(path: Path, first_line: list[_Reading], options: Options) -> _Reading | None:
+    """Makes up a header for a table that starts with a file's name and a text, in either order."""
+    for line, separator, cells in sorted(first_line, key=lambda reading: len(reading.cells) < 2):
+        is_file = [_names_file(cell) for cell in cells]
+        has_url = any(re.match("https?://", cell) for cell in cells)
+        if has_url and len(cells) > 1 and not any(is_file):
+            raise columns.urls_error(path)
+        is_pair = sorted(is_file) == [False, True] and any(map(str.isalpha, cells[is_file.index(False)]))
+        is_lone_image = is_file == [True] and options.only == "image"
+        if (is_pair or is_lone_image) and not options.caption_column:
+            image = options.image_column or "image"
+            return _Reading(line - 1, separator, [image if each else "caption" for each in is_file])
+    return None
 
 
 def _names_file(cell: str) -> bool:
     return names_image(cell) and not re.match("https?://", cell)
 
 
-class _Table:
-    def __init__(self, path: Path, separator: str, header: list[str], columns: Columns) -> None:
-        self.path, self.separator, self.header, self.columns = path, separator, header, columns
+class _Parser:
+    def __init__(self, path: Path, separator: str, header: list[str], options: Options) -> None:
+        self.path, self.separator, self.header = path, separator, header
+        # Where quotes are unbalanced, the image column tells a new row from the next line of a caption.
+        self.roles = columns.find_roles(path, header, options)
         self.width = max(index for index, name in enumerate(header) if name) + 1
         between = separator.replace("|", r"\|")
         cell = f'(?: *(?:[^ "{separator}][^{separator}]*)?|"(?:[^"]|"")*")'
         self._regular = f"^{between.join([cell] * self.width)}{between * (len(header) - self.width)}$"
 
-    def parse(self, lines: pa.Array, number: int, count: int) -> tuple[pa.Table, int]:
-        """The records that start within `count` lines, the first being line `number`; and how many lines they take."""
+    def parse(self, lines: pa.Array, number: int, count: int) -> tuple[Batch, int]:
+        """Parses the records that start within `count` lines, the first being line `number`, and counts theirs."""
         regular = pc.match_substring_regex(lines[:count], self._regular).to_numpy(zero_copy_only=False)
         regular &= pc.binary_length(lines[:count]).to_numpy() > 0
         starts, records, used = [], [], 0
@@ -155,12 +187,17 @@ class _Table:
             pc.utf8_trim_whitespace(pa.concat_arrays([parsed, as_text(record[column] for record in records)]))
             for column, parsed in enumerate(self._split(lines[:count].filter(regular)))
         ]
-        filled = np.any([pc.binary_length(column).to_numpy() > 0 for column in cells], axis=0)
-        telling = range(self.width) if self.columns.image is None else [self.columns.image]
-        repeated = np.all([np.asarray(pc.equal(cells[c], self.header[c])) for c in telling], axis=0)  # in joined files
         order = np.argsort(place, kind="stable")
-        order = order[(filled & ~repeated)[order]]
-        return spread(number + place[order], [column.take(order) for column in cells], self.columns), max(count, used)
+        order = order[self._is_data(cells)[order]]
+        table = pa.table([column.take(order) for column in cells], self.header[: self.width])
+        return Batch(table, number + place[order]), max(count, used)
+
+    def _is_data(self, cells: list[pa.Array]) -> np.ndarray:
+        """False for empty rows, and for the header where files that were joined repeat it."""
+        filled = np.any([pc.binary_length(column).to_numpy() > 0 for column in cells], axis=0)
+        telling = range(self.width) if self.roles.image is None else [self.roles.image]
+        is_header = np.all([np.asarray(pc.equal(cells[column], self.header[column])) for column in telling], axis=0)
+        return filled & ~is_header
 
     def _split(self, regular: pa.Array) -> list[pa.Array]:
         if not len(regular):
@@ -179,7 +216,9 @@ class _Table:
         """Quotes count where they are well formed, and are text elsewhere: many tables are written with none."""
         first = _line(lines, index)
         below = (_line(lines, further) for further in range(index + 1, min(len(lines), index + 1 + MAX_RECORD)))
-        return ('"' in first and self._unquote(first, below)) or (first.split(self.separator), 1)
+        if '"' in first and (quoted := self._unquote(first, below)):
+            return quoted
+        return first.split(self.separator), 1
 
     def _unquote(self, first: str, below: Iterator[str]) -> tuple[list[str], int] | None:
         """The quoted record that starts at `first`, if there is one, and its number of lines."""
@@ -197,13 +236,13 @@ class _Table:
 
     def _is_row(self, line: str, first: str) -> bool:
         """Whether `line` holds a pair of its own although the record that began at `first` already has an image."""
-        whole = line.count(self.separator) >= max([self.columns.image or 0, *self.columns.captions[:1]])
+        whole = line.count(self.separator) >= max([self.roles.image or 0, *self.roles.captions[:1]])
         return whole and self._names_image(first) and self._names_image(line)
 
     def _names_image(self, line: str) -> bool:
         """Only the image column counts: another may hold a web address or a thumbnail."""
-        if self.columns.image is None:
+        if self.roles.image is None:
             return False
         cells = line.split(self.separator)
         surplus = max(0, len(cells) - self.width)  # separators in a caption push the column to the right
-        return any(cell.strip(' "\n').lower().endswith(SUFFIXES) for cell in cells[self.columns.image :][: surplus + 1])
+        return any(cell.strip(' "\n').lower().endswith(SUFFIXES) for cell in cells[self.roles.image :][: surplus + 1])

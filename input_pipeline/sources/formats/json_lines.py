@@ -1,120 +1,77 @@
-"""JSON Lines: an object a line, whose caption is a string or a list of strings."""
+"""JSON Lines: an object a line."""
 
 import functools
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
-
-import pyarrow as pa
+from typing import Any
 
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Pairs
-from input_pipeline.sources import records
-from input_pipeline.sources.table import Columns, Options, Row, collect, find_columns, in_chunks, yfcc_columns
+from input_pipeline.sources import batch, columns
+from input_pipeline.sources.batch import Batch, Record
+from input_pipeline.sources.options import Options
+from input_pipeline.sources.tables import Table
 from input_pipeline.text.tokenizer import MAX_CHARACTERS
 
-KEYS_WITHIN = 30  # objects: any one of them may lack a key
 MAX_LINE = 1 << 24  # characters: more than a caption may have, since other fields may hold embeddings or masks
 
-_DECODER = json.JSONDecoder(**records.JSON_AS_TEXT)
+_DECODER = json.JSONDecoder(**batch.JSON_AS_TEXT)
 
 Numbered = tuple[int, dict[str, Any]]
 
 
-def read(path: Path, options: Options) -> Pairs:
-    return collect(path, chunks(path, options), options)
+def table(path: Path) -> Table:
+    return Table(path, lambda options: batches(_objects(path), options), "line")
 
 
-def chunks(path: Path, options: Options) -> Iterator[pa.Table]:
+def batches(objects: Iterable[Numbered], options: Options) -> Iterator[Batch]:
+    return batch.of_records(_with_one_set_of_keys(objects, options), options)
+
+
+def _objects(path: Path) -> Iterator[Numbered]:
     with path.open(encoding="utf-8-sig") as file:
-        yield from in_chunks(rows(path, _objects(path, file), options))
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            line = line.removeprefix("\ufeff")  # each of several joined files may bring its own
+            if line.strip():
+                yield number, _parse(path, number, line)
 
 
-def _objects(path: Path, file: IO[str]) -> Iterator[Numbered]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-        if len(line) > MAX_LINE:
-            raise InputError(
-                f"{path}, line {number} is over the limit of {MAX_LINE:,} characters. "
-                f"A caption may have {MAX_CHARACTERS:,}."
-            )
-        line = line.removeprefix("\ufeff")  # each of several joined files may bring its own
-        if not line.strip():
-            continue
-        try:
-            record = _DECODER.decode(line)
-        except RecursionError:
-            raise InputError(f"{path}, line {number} is nested too deeply to be a pair.") from None
-        except ValueError:
-            record = None
-        if not isinstance(record, dict):
-            advice = " If the file is one JSON list, add --config.data.format=json." * (number == 1 and line[0] == "[")
-            raise InputError(
-                f"{path}, line {number} is not a JSON object. JSON Lines has one whole object on each line.{advice}"
-            )
-        yield number, record
+def _parse(path: Path, number: int, line: str) -> dict[str, Any]:
+    if len(line) > MAX_LINE:
+        raise InputError(
+            f"{path}, line {number} is over the limit of {MAX_LINE:,} characters. "
+            f"A caption may have {MAX_CHARACTERS:,}."
+        )
+    try:
+        value = _DECODER.decode(line)
+    except RecursionError:
+        raise InputError(f"{path}, line {number} is nested too deeply to be a pair.") from None
+    except ValueError:
+        value = None
+    if isinstance(value, dict):
+        return value
+    message = f"{path}, line {number} is not a JSON object. JSON Lines has one whole object on each line."
+    if number == 1 and line.startswith("["):
+        message += " If the file is one JSON list, add --config.data.format=json."
+    raise InputError(message)
 
 
-def rows(path: Path, objects: Iterable[Numbered], options: Options, unit: str = "line") -> Iterator[Row]:
-    """A row for each caption. Nested fields are columns such as `captions/text`."""
+def _with_one_set_of_keys(objects: Iterable[Numbered], options: Options) -> Iterator[tuple[int, Record]]:
+    """One object may say `caption` and the next `captions`. A column needs one name, so all get the first one's."""
+    first_keys: dict[str, str] = {}
 
-    @functools.lru_cache(64)
-    def columns_of(keys: tuple[str, ...]) -> Columns:
-        return find_columns(path, keys, options)
+    @functools.lru_cache(256)
+    def renamings(keys: tuple[str, ...]) -> list[tuple[list[str], str]]:
+        found = []
+        for role in ("image",) if options.yfcc or options.only == "image" else ("image", "caption"):
+            own = [keys[place] for place in columns.candidates(keys, role, options)]
+            names = {columns.without_number(key) for key in own}
+            if len(names) == 1 and columns.without_number(first_keys.setdefault(role, own[0])) not in names:
+                found.append((own, first_keys[role]))
+        return found
 
-    flat = ((number, _flatten(record, options)) for number, record in objects)
-    top = list(itertools.islice(flat, KEYS_WITHIN))
-    fullest = max((tuple(record) for _, record in top), key=len, default=())
-    yfcc = yfcc_columns(fullest, options)  # a photo without tags must not pass for an ordinary pair
-    for number, record in itertools.chain(top, flat):
-        keys = fullest if yfcc else tuple(record)
-        try:
-            columns = columns_of(keys)
-        except InputError:
-            keys = fullest
-            columns = columns_of(keys)
-        try:
-            yield from _rows_of(number, [record.get(key) for key in keys], columns)
-        except InputError as error:
-            raise InputError(f"{path}, {unit} {number} has {error}.") from None
-
-
-def _flatten(record: dict[str, Any], options: Options) -> dict[str, Any]:
-    if not any(isinstance(value, dict | list) for value in record.values()):
-        return record
-    whole = {key: value for key, value in record.items() if records.holds_image(key, options) and _is_struct(value)}
-    return records.flatten(record | {key: value["path"] for key, value in whole.items()})
-
-
-def _is_struct(value: Any) -> bool:
-    """Hugging Face's form of an image."""
-    return isinstance(value, dict) and "path" in value and value.keys() <= {"bytes", "path"}
-
-
-def _rows_of(number: int, values: list[Any], columns: Columns) -> Iterator[Row]:
-    image = "" if columns.image is None else _text(records.one_image(values[columns.image]))
-    group, id, language = (
-        "" if at is None else _text(values[at]) for at in (columns.group, columns.id, columns.language)
-    )
-    cell = None if columns.split is None else values[columns.split]
-    split = _text(cell) if isinstance(cell, str) else ""
-    if columns.answers:
-        split = columns.answers.get(str(cell).strip().lower(), "")
-    listed = [values[column] if isinstance(values[column], list) else [values[column]] for column in columns.captions]
-    if columns.yfcc:
-        texts = [(",".join(map(_text, parts)), kind) for kind, parts in enumerate(listed)]
-    else:
-        texts = [(_text(caption), -1) for column in listed for caption in column]
-    kept = records.kept_cells(values[column] for column in columns.kept) if columns.kept else ""
-    for text, kind in [each for each in texts if each[0]] or [("", -1)]:
-        yield Row(number, image, text, group, id, language, split, kind, kept)
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str | None):
-        raise InputError(f"a {type(value).__name__} where text is expected")
-    if value and len(value) > MAX_CHARACTERS:
-        raise InputError(f"a text of {len(value):,} characters, which is over the limit of {MAX_CHARACTERS:,}")
-    # Half an emoji, left by a program that cut the caption short, is legal JSON but not text.
-    return (value or "").encode(errors="ignore").decode().strip()
+    for number, value in objects:
+        fields = batch.flatten(value)
+        for own, key in renamings(tuple(fields)):
+            fields = {name: cell for name, cell in fields.items() if name not in own} | {key: [fields[x] for x in own]}
+        yield number, Record(fields)

@@ -1,23 +1,34 @@
 """Parquet and Arrow files, with the images in a column: as bytes, as paths, or in Hugging Face's struct of both."""
 
 import contextlib
-import itertools
-import posixpath
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
-from input_pipeline.pairs import Pairs
-from input_pipeline.sources import arrow, dividing, records, shards, table
-from input_pipeline.sources.records import Place, Record
-from input_pipeline.sources.shards import DamagedError, Shard
-from input_pipeline.sources.table import Options
+from input_pipeline.io.columns import as_text
+from input_pipeline.io.disk_cache import DiskCache
+from input_pipeline.sources import batch, columns, rows
+from input_pipeline.sources.batch import NO_IMAGE, NOWHERE, PLACE_TYPE, TEXT, Batch, DamagedError
+from input_pipeline.sources.columns import ColumnError
+from input_pipeline.sources.formats import hugging_face
+from input_pipeline.sources.options import Options
+from input_pipeline.sources.shards import Shard
+from input_pipeline.sources.tables import Table
 
-ROWS = 128  # in memory at once: a row group may hold gigabytes
+ROWS_WITH_IMAGES = 128  # in memory at once: a row group may hold gigabytes
+
+
+class _Opened(NamedTuple):
+    reader: Any
+    schema: pa.Schema
+    parts: int
 
 
 class Parquet(Shard):
@@ -26,54 +37,67 @@ class Parquet(Shard):
     FORMAT = "Parquet"
     streamed = True
 
-    def records(self, options: Options) -> Iterator[Record]:
-        with self._file() as (file, schema, parts):
-            column, classes = self._image_column(schema, options), arrow.class_names(schema, options)
-            wanted, numbers = list(dict.fromkeys([column, *arrow.text_columns(schema)])), itertools.count()
-            for part in range(parts):
-                start = 0
-                for batch in self._batches(file, part, wanted):
-                    if not part and not start and _only_paths(batch[column].to_pylist()):
-                        raise _NoImagesError
-                    for row, number in zip(arrow.rows(batch, classes), numbers, strict=False):
-                        image, fault = self._content(row[column])
-                        fields = records.flatten(row)
-                        name = records.name_of(fields, number, f"{column}/path")
-                        fields = {key: x for key, x in fields.items() if key not in (column, f"{column}/bytes")}
-                        yield Record(name, Place.of(image, start, part) if image else None, fields, fault)
-                        start += len(image)
+    def as_table(self) -> Table:
+        """Reads the file as one that only names its images."""
+        return Table(self.path, self._batches_of_paths, "row", keeps_spelling=True)
+
+    def _batches_of_paths(self, options: Options) -> Iterator[Batch]:
+        with self._open() as file:
+            first = 1
+            for _, table in self._tables(file, options, batch.ROWS):
+                yield Batch(batch.cells_of_arrow(table, options), np.arange(first, first + len(table)))
+                first += len(table)
+
+    def batches(self, options: Options) -> Iterator[Batch]:
+        with self._open() as file:
+            column = self._image_column(file.schema, options)
+            first, ends = 0, [0] * file.parts  # how many bytes of images each part has had so far
+            for part, table in self._tables(file, options, ROWS_WITH_IMAGES):
+                places, faults = [], []
+                for cell in table[column].to_pylist():
+                    image, fault = self._content(cell)
+                    places.append(batch.place_of(image, ends[part], part) if image else NOWHERE)
+                    faults.append(fault)
+                    ends[part] += len(image)
+                numbers = np.arange(first, first + len(table))
+                cells = batch.cells_of_arrow(_with_paths_for_images(table, column), options)
+                names = _names(cells, f"{column}/path", numbers)
+                yield Batch(cells, numbers, names, pa.array(places, PLACE_TYPE), as_text(faults))
+                first += len(table)
 
     def image(self, part: int, start: int, size: int, options: Options) -> bytes:
         def unpack(images: IO[bytes]) -> None:
-            with contextlib.suppress(DamagedError), self._file() as (file, schema, _):  # the index ends there too
-                for batch in self._batches(file, part, [self._image_column(schema, options)]):
-                    images.writelines(self._content(cell)[0] for cell in batch[0].to_pylist())
+            with contextlib.suppress(DamagedError), self._open() as file:  # the index ends at the damage too
+                column = self._image_column(file.schema, options)
+                for table in self._read(file.reader, part, [column], ROWS_WITH_IMAGES):
+                    images.writelines(self._content(cell)[0] for cell in table[0].to_pylist())
 
         return self.cache.read((self.key, options.image_column, part), unpack, start, size)
 
-    def paths(self, options: Options, first: "Parquet") -> Iterator[Record]:
-        """The records of a table that only names its images, with the names as seen from `first`'s folder."""
-        folder = posixpath.relpath(posixpath.dirname(self.name), posixpath.dirname(first.name))
-        with self._file() as (file, schema, parts):
-            column = schema.names[table.find_column(self.path, schema.names, "image", options)[0]]
-            classes = arrow.class_names(schema, options)
-            batches = (batch for part in range(parts) for batch in self._batches(file, part, schema.names))
-            for number, row in enumerate(row for batch in batches for row in arrow.rows(batch, classes)):
-                cell = row.pop(column)
-                try:
-                    cell = records.one_image(cell)
-                    name = "" if isinstance(cell, bytes) else "".join(records.texts(cell))
-                except InputError as error:
-                    yield Record(f"row {number}", None, row, str(error))
-                    continue
-                if name and folder != "." and "://" not in name:
-                    name = posixpath.normpath(posixpath.join(folder, name))
-                yield records.loose_record(name, row) if name else Record(f"row {number}", None, row)
+    def holds_images(self, options: Options) -> bool:
+        """False for a file that has no column of bytes, or that starts with structs which have only their path."""
+        with self._open() as file:
+            if not _columns_of_bytes(file.schema, options):
+                return False
+            column = self._image_column(file.schema, options)
+            tables = self._read(file.reader, 0, [column], ROWS_WITH_IMAGES) if file.parts else iter(())
+            cells = next((table[0].to_pylist() for table in tables), [])
+        items = [item for cell in cells for item in (cell if isinstance(cell, list) else [cell])]
+        structs = [item for item in items if isinstance(item, dict)]
+        return any(each.get("bytes") for each in structs) or not any(each.get("path") for each in structs)
+
+    def _tables(self, file: _Opened, options: Options, size: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Yields the rows, `size` at a time, each time with their part."""
+        classes, light = hugging_face.class_names(file.schema, options), hugging_face.without_embeddings(file.schema)
+        wanted = [name for name in file.schema.names if name in light or name in options.keep_columns]
+        for part in range(file.parts):
+            for table in self._read(file.reader, part, wanted, size):
+                yield part, hugging_face.with_class_names(table, classes)
 
     def _content(self, cell: Any) -> tuple[bytes, str]:
-        """A cell's image, or why it has none. Among rows with bytes, some may have only a path."""
+        """Returns a cell's image, or else why it has none. Among rows with bytes, some may have only a path."""
         try:
-            image = records.one_image(cell) or b""
+            image = batch.one_image(cell)
             if isinstance(image, str):
                 image = files.read_bytes(files.path(image) if "://" in image else self.path.parent / image)
         except StorageError:
@@ -82,11 +106,18 @@ class Parquet(Shard):
             return b"", str(error).rstrip(".")
         except (OSError, ValueError):
             return b"", "no bytes, and no file at its path"
-        return image, ""
+        return (image, "") if image else (b"", NO_IMAGE)
+
+    def _image_column(self, schema: pa.Schema, options: Options) -> str:
+        found = _columns_of_bytes(schema, options)
+        if len(found) > 1:
+            raise InputError(f"{self.path} has {batch.several_images(found)}.")
+        if not found:
+            raise ColumnError(f"{self.path} has no column of images, although the first shard has one.")
+        return found[0]
 
     @contextlib.contextmanager
-    def _file(self) -> Iterator[tuple[Any, pa.Schema, int]]:
-        """The open file, its schema and its number of parts."""
+    def _open(self) -> Iterator[_Opened]:
         with self.open() as file:
             try:
                 yield self._parse(file)
@@ -95,23 +126,14 @@ class Parquet(Shard):
                     raise
                 raise DamagedError(f"is cut off, damaged or not {self.FORMAT}") from None
 
-    def _parse(self, file: IO[bytes]) -> tuple[Any, pa.Schema, int]:
+    def _parse(self, file: IO[bytes]) -> _Opened:
         parsed = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-        return parsed, parsed.schema_arrow, parsed.num_row_groups
+        return _Opened(parsed, parsed.schema_arrow, parsed.num_row_groups)
 
-    def _batches(self, file: Any, part: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        return file.iter_batches(ROWS, [part], columns, use_threads=False)
-
-    def _image_column(self, schema: pa.Schema, options: Options) -> str:
-        binary = [field.name for field in schema if arrow.holds_bytes(field.type)]
-        found = [name for name in binary if records.holds_image(name, options)]
-        if not found and not options.image_column:
-            found = [name for name in binary if "list" not in str(schema.field(name).type)] or binary
-        if len(found) > 1:
-            raise InputError(f"{self.path} has {records.several_images(found)}.")
-        if not found:
-            raise _NoImagesError
-        return found[0]
+    def _read(self, reader: Any, part: int, names: list[str], size: int) -> Iterator[pa.RecordBatch]:
+        for table in reader.iter_batches(size, [part], names, use_threads=False):
+            table.validate(full=True)  # a text that is not UTF-8 would otherwise fail much later
+            yield table
 
 
 class Arrow(Parquet):
@@ -119,14 +141,14 @@ class Arrow(Parquet):
 
     FORMAT = "Arrow"
 
-    def _parse(self, file: IO[bytes]) -> tuple[Any, pa.Schema, int]:
+    def _parse(self, file: IO[bytes]) -> _Opened:
         is_file = file.read(6) == b"ARROW1"
         file.seek(0)
         if is_file:
             reader = pa.ipc.open_file(file)
-            return map(reader.get_batch, range(reader.num_record_batches)), reader.schema, 1
+            return _Opened(map(reader.get_batch, range(reader.num_record_batches)), reader.schema, 1)
         reader = pa.ipc.open_stream(file)
-        return self._to_the_end(reader, file), reader.schema, 1
+        return _Opened(self._to_the_end(reader, file), reader.schema, 1)
 
     def _to_the_end(self, reader: pa.RecordBatchReader, file: IO[bytes]) -> Iterator[pa.RecordBatch]:
         yield from reader
@@ -134,32 +156,55 @@ class Arrow(Parquet):
         if file.read(8) != b"\xff\xff\xff\xff\0\0\0\0":  # Arrow itself accepts a stream that stops between two batches
             raise DamagedError("is cut off")
 
-    def _batches(self, file: Any, part: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        for batch in file:
-            batch.validate(full=True)  # Arrow trusts offsets, and damaged ones would end the process
-            yield from (batch.select(columns).slice(first, ROWS) for first in range(0, len(batch), ROWS))
+    def _read(self, reader: Any, part: int, names: list[str], size: int) -> Iterator[pa.RecordBatch]:
+        for table in reader:
+            table.validate(full=True)  # Arrow trusts offsets, and damaged ones would end the process
+            for first in range(0, len(table), size):
+                yield table.select(names).slice(first, size)
 
 
-class _NoImagesError(Exception):
-    """The shard holds no images, but may name some."""
+SHARDS: dict[str | None, type[Parquet]] = {"parquet": Parquet, "arrow": Arrow}
 
 
-def read(source: str, found: Sequence[Parquet], options: Options) -> Pairs:
-    with contextlib.suppress(_NoImagesError):
-        return shards.read(source, found, options)
+def hold_images(kind: str | None, found: Mapping[Path, files.Stamp], options: Options) -> bool:
+    """Tells by the first undamaged file whether these hold their images, or only name them.
 
-    def named() -> Iterator[Record]:
-        for shard in dividing.shards_of(source, found, options.lane):
-            try:
-                yield from shard.paths(options, found[0])
-            except DamagedError as error:
-                raise InputError(f"{shard.path} {error}.") from None
+    The answer is cached with the indexes, so that opening a source again fetches nothing.
+    """
+    for path, stamp in found.items():
+        shard = SHARDS[kind](path, stamp)
+        key = ("holds images", shard.key, options.image_column)
+        with contextlib.suppress(DamagedError):
+            (answer,) = DiskCache.indexes(None).arrays(key, lambda x=shard: [np.int8([x.holds_images(options)])])
+            return bool(answer[0])
+    return True  # reading them as shards reports the damage
 
-    return records.read_loose(source, found[0].path.parent, named(), options)
+
+def _columns_of_bytes(schema: pa.Schema, options: Options) -> list[str]:
+    """Lists the columns that may hold the images: those with a name for it or else, unless one is named, any."""
+    binary = [field.name for field in schema if hugging_face.holds_bytes(field.type)]
+    named = [name for name in binary if columns.holds_image(name, options)]
+    if named or options.image_column:
+        return named
+    return [name for name in binary if "list" not in str(schema.field(name).type)] or binary
 
 
-def _only_paths(cells: list[Any]) -> bool:
-    structs = [
-        each for cell in cells for each in (cell if isinstance(cell, list) else [cell]) if isinstance(each, dict)
-    ]
-    return any(each.get("path") for each in structs) and not any(each.get("bytes") for each in structs)
+def _with_paths_for_images(table: pa.RecordBatch, column: str) -> pa.RecordBatch:
+    """Drops the column of images. If they are structs, their paths stay, as `image/path`."""
+    others = table.drop_columns(column)
+    item_type = getattr(table[column].type, "value_type", table[column].type)
+    if not pa.types.is_struct(item_type) or "path" not in item_type.names:
+        return others
+    if item_type == table[column].type:
+        return others.append_column(f"{column}/path", pc.struct_field(table[column], "path"))
+    return others.append_column(f"{column}/path", batch.texts_of_arrow(table[column]))
+
+
+def _names(cells: pa.Table, path_column: str, numbers: np.ndarray) -> pa.Array:
+    """Names each row by its image's path, or by a column such as `key`, or else by its number."""
+    names = pa.array(numbers).cast(TEXT)
+    for column in reversed((path_column, *columns.NAME_FIELDS)):
+        if column in cells.column_names:
+            own = rows.first_items(cells[column].combine_chunks()).fill_null("")
+            names = pc.if_else(pc.equal(own, ""), names, own)
+    return names

@@ -6,7 +6,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.sources import splits
 from input_pipeline.sources.locate import Found
-from input_pipeline.sources.table import Options
+from input_pipeline.sources.options import Options
 
 DICT, STATE = "dataset_dict.json", "state.json"
 
@@ -16,7 +16,7 @@ def fits(root: Path) -> bool:
 
 
 def shards(root: Path, options: Options) -> tuple[Found, Options]:
-    """The wanted split's Arrow files, and the options for their rows. Other files there are caches of `map`."""
+    """Lists the wanted split's Arrow files, and the options for their rows. Other files there are caches of `map`."""
     folders = [root]
     try:
         if (root / DICT).exists():

@@ -4,22 +4,34 @@ import contextlib
 import gzip
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from pathlib import Path
+from typing import IO
 
+from input_pipeline.io import files
+from input_pipeline.sources import batch
+from input_pipeline.sources.batch import Batch, DamagedError, Record
+from input_pipeline.sources.formats.members import MAX_TEXT, Members
 from input_pipeline.sources.image_files import visible
-from input_pipeline.sources.members import MAX_TEXT, Members
-from input_pipeline.sources.records import Place, Record
-from input_pipeline.sources.shards import MAX_IMAGE, DamagedError, Shard
-from input_pipeline.sources.table import Options
+from input_pipeline.sources.options import Options
+from input_pipeline.sources.shards import MAX_IMAGE, Shard
 
 BLOCK = 512
 _ZEROS = bytes(BLOCK)
 
 
 class Tar(Shard):
+    """With `caption_a_line`, as in CLIP_benchmark's sets, each line of a .txt is a caption. Otherwise the whole is."""
+
+    def __init__(self, path: Path, stamp: files.Stamp, caption_a_line: bool = False) -> None:
+        super().__init__(path, stamp)
+        self.settings = self.caption_a_line = caption_a_line
+
+    def batches(self, options: Options) -> Iterator[Batch]:
+        return batch.of_records(enumerate(self.records(options)), options)
+
     def records(self, options: Options) -> Iterator[Record]:
-        members: Members[Any] = Members(options)
-        found: list[tuple[str, Place | bytes]] = []
+        members: Members[bytes] = Members(options)
+        found = []  # each member's name, with an image's place or a text's content
         damage = None
         with self._plain() as file:
             try:
@@ -28,13 +40,16 @@ class Tar(Shard):
                     if not visible([name]):
                         continue
                     if members.is_image(suffix):
-                        found.append((name, Place.of(_exactly(file, size, name), start)))
+                        found.append((name, batch.place_of(_exactly(file, size, name), start)))
                     elif members.is_text(suffix):
                         found.append((name, _exactly(file, min(size, MAX_TEXT + 1), name)))
             except DamagedError as error:
                 damage = error
-        for stem, sample in members.samples(found):
-            yield members.record(stem, sample, lambda place: place, lambda text: text)
+        for sample in members.samples(found):
+            record = members.record(sample, read=bytes, place=bytes)
+            if self.caption_a_line and isinstance(text := record.fields.get("txt"), bytes):
+                record = record._replace(fields={**record.fields, "txt": text.split(b"\n")})
+            yield record
         if damage:
             raise damage
 
@@ -64,8 +79,13 @@ class GzippedTar(Tar):
                 plain.write(piece)
 
 
+def shard(path: Path, stamp: files.Stamp, caption_a_line: bool) -> Tar:
+    kind = GzippedTar if path.name.lower().endswith("gz") else Tar
+    return kind(path, stamp, caption_a_line)
+
+
 def entries(file: IO[bytes]) -> Iterator[tuple[str, int, int]]:
-    """Each regular file's name, start and size, with `file` at its start.
+    """Yields each regular file's name, start and size, with `file` at its start.
 
     Python's tarfile is several times slower, and ends without a word where a tar is cut off between two members.
     """
@@ -79,7 +99,8 @@ def entries(file: IO[bytes]) -> Iterator[tuple[str, int, int]]:
             if ended:
                 return
             raise DamagedError(f"is cut off after {name}" if name else "is empty or cut off")
-        if ended := header == _ZEROS:  # another tar may be joined on
+        ended = header == _ZEROS
+        if ended:  # another tar may be joined on
             continue
         try:
             size, kind = _size(header, extended), header[156:157]
@@ -88,9 +109,9 @@ def entries(file: IO[bytes]) -> Iterator[tuple[str, int, int]]:
         if kind == b"L":  # GNU's long name
             extended[b"path"] = _exactly(file, size, name).rstrip(b"\0")
         elif kind == b"x":  # POSIX's lines of "length key=value"
-            extended |= (
-                line.partition(b" ")[2].partition(b"=")[::2] for line in _exactly(file, size, name).split(b"\n")
-            )
+            for line in _exactly(file, size, name).split(b"\n"):
+                key, _, value = line.partition(b" ")[2].partition(b"=")
+                extended[key] = value
         else:
             if kind in b"07\0":
                 name = (extended.get(b"path") or _name(header)).decode(errors="surrogateescape").removeprefix("./")
@@ -111,8 +132,11 @@ def _size(header: bytes, extended: dict[bytes, bytes]) -> int:
 
 
 def _name(header: bytes) -> bytes:
-    folder = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
-    return (folder and folder + b"/") + header[:100].partition(b"\0")[0]
+    name = header[:100].partition(b"\0")[0]
+    folder = header[345:500].partition(b"\0")[0]
+    if folder and header[257:263] == b"ustar\0":
+        return folder + b"/" + name
+    return name
 
 
 def _exactly(file: IO[bytes], size: int, name: str) -> bytes:

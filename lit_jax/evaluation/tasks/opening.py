@@ -48,7 +48,7 @@ def own_classes(data: DataConfig, settings: EvalConfig) -> dict[str, Task]:
     task = _check_class_names(task, "data.zero_shot", probed=bool(settings.probe_train))
     tasks: dict[str, Task] = {"data.zero_shot": task}
     if settings.probe_train:
-        train = _read_classes(settings.probe_train, "all", data, settings)
+        train = _read_classes(settings.probe_train, "all", data, settings, evaluation=False)
         if np.array_equal(train.images.identities, test.images.identities):
             raise InputError("eval.probe_train is data.zero_shot itself. Give the probes others, as in SOURCE@train.")
         tasks["eval.probe_train"] = Probing.of(train, test, settings.few_shot, settings.linear_probe)
@@ -63,7 +63,7 @@ def _check_class_settings(data: DataConfig, settings: EvalConfig) -> None:
         raise InputError("eval.probe_train needs --config.eval.few_shot=1,5,10 or --config.eval.linear_probe=true.")
 
 
-def _read_classes(source: str, split: str, data: DataConfig, settings: EvalConfig) -> Labelled:
+def _read_classes(source: str, split: str, data: DataConfig, settings: EvalConfig, evaluation: bool = True) -> Labelled:
     """`split` is what the results call the images, unless the source names one after an @."""
     classes = sources.read_classes(
         source,
@@ -72,6 +72,7 @@ def _read_classes(source: str, split: str, data: DataConfig, settings: EvalConfi
         label_column=data.label_column,
         image_column=data.image_column,
         image_folder=data.image_folder,
+        evaluation=evaluation,
     )
     if "@" in source.rpartition("/")[2]:
         split = source.rpartition("@")[2]

@@ -5,8 +5,7 @@ import pytest
 
 from input_pipeline.embeddings import external
 from input_pipeline.errors import InputError
-from input_pipeline.sources import Options, mixture
-from input_pipeline.sources.formats import embeddings
+from input_pipeline.sources import Options, mixture, read_pairs
 
 
 def numbered(rows, dtype=np.float32):
@@ -21,7 +20,7 @@ def read(tmp_path):
             pyarrow.parquet.write_table(pa.table(table), tmp_path / name)
         else:
             (tmp_path / name).write_text(table)
-        return embeddings.read((tmp_path / name).with_suffix(".npy"), Options())
+        return read_pairs(str((tmp_path / name).with_suffix(".npy")), Options())
 
     return read
 
@@ -53,7 +52,7 @@ def test_rows_survive_mixing_and_holding_out(read, tmp_path):
         captions = "\n".join(["caption", *map(str, range(first, first + 10))])
         read(np.asfortranarray((first + numbered(10)).astype(dtype)), captions, f"{name}.csv")
     source = f"{tmp_path}/x.npy::{tmp_path}/y.npy"
-    mixed = mixture.join([embeddings.read(tmp_path / f"{n}.npy", Options()) for n in "xy"])
+    mixed = mixture.join([read_pairs(f"{tmp_path}/{n}.npy", Options()) for n in "xy"])
     train, held = (rows_of(mixed.filter(kept)) for kept in (np.arange(20) % 4 > 0, np.arange(20) % 4 == 0))
     assert len(held) == 5 and train | held == {str(n): n for n in range(20)} and external.width_of(source) == 3
 

@@ -60,7 +60,7 @@ def test_parquet_with_paths_and_with_the_hubs_images_and_class_names(write, tmp_
 def test_numbers_are_in_their_own_order_and_a_row_without_a_label_is_left_out(write, caplog):
     classes = read_classes(write("image,label\na.png,10.0\nb.png,\nc.png,9.0\n"))
     assert classes.names == ["9", "10"] and labels(classes) == {"a.png": "10", "c.png": "9"}
-    assert "leaving out 1 row" in caplog.text
+    assert "leaving out 1 (no caption): b.png (line 3)" in caplog.text
 
 
 def test_lists_and_repeated_rows_give_several_labels(write):
@@ -101,7 +101,7 @@ def test_errors(write, text, column, message):
 def test_files_that_are_not_what_they_seem(write):
     with pytest.raises(InputError, match="not UTF-8"):
         read_classes(write("image,label\na.png,x\n", encoding="utf-16"))
-    with pytest.raises(InputError, match="cannot be read"):
+    with pytest.raises(InputError, match="damaged or not Parquet"):
         read_classes(write("image,label\na.png,x\n", "t.parquet"))
 
 

@@ -16,6 +16,7 @@ from input_pipeline.io import files
 from input_pipeline.lanes import Lane, Lanes
 from input_pipeline.sources import Options, read_pairs, shards
 from input_pipeline.sources.formats import tar
+from input_pipeline.sources.to_pairs import to_pairs
 from tests.input_pipeline.sources.writers import pack, pairs_of
 
 
@@ -165,5 +166,5 @@ def test_a_lane_of_400_000_shards_opens_only_its_own(tmp_path):
     stamp = files.stamp(tmp_path / "7.tar")
     other = tar.Tar(tmp_path / "missing.tar", stamp)
     found = [tar.Tar(tmp_path / f"{n}.tar", stamp) if n % 8000 == 7 else other for n in range(400_000)]
-    pairs = shards.read("many", found, Options(lane=Lane(7, Lanes(8000))))
+    pairs = to_pairs(shards.ShardSource(name="many", shards=found, options=Options(lane=Lane(7, Lanes(8000)))))
     assert len(pairs) == 50 and pairs.pictures.name(49).startswith("392007.tar/")

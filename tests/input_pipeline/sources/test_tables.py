@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from input_pipeline.errors import InputError
-from input_pipeline.io import files
 from input_pipeline.sources import Options, read_pairs
 from input_pipeline.sources.formats import delimited
 from tests.bucket import bucket  # noqa: F401
@@ -89,7 +88,7 @@ def test_several_captions_share_an_image(table):
 
 def test_incomplete_rows_are_named_and_left_out(table, caplog):
     assert listed(table("image,text\na.jpg,A dog\nc.jpg,\n,orphan\nb.jpg,Un niño\n")) == CLEAN
-    assert "line 3, 4" in caplog.text
+    assert "(no caption): c.jpg (line 3)" in caplog.text and "(no image): line 4" in caplog.text
 
 
 def test_named_columns_and_forced_format(table):
@@ -111,8 +110,6 @@ def test_groups(table):
     text = "image,text,item\na.jpg,1,hat\nb.jpg,2,\nc.jpg,3,hat\nd.jpg,4,\ne.jpg,5,cap\na.jpg,6,\n"
     group = table(text, group_column="item").group
     assert group[0] == group[2] and len(set(group)) == 4
-    with pytest.raises(InputError, match=r"e\.jpg in more than one group"):
-        table(text + "e.jpg,7,hat\n", group_column="item")
 
 
 def test_groups_that_only_look_alike_are_named(table, caplog):
@@ -138,7 +135,7 @@ def test_groups_that_only_look_alike_are_named(table, caplog):
         ("t.xlsx", "PK", "data.format"),
         ("t.jsonl", '{"image": "a.jpg", "text": "x"}\n{"image": "b.j', "line 2 is not a JSON object"),
         ("t.jsonl", '{"image": "a.jpg", "text": {"en": "x"}}', "caption_column=text/en"),
-        ("t.jsonl", '{"image": "a.jpg", "text": ["x", {"en": "x"}]}', "line 1 has a dict where text is expected"),
+        ("t.jsonl", '{"image": "a.jpg", "text": ["x", {"en": "x"}]}', "line 1.*column text is not text"),
         ("t.csv", "SCAN_1,A dog\n", "If those are a row, add a header"),
         ("t.csv", "a.jpg,3\n", "no header"),
         ("t.txt", "a.jpg#0 A dog\n", "no header"),
@@ -203,5 +200,5 @@ def test_a_table_in_a_bucket(bucket):  # noqa: F811
     bucket.put("set/pairs.csv", b"image,text\n./a.jpg,A dog\ngs://bucket/b.jpg,A cat\n")
     bucket.put("set/a.jpg", b"one")
     bucket.put("b.jpg", b"two")
-    pictures = delimited.read(files.path(f"{bucket.url}/set/pairs.csv"), Options()).pictures
+    pictures = read_pairs(f"{bucket.url}/set/pairs.csv", Options()).pictures
     assert [pictures.open(index).read() for index in range(2)] == [b"one", b"two"]

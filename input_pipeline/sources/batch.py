@@ -1,0 +1,255 @@
+"""What every format yields: batches of rows, as Arrow columns of text under the source's own names."""
+
+import datetime
+import hashlib
+import numbers
+import struct
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Int
+
+from input_pipeline.errors import InputError
+from input_pipeline.io.columns import as_text
+from input_pipeline.sources import columns
+from input_pipeline.sources.options import Options
+
+ROWS = 8192  # in a batch of records
+MAX_DEPTH = 16  # of nested fields
+
+TEXT = pa.large_string()
+TEXTS = pa.large_list(TEXT)
+# Where an image lies in a shard. What `part` means is up to the format. The digest is of the image's bytes.
+PLACE = np.dtype([("shard", "<i4"), ("part", "<i4"), ("start", "<i8"), ("size", "<i8"), ("digest", "<u8", 2)])
+PLACE_TYPE = pa.binary(PLACE.itemsize)
+NOWHERE = bytes(PLACE.itemsize)
+
+NO_IMAGE = "no image"
+SEVERAL_IMAGES = "a list of several images, which leaves unclear which one the caption describes"
+UNREADABLE = "cannot be read"  # starts the fault of a row that may be whole, but that the disk did not give
+
+# For `json.loads`: ids such as 007 or 1e5 keep their spelling, and NaN is an empty cell.
+JSON_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": lambda _: None}
+
+_PRINTABLE = (numbers.Number, np.generic, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
+
+
+class DamagedError(Exception):
+    """Ends the reading of a shard. The rows before the damage count."""
+
+
+class Batch(NamedTuple):
+    """Consecutive rows of one file. A later batch of that file may have more columns, after those of the earlier ones.
+
+    Attributes:
+        cells: Each column is `TEXT` or `TEXTS`. An empty cell is "" or [], and null stands for anything that is not
+            text. Nested fields are columns such as `item/sku`. A column that nothing will read may be all null.
+        numbers: Each row's line or number, for messages.
+        images: Each row's image by name, in a format that knows it without a column of paths.
+        places: Each row's `PLACE`, in a format that holds the images themselves.
+        faults: Why each row must be left out, or "".
+    """
+
+    cells: pa.Table
+    numbers: Int[np.ndarray, " rows"]
+    images: pa.Array | None = None
+    places: pa.Array | None = None
+    faults: pa.Array | None = None
+
+
+class Record(NamedTuple):
+    """One row of a `Batch`, for formats that are parsed in Python. Its fields are any values, nested or not."""
+
+    fields: Mapping[str, Any]
+    image: str | None = None
+    place: bytes = NOWHERE
+    fault: str = ""
+
+
+def digest_of(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
+
+
+def place_of(image: bytes, start: int = 0, part: int = 0) -> bytes:
+    """Packs a `PLACE`. Its shard is filled in when the shards are read together."""
+    return struct.pack("<iiqq16s", 0, part, start, len(image), digest_of(image))
+
+
+def of_records(numbered: Iterable[tuple[int, Record]], options: Options) -> Iterator[Batch]:
+    """Gathers numbered records into batches."""
+    header: dict[str, None] = {}
+    for chunk in _chunks(numbered):
+        row_numbers, records = zip(*chunk, strict=True)
+        rows = [flatten(record.fields) for record in records]
+        for row in rows:
+            header.update(dict.fromkeys(row))
+        cells = [
+            _column([row.get(name) for row in rows]) if columns.may_have_role(name, options) else pa.nulls(len(rows))
+            for name in header
+        ]
+        batch = Batch(pa.table(cells, [_encodable(name) for name in header]), np.array(row_numbers))
+        if records[0].image is not None:
+            batch = batch._replace(
+                images=as_text(_encodable(record.image) for record in records),
+                places=pa.array([record.place for record in records], PLACE_TYPE),
+                faults=as_text(_encodable(record.fault) for record in records),
+            )
+        yield batch
+
+
+def _chunks(numbered: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:
+    chunk = []
+    try:
+        for item in numbered:
+            chunk.append(item)
+            if len(chunk) == ROWS:
+                yield chunk
+                chunk = []
+    except DamagedError:
+        if chunk:
+            yield chunk
+        raise
+    if chunk:
+        yield chunk
+
+
+def cells_of_arrow(table: pa.RecordBatch, options: Options) -> pa.Table:
+    """Turns Arrow columns of any type into the cells of a `Batch`, spelled just as `of_records` spells them."""
+    names, cells = [], []
+    for field, whole in zip(table.schema, table.columns, strict=True):
+        for name, column in _leaves(field.name, whole):
+            names.append(name)
+            cells.append(texts_of_arrow(column) if columns.may_have_role(name, options) else pa.nulls(len(column)))
+    return pa.table(cells, names)
+
+
+def texts_of_arrow(column: pa.Array) -> pa.Array:
+    if pa.types.is_integer(column.type) or column.type in (pa.string(), TEXT):
+        return _trimmed(column.cast(TEXT))
+    if pa.types.is_float32(column.type):  # 19.99, and not the 19.989999771118164 that Python would make of it
+        column = column.cast(TEXT).cast(pa.float64())
+    return _column([_path_of_struct(value) for value in column.to_pylist()])
+
+
+def _leaves(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    """`flatten` for a column."""
+    is_list = isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
+    items = column.flatten() if is_list else column
+    if not pa.types.is_struct(items.type) or _is_image_struct(items.type.names):
+        yield name, column
+        return
+    for field, values in zip(items.type, items.flatten(), strict=True):
+        if is_list:
+            ends = pc.list_value_length(column).fill_null(0).to_numpy().cumsum()
+            values = pa.LargeListArray.from_arrays(np.append(0, ends), values)
+        yield from _leaves(f"{name}/{field.name}", values)
+
+
+def flatten(fields: Mapping[str, Any], prefix: str = "", depth: int = 0) -> Mapping[str, Any]:
+    """Spells nested fields as TFDS does: {"captions": [{"text": "a"}]} becomes {"captions/text": ["a"]}."""
+    if not prefix and {dict, list}.isdisjoint(map(type, fields.values())):
+        return fields
+    flat: dict[str, Any] = {}
+    for name, value in fields.items():
+        value = _path_of_struct(value)
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            keys = dict.fromkeys(key for item in value for key in item)
+            value = {key: [item.get(key) for item in value] for key in keys}
+        if isinstance(value, dict) and depth < MAX_DEPTH:
+            flat.update(flatten(value, f"{prefix}{name}/", depth + 1))
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def one_image(cell: Any) -> Any:
+    """Takes the image out of a cell, which may be a list of one or Hugging Face's struct. None if there is none."""
+    if isinstance(cell, list) or (isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim == 1):
+        if len(cell) > 1:
+            raise InputError(SEVERAL_IMAGES)
+        cell = cell[0] if len(cell) else None
+    if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, str | bytes) and not cell:
+        return None
+    return cell
+
+
+def several_images(fields: Sequence[str]) -> str:
+    return f"several images: {', '.join(fields)}; name one with --config.data.image_column={fields[0]}"
+
+
+def _is_image_struct(keys: Iterable[str]) -> bool:
+    return set(keys) in ({"path"}, {"bytes", "path"})
+
+
+def _path_of_struct(value: Any) -> Any:
+    """As text, Hugging Face's struct of an image is its path."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_path_of_struct(item) if isinstance(item, dict) else item for item in value]
+    if isinstance(value, dict) and _is_image_struct(value):
+        return value["path"]
+    return value
+
+
+def _column(values: list[Any]) -> pa.Array:
+    kinds = set(map(type, values))
+    if kinds <= {str, type(None)}:
+        try:
+            return _trimmed(as_text(values))
+        except UnicodeError:  # half an emoji, which `_text` drops
+            pass
+    if list in kinds:
+        return pa.array([_texts(value) for value in values], TEXTS)
+    return as_text(_text(value) for value in values)
+
+
+def _trimmed(texts: pa.Array) -> pa.Array:
+    """`_text` for a column of strings."""
+    texts = pc.utf8_trim_whitespace(texts.fill_null(""))
+    return pc.if_else(pc.match_substring(texts, "\0"), None, texts)
+
+
+def _texts(value: Any, depth: int = 0) -> list[str] | None:
+    """Writes out the items of a list, and of the lists in it. None if any of them is not text."""
+    if value is None:
+        return []
+    if not isinstance(value, list) or depth == MAX_DEPTH:
+        text = _text(value)
+        return None if text is None else [text]
+    texts: list[str] = []
+    for item in value:
+        found = _texts(item, depth + 1)
+        if found is None:
+            return None
+        texts += found or [""]
+    return texts
+
+
+def _text(value: Any) -> str | None:
+    """Writes out a string, a number, a date or bytes in UTF-8. None for anything else."""
+    if isinstance(value, str):
+        # Half an emoji, left by a program that cut the caption short, is legal JSON but not text.
+        text = value.encode(errors="ignore").decode()
+    elif isinstance(value, bytes):
+        try:
+            text = value.decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeError:
+            return None
+    elif isinstance(value, bool | np.bool_):
+        text = str(value).lower()
+    elif value is None:
+        text = ""
+    elif isinstance(value, _PRINTABLE):
+        text = str(value) if value == value else ""  # NaN is an empty cell
+    else:
+        return None
+    return None if "\0" in text else text.strip()  # UTF-16 is full of NUL bytes
+
+
+def _encodable(name: str) -> str:
+    return name.encode(errors="replace").decode()

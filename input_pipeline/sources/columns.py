@@ -1,0 +1,318 @@
+"""Gives columns their roles by their names: in every format of pairs, and in tables of labels, queries and sentences.
+
+A column that the user names always wins. Otherwise each role has patterns in order of preference, and takes the columns
+that fit the first pattern that any column fits. Where that leaves a choice, the user is asked to make it.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from input_pipeline.errors import InputError
+from input_pipeline.images.decoding import SUFFIXES
+from input_pipeline.sources.options import Options
+
+Header = Sequence[str]
+Choice = TypeVar("Choice")
+
+# Patterns are matched against `plain` names. Captions may be numbered: caption_1, caption_2.
+IMAGE_NAMES = (
+    r"(image|img|picture|photo)(path|file|filename|name)?|file(path|name)?|path",
+    r"(image|img|picture|photo)s(path)?",
+)
+CAPTION_NAMES = (
+    r"(captions?|title|text|txt|description|sentence)\d*",
+    r"comment|(text|description|sentence)s|(caption|sentence|text)s?(text|raw|caption)",
+    r"query(text)?|queries",
+)
+YFCC_NAMES = ("title", "description", "(user)?tags")
+YES_OR_NO = r"is(train|val|test)(?:ing|id|idation)?"  # as in fastai's is_valid
+SPLIT_NAMES = (r"(data|dataset|image)?split(name)?", r"subset|set|partition|fold|phase|usage", YES_OR_NO)
+# A table may have both a class's name and its number.
+LABEL_NAMES = (
+    r"(label|class|category)(name|text)s?",
+    r"labels?|class(es)?|categor(y|ies)",
+    r"target|(label|class)id|cls",
+)
+QUERY_NAMES = (r"query", r"(search)?quer(y|ies)(text)?|search(term|text)?")
+GRADE_NAMES = (r"grades?", r"(is)?relevan(ce|t|cy)(grade|score|level|label)?|q?rel", r"judge?ment|score|label")
+
+# These are matched against a name's last part as it is written. Beside `en` and `de`, `source` names the corpus.
+SOURCE_NAMES = (r"en([-_][a-z]{2})?|eng|english", r"(source|src|original)([-_ ]?(text|sentence))?")
+TRANSLATION_NAMES = (
+    r"(translation|translated|target|tgt|trg|non[-_ ]?english)([-_ ]?(text|sentence))?[-_ ]?\d*"
+    r"|(?!id$|no$|nr$)[a-z]{2}([-_]([a-z]{2}|han[st]))?"
+)
+
+# What WebDataset, img2dataset and TFDS call a caption, and what they call a record's own name.
+CAPTION_FIELDS = ("txt", "captions/text", "image/caption")
+NAME_FIELDS = ("key", "__key__", "image/filename", "file_name")
+
+
+class ColumnError(InputError):
+    """No column plays a role, or several could."""
+
+
+class Roles(NamedTuple):
+    """The columns of a table of pairs, each by its place in the header."""
+
+    image: int | None  # None: the format itself knows each row's image, or only captions are read
+    captions: list[int]
+    yfcc: bool  # the captions are YFCC's title, description and tags
+    group: int | None
+    id: int | None
+    language: int | None
+    split: int | None
+    metadata: list[int]
+
+
+class QueryRoles(NamedTuple):
+    """The columns of a table that says which images are right for which query, each by its name."""
+
+    query: str
+    image: str
+    grade: str | None
+
+
+def find_roles(where: object, header: Header, options: Options, knows_images: bool = False) -> Roles:
+    """Finds the columns of a table of pairs.
+
+    Args:
+        where: What messages call the table.
+        header: Its columns' names.
+        options: The columns that the user has named.
+        knows_images: The format itself knows each row's image, as a tar does, so no column need name it.
+
+    Raises:
+        ColumnError: If a role has no column, or several.
+    """
+    image: list[int] = []
+    image_is_optional = options.only == "caption" and not options.image_column
+    if not knows_images and (not image_is_optional or candidates(header, "image", options)):
+        image = find_column(where, header, "image", options)
+
+    yfcc = _yfcc_columns(header, options)
+    # Images with nothing but their names each lack a caption. There is no column that the user could name.
+    only_names = knows_images and set(header) <= set(NAME_FIELDS)
+    captions: list[int] = []
+    if options.only != "image" and not only_names:
+        captions = yfcc or find_column(where, header, "caption", options, image)
+    taken = image + captions
+
+    def if_named(role: str) -> int | None:
+        if not getattr(options, f"{role}_column"):
+            return None
+        return find_column(where, header, role, options, taken)[0]
+
+    return Roles(
+        image=image[0] if image else None,
+        captions=captions,
+        yfcc=bool(yfcc and captions),
+        group=if_named("group"),
+        id=if_named("id"),
+        language=if_named("language"),
+        split=split_column(["" if place in taken else name for place, name in enumerate(header)]),
+        metadata=[_metadata_column(where, header, name) for name in options.keep_columns],
+    )
+
+
+def find_column(where: object, header: Header, role: str, options: Options, taken: Sequence[int] = ()) -> list[int]:
+    """Finds the one column that plays a role or, for captions, several numbered ones."""
+    found = candidates(header, role, options)
+    if not found:
+        raise _missing(where, header, role, options, taken)
+    names = [header[place] for place in found]
+    numbered = role == "caption" and len({without_number(name) for name in names}) == 1
+    if len(found) > 1 and not numbered:
+        raise ColumnError(
+            f"{where} has several {role} columns: {', '.join(names)}. "
+            f"Name one with --config.data.{role}_column={names[0]}."
+        )
+    return found
+
+
+def candidates(header: Header, role: str, options: Options) -> list[int]:
+    """Lists the columns that could play a role: image, caption, group, id or language."""
+    if named := getattr(options, f"{role}_column"):
+        return _called(header, named)
+    if role == "image":
+        # Where the image may be missing, a column with a rarer name is more likely something else.
+        return _fitting(header, IMAGE_NAMES[:1] if options.only == "caption" else IMAGE_NAMES)
+    for field in CAPTION_FIELDS:
+        if field in header:
+            return _called(header, field)
+    return _fitting(header, CAPTION_NAMES)
+
+
+def roles_filled(header: Header, options: Options) -> int:
+    """Counts how many of the two main roles, image and caption, a header has a column for."""
+    return sum(bool(candidates(header, role, options)) for role in ("image", "caption"))
+
+
+def split_column(header: Header) -> int | None:
+    found = _fitting([_last_part(name) for name in header], SPLIT_NAMES)
+    return found[0] if found else None
+
+
+def split_by_answer(column: str) -> dict[str, str]:
+    """For a column of yes and no, such as `is_valid`, gives the split that each answer means."""
+    question = re.fullmatch(YES_OR_NO, plain(_last_part(column)))
+    if not question:
+        return {}
+    yes = question[1]
+    no = "test" if yes == "train" else "train"
+    return dict.fromkeys(("true", "yes", "1", "1.0"), yes) | dict.fromkeys(("false", "no", "0", "0.0"), no)
+
+
+def holds_image(name: str, options: Options) -> bool:
+    """True if a column of this name, and of bytes, holds the images themselves."""
+    if options.image_column:
+        return plain(name) == plain(options.image_column)
+    usual = re.fullmatch(r"(image|img|picture|photo)(bytes|data|encoded|raw)?", plain(name))
+    return bool(usual) or f".{name.lower()}" in SUFFIXES
+
+
+def may_have_role(name: str, options: Options) -> bool:
+    """False for a column that nothing will read, which need not be turned into text."""
+    if plain(name) in map(plain, options.named_columns()):
+        return True
+    if name in NAME_FIELDS + CAPTION_FIELDS or _last_part(name) == "path":
+        return True
+    return bool(_fitting([name], IMAGE_NAMES + CAPTION_NAMES + YFCC_NAMES) or _fitting([_last_part(name)], SPLIT_NAMES))
+
+
+def find_label(where: object, header: Header, named: str | None) -> str:
+    """Finds the column of class labels. `named` is the user's choice."""
+    found = _called(header, named) if named else _fitting(header, LABEL_NAMES)
+    if len(found) == 1:
+        return header[found[0]]
+    if found:
+        fault, example = "several label columns", header[found[-1]]
+    else:
+        fault, example = f"no column {named!r}" if named else "no label column", header[-1]
+    raise _error(where, header, fault, f"Name one with --config.data.label_column={example[:50]}.")
+
+
+def find_queries(where: object, header: Header, caption_column: str | None, image_column: str | None) -> QueryRoles:
+    """Finds the columns of a table of queries. Those that the user named for other tables count if it has them."""
+    named_caption = _called(header, caption_column) if caption_column else []
+    queries = _fitting(header, QUERY_NAMES) or named_caption or _fitting(header, CAPTION_NAMES[:1])
+    if not queries:
+        raise _error(where, header, "no column called query")
+    named_image = _called(header, image_column) if image_column else []
+    images = named_image or find_column(where, header, "image", Options())
+    others = [name for place, name in enumerate(header) if place != queries[0]]
+    grades = _fitting(others, GRADE_NAMES)
+    return QueryRoles(header[queries[0]], header[images[0]], others[grades[0]] if grades else None)
+
+
+def find_sentences(
+    where: object, header: Header, source: str | None, translations: Sequence[str]
+) -> tuple[str, list[str]]:
+    """Finds the column of source sentences, and those of their translations. The last arguments are the user's choice.
+
+    Nested fields, such as `translation/en` in the Hub's corpora, also go by their last part.
+    """
+    header = [name for name in header if name]
+
+    def like(pattern: str, among: Header) -> list[str]:
+        return [name for name in among if re.fullmatch(f"(?is)(.*/)?({pattern})", name)]
+
+    def named(name: str) -> str:
+        found = [name] if name in header else like(re.escape(name), header)
+        if not found:
+            raise _error(where, header, f"no column {name!r}", "The first line must name them.")
+        return found[0]
+
+    targets = [named(name) for name in translations]
+    others = [name for name in header if name not in targets]
+    sources = [named(source)] if source else like(SOURCE_NAMES[0], others) or like(SOURCE_NAMES[1], others)
+    if len(sources) != 1:
+        advice = (
+            "Name that of the language which the model knows with --config.data.source_column. If those are "
+            "sentences, add a first line that names the columns, such as source and translation."
+        )
+        raise _error(where, header, "several source columns" if sources else "no source column", advice)
+
+    others = [name for name in others if name != sources[0]]
+    targets = targets or like(TRANSLATION_NAMES, others)
+    if not targets and len(others) != 1:
+        raise _error(where, header, "no translation column", "Name one or more with --config.data.translation_columns.")
+    return sources[0], targets or others
+
+
+def in_any(headers: Sequence[Header], find: Callable[[Header], Choice]) -> Choice:
+    """Applies `find` to the first header that it accepts. If it accepts none, the error is about the first."""
+    for header in headers:
+        with contextlib.suppress(ColumnError):
+            return find(header)
+    return find(headers[0])
+
+
+def plain(name: str) -> str:
+    """A name in lower case, without spaces and punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold()) or name.strip()
+
+
+def without_number(name: str) -> str:
+    """What caption_1 and caption_2 have in common."""
+    return plain(name).rstrip("0123456789")
+
+
+def urls_error(where: object, column: str = "") -> ColumnError:
+    in_column = f", in the column {column}" if column else ""
+    return ColumnError(
+        f"{where} gives its images as URLs{in_column}. Download them, for example with img2dataset, and give its "
+        "output folder or the paths of the files."
+    )
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def _fitting(header: Header, patterns: Sequence[str]) -> list[int]:
+    """Lists the columns that fit the first pattern that any column fits."""
+    names = [plain(name) for name in header]
+    for pattern in patterns:
+        if found := [place for place, name in enumerate(names) if re.fullmatch(pattern, name)]:
+            return found
+    return []
+
+
+def _called(header: Header, name: str) -> list[int]:
+    """Lists the columns of exactly this name or, if there are none, of this name in another spelling."""
+    exact = [place for place, each in enumerate(header) if each == name]
+    return exact or _fitting(header, [re.escape(plain(name))])
+
+
+def _yfcc_columns(header: Header, options: Options) -> list[int]:
+    found = [_fitting(header, [pattern]) for pattern in YFCC_NAMES]
+    if options.yfcc and all(found):
+        return [places[0] for places in found]
+    return []
+
+
+def _metadata_column(where: object, header: Header, name: str) -> int:
+    found = _called(header, name)
+    if len(found) != 1:
+        has = "several columns" if found else "no column"
+        raise _error(where, header, f"{has} {name!r} for data.keep_columns")
+    return found[0]
+
+
+def _missing(where: object, header: Header, role: str, options: Options, taken: Sequence[int]) -> ColumnError:
+    named, flag = getattr(options, f"{role}_column"), f"--config.data.{role}_column"
+    urls = _fitting(header, [".*(url|link)"])
+    if role == "image" and urls and not named:
+        error = urls_error(where, header[urls[0]])
+        return ColumnError(f"{error} If one of {', '.join(header)[:500]} has paths, use {flag}.")
+    free = [name for place, name in enumerate(header) if name and place not in taken] or ["NAME"]
+    example = free[0] if role == "image" else free[-1]
+    fault = f"no column {named!r}" if named else f"no {role} column"
+    return _error(where, header, fault, f"Name one with {flag}={example[:50]}.")
+
+
+def _error(where: object, header: Header, fault: str, advice: str = "") -> ColumnError:
+    return ColumnError(f"{where} has {fault}. Its columns are: {', '.join(header)[:500]}. {advice}".rstrip())
