@@ -53,7 +53,7 @@ def _step(encoder: TransformerSpec, changes: dict[str, object]) -> AbstractStep:
     fields |= {"text.variant": "Ti", "text.depth": 1, "text.max_tokens": 16, "text.tokenizer": "wordpiece"}
     settings = config.build(config.defaults(), fields | changes)
     step = abstract_step(settings, sharding.make_mesh(fsdp=settings.fsdp))
-    spec = step.trainer.spec
+    spec = step.trainer.student.spec
     image = dataclasses.replace(spec.image, encoder=encoder)
     image_head = dataclasses.replace(spec.image_head, inputs=encoder.width)
     spec = dataclasses.replace(spec, image=image, image_head=image_head)

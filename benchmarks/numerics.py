@@ -58,7 +58,7 @@ def gradients(job: Job, folder: Path) -> Figures:
         # A CPU has its own way with bfloat16. It takes a GPU's once, so that both are rehearsed.
         as_a_gpu = (device, precision, microbatches) == (cpu, "bfloat16", 1)
         switches = {"float32_activations": False, "position_major": True} if as_a_gpu else {}
-        run = ours.open_run(build(config, fields | how), train, sharding.make_mesh([device]), **switches)
+        run = ours.open_run(build(config, fields | how), train, sharding.make_mesh([device]), None, **switches)
         state = run.trainer.initial_state(run.trained)
         (fed,) = ours.fed_by_hand(run, pixels)
         found, _ = jax.jit(jax.grad(run.trainer.loss, has_aux=True))(state.weights, state, run.frozen(), fed)

@@ -15,20 +15,24 @@ from benchmarks.timing import Step, medians
 from benchmarks.worker import Figures, Job
 from benchmarks.works import PROFILED, Work
 from input_pipeline.batches import Batch, batches
+from input_pipeline.embeddings import filling
 from input_pipeline.embeddings.store import Store
+from input_pipeline.embeddings.wanted import Wanted
+from input_pipeline.host import Host
+from input_pipeline.host_data import HostData
 from input_pipeline.pairs import Pairs
 from lit_jax import losses, sharding
 from lit_jax.config import Config, build, recipe
 from lit_jax.evaluation.tasks.task_set import open_tasks
 from lit_jax.formats import model_folder
-from lit_jax.inference import encoders
+from lit_jax.inference import encoders, stores
 from lit_jax.model import Model
 from lit_jax.models.layers import unit_length
 from lit_jax.planning import cost
-from lit_jax.training import precompute
 from lit_jax.training.build import Run, make_compute
 from lit_jax.training.data import Data
 from lit_jax.training.init import initial_model
+from lit_jax.workdir import Workdir
 
 
 def measure(job: Job, folder: Path) -> Figures:
@@ -81,9 +85,13 @@ def with_locked_image_tower(config: Config, folder: Path) -> Config:
     return build(config, {"locking": "L" + config.locking[1], "image.init": str(folder / "image_tower")})
 
 
-def open_run(config: Config, train: Pairs, mesh: Mesh, **switches: bool) -> Run:
-    """A run on these pairs, with nothing to evaluate on. `switches` change its `Compute`."""
-    run = Run(config, mesh, data=Data([train], open_tasks(config.data, config.eval, None)))
+def open_run(config: Config, train: Pairs, mesh: Mesh, workdir: Workdir | None = None, **switches: bool) -> Run:
+    """A run on these pairs, with nothing to evaluate on. A locked tower's features are stored only with a `workdir`.
+
+    `switches` change its `Compute`.
+    """
+    run = Run(config, mesh, workdir, Data(HostData([train]), open_tasks(config.data, config.eval, None)))
+    run.open_stores()
     run.trainer = dataclasses.replace(run.trainer, compute=dataclasses.replace(run.trainer.compute, **switches))
     return run
 
@@ -94,17 +102,18 @@ def fed_by_hand(run: Run, images: np.ndarray, steps: int = 1) -> list[Batch]:
         feed._replace(images=lambda _, steps: ((images, np.ones(len(images), bool)) for _ in steps))
         for feed in run.feeds
     ]
-    return [sharding.distribute(batch, run.mesh) for batch in batches(run.plan, range(steps), *feeds)]
+    return [sharding.distribute(batch, run.mesh) for batch in batches(run.sampler, range(steps), *feeds)]
 
 
 def _train(job: Job, config: Config, folder: Path) -> tuple[Step, dict[str, Any]]:
     work = job.work
     config = config if work.kind == "clip" else with_locked_image_tower(config, folder)
     train = pairs.real(job) if work.kind == "small" else pairs.made_up(job, work)
-    run = open_run(config, train, _one_device(), **job.switches)
     if work.kind in ("live", "clip"):
+        run = open_run(config, train, _one_device(), None, **job.switches)
         images = _pixels(work)
     else:
+        run = open_run(config, train, _one_device(), Workdir(tempfile.mkdtemp(dir=folder)), **job.switches)
         images = np.random.default_rng(0).standard_normal((work.batch, run.start.spec.image.width), "f").astype("e")
     fed = fed_by_hand(run, images, job.calls if work.real_lengths else 1)
     state, frozen = run.trainer.initial_state(run.trained), run.frozen()
@@ -164,9 +173,9 @@ def _encode(job: Job, config: Config, folder: Path) -> tuple[Step, dict[str, Any
 
     def fill(_: int) -> None:
         store = Store(Path(tempfile.mkdtemp(dir=folder)), provenance)
-        precompute.fill(store, model.bundle.image, [(real.pictures, chosen)], config.precision, mesh)
+        filling.fill(store, model.image_encoder.run, Wanted.on_every_host(real.pictures, chosen, Host()), "images")
 
-    provenance = precompute.store_at(folder / "store", model.bundle.image, config.data.store_dtype).provenance
+    provenance = stores.image_provenance(model.bundle.image, config.data.store_dtype)
     steps = {
         "fill": fill,
         "images": lambda _: model.encode_images(map(real.pictures.open, chosen)),

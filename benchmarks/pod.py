@@ -22,8 +22,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from benchmarks import synthetic
-from input_pipeline.io import files
-from input_pipeline.lanes import Host
+from input_pipeline.host import Host
 from tests.bucket import StandIn
 
 if TYPE_CHECKING:
@@ -82,6 +81,7 @@ def _open(folder: Path, hosts: int, unchanged: bool) -> "Run":
     from lit_jax.training.data import open_data
     from lit_jax.training.init import initial_model
     from lit_jax.training.logging import summary
+    from lit_jax.workdir import Workdir
 
     if not (folder / "model").exists():
         towers = {"locking": "uu", "image.variant": "B/32", "image.depth": 0, "text.family": "bert", "text.depth": 0}
@@ -96,9 +96,10 @@ def _open(folder: Path, hosts: int, unchanged: bool) -> "Run":
     fields |= {"data.train": str(folder / "pairs.csv"), "data.lanes": hosts, "data.unchanged": unchanged}
     config = configs.build(configs.Config(), fields)
     host = Host(INDEX % hosts, hosts, lambda: lambda value: lambda: [value] * hosts)
-    run = build.Run(config, None, files.path(WORKDIR), open_data(config, files.path(WORKDIR), host=host))
+    run = build.Run(config, None, Workdir(WORKDIR), open_data(config, Workdir(WORKDIR), host=host))
     run.data.digests()
-    summary.describe(run.data, run.feeds[0].texts)
+    run.open_stores()
+    summary.describe(run.data, run.texts)
     return run
 
 
@@ -112,7 +113,7 @@ def _first_start(folder: Path, hosts: int) -> Figures:
     )
     for first in range(0, len(identities), len(embeddings)):
         some = identities[first : first + len(embeddings)]
-        run.store.append(some, embeddings[: len(some)], run.data.lanes.mine[0].tag)
+        run.features.image.store.append(some, embeddings[: len(some)], run.data.training.lanes.mine[0].tag)
     return {"First start, less embedding, s": seconds}
 
 
@@ -120,7 +121,7 @@ def _restart(folder: Path, hosts: int, pod_steps: int) -> Figures:
     began = time.perf_counter()
     run = _open(folder, hosts, unchanged=True)
     run.precompute()
-    epoch, texts = run.trainer.steps, run.feeds[0].texts
+    epoch, texts = run.trainer.steps, run.texts
     batches = run.batches(range(epoch, 3 * epoch))
     assert next(batches).valid.all()
     figures = {"Restart to first batch, s": time.perf_counter() - began}
@@ -129,7 +130,9 @@ def _restart(folder: Path, hosts: int, pod_steps: int) -> Figures:
         collections.deque(zip(range(steps), batches, strict=False), 0)
         figures[f"CPU time a step, {state}, ms"] = 1e3 * (time.process_time() - began) / steps
     # So many of this host's steps as there are hosts stand for one step of them all.
-    last_start = np.reshape([texts.place(step)[1] for step in range(pod_steps * hosts)], (pod_steps, hosts))
+    last_start = np.reshape(
+        [texts.place(run.sampler, step)[1] for step in range(pod_steps * hosts)], (pod_steps, hosts)
+    )
     room = texts.shape.rows * texts.shape.width
     tokens = np.mean([next(run.batches(range(step, step + 1))).student.text.length for step in range(0, epoch, 50)])
     held = sum(512 * path.stat().st_blocks for path in Path(os.environ["LIT_JAX_CACHE"]).rglob("*"))

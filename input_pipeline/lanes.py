@@ -1,70 +1,22 @@
-"""Lanes: fixed parts of a large data set, each of which fills a fixed stretch of every batch's rows.
+"""Lanes: fixed parts of a large data set, each of which fills a fixed range of every batch's rows.
 
-A host opens, embeds and tokenizes only the lanes of its rows, so its cost follows its share. The lanes do not depend on
-the hosts, and so neither do the batches. A small data set is one lane, which all hosts hold.
+A host opens, embeds and tokenizes only the lanes of its rows, so its cost follows its part of the data. The lanes do
+not depend on the hosts, and so neither do the batches. A small data set is one lane, which all hosts hold.
 """
 
-import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-Item = TypeVar("Item")
+import numpy as np
+from jaxtyping import Int
 
-# Sends a JSON value to all hosts at once. Calling what it returns waits for theirs, in order of host.
-Channel = Callable[[Any], Callable[[], list[Any]]]
+from input_pipeline.errors import InputError
+from input_pipeline.host import Host
 
-
-def _alone() -> Channel:
-    return lambda value: lambda: [value]
-
-
-@dataclasses.dataclass(frozen=True)
-class Host:
-    """One of a run's processes. All must open their channels, and send on each, in the same order."""
-
-    index: int = 0
-    count: int = 1
-    channel: Callable[[], Channel] = _alone
-
-    def share(self, rows: int) -> slice:
-        return slice(rows * self.index // self.count, rows * (self.index + 1) // self.count)
-
-    def gather(self, value: Any) -> list[Any]:
-        return self.channel()(value)()
-
-    def largest(self, items: Iterator[tuple[Item, list[int]]], stretch: int) -> Iterator[tuple[Item, list[int]]]:
-        """Replaces each item's numbers by the largest that any host has for it.
-
-        They are sent `stretch` items at once, and a stretch before they are needed, so that no host waits for another.
-        """
-        return items if self.count == 1 else _largest(items, stretch, self.channel())
-
-
-def _largest(items: Iterator[tuple[Item, list[int]]], stretch: int, send: Channel) -> Iterator[tuple[Item, list[int]]]:
-    held: collections.deque[Item] = collections.deque()
-    sent: collections.deque[Callable[[], list[Any]]] = collections.deque()
-    agreed: collections.deque[list[int]] = collections.deque()
-
-    def take() -> tuple[Item, list[int]]:
-        if not agreed:
-            agreed.extend([*map(max, zip(*hosts, strict=True))] for hosts in zip(*sent.popleft()(), strict=True))
-        return held.popleft(), agreed.popleft()
-
-    unsent = []
-    for item, numbers in items:
-        held.append(item)
-        unsent.append(numbers)
-        if len(unsent) == stretch:
-            sent.append(send(unsent))
-            unsent = []
-        if len(held) > 2 * stretch:
-            yield take()
-    if unsent:
-        sent.append(send(unsent))
-    while held:
-        yield take()
+USUAL = 64  # lanes of a large data set
 
 
 class Lane(NamedTuple):
@@ -73,13 +25,20 @@ class Lane(NamedTuple):
 
     @property
     def hosts(self) -> range:
-        """Those that have rows in this lane."""
+        """The hosts that have rows in this lane."""
         return _overlapping(self.number, self.lanes.count, self.lanes.host.count)
 
     @property
     def tag(self) -> str:
-        """Its name among a store's shards."""
-        return f"{self.number}of{self.lanes.count}" if self.lanes.count > 1 else ""
+        """The lane's name among a store's shards. The only lane has none, as in stores from before lanes."""
+        if self.lanes.count == 1:
+            return ""
+        return f"{self.number}of{self.lanes.count}"
+
+    def my_part(self, work: Int[np.ndarray, " n"]) -> Int[np.ndarray, " mine"]:
+        """Divides work on this lane among the hosts that hold it, and returns this host's part."""
+        place = self.hosts.index(self.lanes.host.index)
+        return np.array_split(work, len(self.hosts))[place]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,21 +53,54 @@ class Lanes:
     """
 
     count: int = 1
-    host: Host = Host()
+    host: Host = dataclasses.field(default_factory=Host)
     kept: Path | None = None
     unchanged: bool = False
 
     @property
     def mine(self) -> list[Lane]:
-        return [Lane(number, self) for number in _overlapping(self.host.index, self.host.count, self.count)]
+        return [Lane(number, self) for number in self._numbers_of(self.host.index)]
 
     def gather(self, values: Sequence[Any]) -> list[Any]:
-        """From a JSON value for each of this host's lanes, one for every lane: that of its first host."""
-        answers, hosts = self.host.gather(list(values)), self.host.count
-        first = [Lane(number, self).hosts[0] for number in range(self.count)]
-        return [answers[host][lane - _overlapping(host, hosts, self.count)[0]] for lane, host in enumerate(first)]
+        """Takes a JSON value for each of this host's lanes, and returns one for every lane: that of its first host."""
+        answers = self.host.gather(list(values))
+        gathered = []
+        for number in range(self.count):
+            host = Lane(number, self).hosts[0]
+            gathered.append(answers[host][self._numbers_of(host).index(number)])
+        return gathered
+
+    def _numbers_of(self, host: int) -> range:
+        return _overlapping(host, self.host.count, self.count)
+
+
+def choose_count(asked: int | None, batch_size: int, large: bool, needs_all_pairs: str | None = None) -> int:
+    """Returns the number of lanes that was asked for, or else one that suits the data.
+
+    Args:
+        asked: `data.lanes`, or the number that the run started with.
+        batch_size: The global one.
+        large: Whether a host can save much by reading only its part.
+        needs_all_pairs: The name of a setting that draws from all the pairs, if one is in use.
+
+    Raises:
+        InputError: The batch size or that setting rules the number out.
+    """
+    if asked:
+        count = asked
+    elif large and not needs_all_pairs:
+        count = math.gcd(USUAL, batch_size)
+    else:
+        count = 1
+    if count > 1 and needs_all_pairs:
+        raise InputError(f"{needs_all_pairs} draws from all the pairs, so it needs --config.data.lanes=1.")
+    if batch_size % count:
+        raise InputError(f"batch_size={batch_size} does not divide among the run's {count} lanes (data.lanes).")
+    return count
 
 
 def _overlapping(part: int, parts: int, others: int) -> range:
-    """Cut a batch into `parts`, and again into `others`. These are the others that share rows with `part`."""
-    return range(part * others // parts, -(-(part + 1) * others // parts))
+    """Cut a batch into `parts`, and again into `others`. These are the others that have rows in common with `part`."""
+    first = part * others // parts
+    end = math.ceil((part + 1) * others / parts)
+    return range(first, end)

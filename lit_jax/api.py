@@ -70,7 +70,7 @@ def train(
         if built.auto.minutes:
             auto.train(built, folder.path, in_memory=in_memory, **options)
         else:
-            run.train(built, folder.path, data=open_data(built, folder.path, in_memory), **options)
+            run.train(built, folder.path, data=open_data(built, folder, in_memory), **options)
         return load(str(folder))
 
 

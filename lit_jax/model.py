@@ -21,7 +21,7 @@ from lit_jax import formats, sharding
 from lit_jax.formats import model_folder
 from lit_jax.formats.bundle import check_weights, digest
 from lit_jax.inference import arguments, encoders, image_input
-from lit_jax.inference.encoders import Embeddings, ImageEncoder, NotFinite
+from lit_jax.inference.encoders import Embeddings, ImageEncoder, NotFinite, TextEncoder
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.search.index import Hit, Index
@@ -98,8 +98,9 @@ class Model:
         self.mesh = sharding.local_mesh(mesh)
         self.image_encoder = ImageEncoder(bundle.image, compute, mesh)
         self.image_input = image_input.for_encoder(self.image_encoder)
-        # The image tower's weights go to the devices only when it first runs.
-        rest = {name: weight for name, weight in bundle.weights.items() if not name.startswith("image.")}
+        self.text_encoder = TextEncoder(bundle.text, compute, mesh)
+        # A tower's weights go to the devices only when it first runs.
+        rest = {name: weight for name, weight in bundle.weights.items() if not name.startswith(("image.", "text."))}
         self._weights = sharding.replicate(rest, self.mesh)
         self._digests: dict[str, str] = {}
         self.results: dict[str, Any] | None = None
@@ -269,8 +270,7 @@ class Model:
 
     def run_text_tower(self, texts: Sequence[str]) -> encoders.Features:
         """Returns the text tower's features, before the head that `project` runs."""
-        tower = dataclasses.replace(self.bundle, weights=self._weights).text
-        return encoders.encode_texts(tower, texts, self.compute, self.mesh)
+        return self.text_encoder(texts)
 
     def _through_head(self, side: Literal["image", "text"], batches: Iterable[encoders.Features]) -> Embeddings:
         """Runs a head batch by batch, because features that hold every token are large."""

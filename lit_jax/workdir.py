@@ -85,7 +85,6 @@ class Workdir:
         self.metrics = path / "metrics.jsonl"
         self.report = path / "report.html"
         self.outcomes = path / "outcomes.npz"  # each held-out query's result, for paired gains
-        self.outcomes_before = path / "outcomes_before.npz"
         self.outcomes_baseline = path / "outcomes_baseline.npz"
         self.ranks = path / "ranks.csv"
         self.least_aligned = path / "least_aligned.csv"
@@ -317,7 +316,7 @@ class Workdir:
         if kind is Kind.TEACH:
             return [self.model, self.results]
         outputs = [self.config, self.model, self.checkpoints, self.metrics, self.results, self.report, self.outcomes]
-        outputs += [self.outcomes_before, self.seen, self.kernels]
+        outputs += [self.seen, self.kernels]
         if config.baseline:
             outputs += [self.baseline, self.outcomes_baseline]
         if kind is Kind.AUTO:

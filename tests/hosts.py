@@ -4,7 +4,7 @@ import itertools
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from input_pipeline.lanes import Host
+from input_pipeline.host import Host
 
 
 def on_hosts(count, work):

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import lit_jax
-from lit_jax.training import precompute
+from lit_jax.inference.encoders import ImageEncoder
 from tests import toys
 
 
@@ -46,7 +46,7 @@ def test_pairs_in_memory_train_as_files_do_and_leave_nothing_behind(toy, tmp_pat
     assert list(seen) == list(range(7)) and "text_to_image_r1" in seen[0] and seen[6]["loss"] > 0
     np.testing.assert_allclose(in_memory.encode_images(toys.picture(0)), from_files.encode_images(toys.picture(0)))
 
-    monkeypatch.setattr(precompute, "run_tower", lambda *_: pytest.fail("the store knows images by their content"))
+    monkeypatch.setattr(ImageEncoder, "run", lambda *_: pytest.fail("the store knows images by their content"))
     copies = [(image.copy() if isinstance(image, np.ndarray) else image, caption) for image, caption in pairs]
     assert train(copies, callbacks=[lambda step, _: True]).results["step"] < 6
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import lit_jax
-from lit_jax.training import precompute, run
+from lit_jax.inference import stores
+from lit_jax.training import run
 from tests import toys
 
 RELEASED = sorted((Path(__file__).parent / "released").iterdir())
@@ -35,7 +36,7 @@ def test_a_released_model_and_its_encoded_files_open_whole(folder):
 @released
 def test_a_released_store_opens_whole_and_can_be_extended(tmp_path, folder):
     wanted, model = expected(folder), lit_jax.load(folder / "model")
-    store = precompute.store_at(shutil.copytree(folder / "store", tmp_path / "store"), model.bundle.image, "float16")
+    store = stores.image_store(shutil.copytree(folder / "store", tmp_path / "store"), model.bundle.image, "float16")
     before, ids = store.read(np.arange(len(store))), np.array([wanted["identity"], [1, 2]], np.uint64)
     store.append(ids[1:], np.ones((1, before.shape[1])))
     store.refresh()

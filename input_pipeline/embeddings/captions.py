@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from input_pipeline.embeddings.identities import Identities
 from input_pipeline.io import columns
-from input_pipeline.pairs import Indices, NamedImages, strings
+from input_pipeline.pairs import Indices, NamedImages, Pairs, strings
 
 
 def identities(texts: Iterable[str]) -> Identities:
@@ -23,6 +23,10 @@ class Captions(NamedImages):
 
     def __init__(self, source: str, captions: pa.Array) -> None:
         super().__init__(source, captions, max_unreadable=0)
+
+    @classmethod
+    def of(cls, pairs: Pairs) -> "Captions":
+        return cls(pairs.pictures.unreadable.source, pairs.captions)
 
     def open(self, index: int) -> str:
         return self.name(index)

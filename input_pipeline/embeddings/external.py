@@ -85,10 +85,22 @@ class ExternalEmbeddings(NamedImages):
         raise InputError(f"{self.unreadable.source} holds embeddings, and no images")
 
 
-def store_of(images: ImageSet) -> Store | None:
-    """A read-only store of these images' external embeddings, or None if they have none."""
-    arrays = [source for source in sources_in(images) if isinstance(source, ExternalEmbeddings)]
-    return _ExternalStore(arrays) if arrays else None
+def arrays_in(images: ImageSet) -> list[ExternalEmbeddings]:
+    """Returns the arrays of embeddings behind a selection or mixture. One of real images has none."""
+    return [source for source in sources_in(images) if isinstance(source, ExternalEmbeddings)]
+
+
+def describe(images: ImageSet) -> str:
+    """Says what a source holds: "images", or "embeddings of width 768"."""
+    arrays = arrays_in(images)
+    if not arrays:
+        return "images"
+    return f"embeddings of width {arrays[0].matrix.shape[1]}"
+
+
+def store_of(images: ImageSet) -> Store:
+    """Returns a read-only store of the embeddings that stand in for these images."""
+    return _ExternalStore(arrays_in(images))
 
 
 class _ExternalStore(Store):

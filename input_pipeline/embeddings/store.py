@@ -34,7 +34,6 @@ from input_pipeline.embeddings.identities import Identities, Index
 from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import cache, checksums, files
 from input_pipeline.io.columns import Numbers
-from input_pipeline.pairs import ImageSet, Indices
 
 FORMAT_VERSION = 1
 CAPTIONS = "captions_"  # begins the name of a text tower's store, which lies within the image tower's
@@ -60,27 +59,26 @@ class Provenance:
         return self.width * np.dtype(self.dtype).itemsize
 
 
-class Share(NamedTuple):
+class NoRoom(InputError):
+    """The disk cannot take what is still to be embedded."""
+
+
+class Subset(NamedTuple):
     """All that one host wants of a store."""
 
     lanes: Collection[str]  # their tags
-    images: Identities
-
-    @classmethod
-    def of(cls, sources: Sequence[tuple[ImageSet, Indices]], lanes: Collection[str] = ()) -> "Share":
-        each = (images.identities[used] for images, used in sources)
-        return cls(lanes, np.concatenate([np.zeros((0, 2), np.uint64), *each]))
+    identities: Identities
 
 
 class Store:
     """An append-only folder of embeddings, which are looked up by their images' identities."""
 
     _checksums: UInt64[np.ndarray, " rows"] | None = None
-    _rows: Int[np.ndarray, " rows"] | None = None  # with a share: where each of its rows is among those of the shards
+    _rows: Int[np.ndarray, " rows"] | None = None  # with a subset: where each of its rows is among those of the shards
     _remote = _has_written = False
 
     def __init__(
-        self, path: Path, provenance: Provenance, defaults: dict[str, Any] | None = None, share: Share | None = None
+        self, path: Path, provenance: Provenance, defaults: dict[str, Any] | None = None, subset: Subset | None = None
     ) -> None:
         """Opens the store at `path`, which need not exist yet. Nothing is written before `append`.
 
@@ -88,7 +86,7 @@ class Store:
             path: a local or gs:// folder.
             provenance: what the store must have been made with.
             defaults: nested like `provenance`. A store that is older than a setting was made with its default.
-            share: the only images to be found. The memory taken then follows them, and not the whole store.
+            subset: the only images to be found. The memory taken then follows them, and not the whole store.
 
         Raises:
             InputError: if `path` is something else, was made otherwise, or has damaged ids.
@@ -97,8 +95,11 @@ class Store:
         self._check()
         self._remote, self._open = files.is_remote(path), functools.lru_cache(cache.most_maps())(self._map)
         self._offset = functools.cache(self._read_header)
-        self._lanes = share.lanes if share else None
-        self._wanted = Index(share.images) if share else None
+        self._lanes: Collection[str] | None = None
+        self._wanted: Index | None = None
+        if subset is not None:
+            self._lanes = subset.lanes
+            self._wanted = Index(subset.identities)
         self._useful: dict[str, bool] = {}  # of the shards that have been looked into
         self._shards: list[str] = []
         self._starts, self._index = np.zeros(1, int), Index(np.zeros((0, 2), np.uint64))
@@ -194,15 +195,6 @@ class Store:
             copy = cache.shared().sparse_copy(self.path / name, self._stamp(name), offset + size * rows, size)
         return copy[offset:].view(self.provenance.dtype).reshape(count, -1)[rows]
 
-    def check_space(self, rows: int, unit: str = "pictures") -> None:
-        """Refuses at once if the disk cannot take this many more rows."""
-        needed, free = rows * (self.provenance.row_bytes + ID_BYTES), free_space(self.path)
-        if needed > free:
-            raise InputError(
-                f"Embedding {rows:,} {unit} needs {needed / 1e9:.1f} GB at {self.path}, where {free / 1e9:.1f} "
-                "GB are free. Name another folder with --config.data.store."
-            )
-
     def append(self, ids: Identities, embeddings: Float[np.ndarray, "images width"], lane: str = "") -> None:
         """Writes a new shard, with a `lane`'s tag, which `find` knows after the next `refresh`."""
         with np.errstate(over="ignore"):
@@ -219,7 +211,10 @@ class Store:
                 files.write_json(self.path / "store.json", {"format_version": FORMAT_VERSION, **vars(self.provenance)})
             self._has_written = True
         table = _npy(ids, checksums.of_rows(stored))
-        shard = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}{f'_{lane}' * bool(lane)}-{checksums.of_bytes(table)}"
+        unique = uuid.uuid4().hex[:8]
+        if lane:
+            unique += f"_{lane}"
+        shard = f"{time.time_ns():020d}-{unique}-{checksums.of_bytes(table)}"
         for part, content in (("embeddings", _npy(stored)), ("ids", table)):
             with files.atomic_write(self.path / f"{shard}.{part}.npy", "the embedding store's shard") as file:
                 file.write(content)
@@ -272,6 +267,16 @@ class Store:
         if files.is_remote(self.path):
             advice += f" If only the local copy is at fault, deleting {files.cache_folder('pieces')} is enough."
         return InputError(f"A shard of the embedding store is damaged: {reason}. {advice}")
+
+
+def check_room(path: Path, needed: int) -> None:
+    """Raises `NoRoom` if the disk at `path` cannot take so many more bytes of embeddings."""
+    free = free_space(path)
+    if needed > free:
+        raise NoRoom(
+            f"The embeddings need {needed / 1e9:.1f} GB more at {path}, where {free / 1e9:.1f} GB are free. "
+            "Name a folder on a larger disk with --config.data.store."
+        )
 
 
 def free_space(path: Path) -> float:

@@ -14,7 +14,8 @@ from input_pipeline.pairs import ImageSet, Indices, Pairs, strings
 from input_pipeline.sampler import Purpose, generator
 from input_pipeline.sources import mixture
 from lit_jax.config import DataConfig
-from lit_jax.evaluation.images import embed_images
+from lit_jax.evaluation.embedding import embed_images
+from lit_jax.features import Live
 from lit_jax.model import Embeddings, Model
 
 MOST_IMAGES, MOST_CAPTIONS = 8192, 32_768
@@ -35,9 +36,8 @@ class HubReference:
     def embed(self, model: Model, side: Literal["image", "text"]) -> Embeddings:
         if side == "text":
             return model.encode_texts(strings(self.captions))
-        parts = np.array_split(self.chosen, 1 + len(self.chosen) // 512)  # features that hold every token are large
-        found = (embed_images(model, None, self.images, part) for part in parts)
-        return np.concatenate([embeddings[readable] for embeddings, readable in found])
+        embeddings, readable = embed_images(model, Live(), self.images, self.chosen)
+        return embeddings[readable]
 
 
 def _sample(numbers: Indices, most: int) -> Indices:

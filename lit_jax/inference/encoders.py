@@ -1,20 +1,25 @@
 """Towers and heads on this host's devices, for any number of inputs. Batches are padded to a few compiled sizes."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from pathlib import Path
+from typing import Literal, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
+from input_pipeline.embeddings.filling import Batches
+from input_pipeline.embeddings.store import Store, Subset
 from input_pipeline.errors import InputError
 from input_pipeline.images import loader
-from input_pipeline.pairs import Indices
+from input_pipeline.pairs import ImageSet, Indices
 from input_pipeline.text import packing
 from input_pipeline.text.tokenizer import Tokens
 from lit_jax import formats, sharding
+from lit_jax.inference import stores
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts
@@ -25,6 +30,7 @@ Embeddings = Float[np.ndarray, "n d"]
 _PACKED_WIDTH = 48  # tokens; wider rows would attend over more than they save
 _LONGEST_PACKED = 32  # tokens
 _MOST_IN_A_ROW = 6  # texts
+_CAPTIONS_AT_ONCE = 1024  # of a source, on each device. They are packed together.
 
 image_features = jax.jit(two_tower.image_features, static_argnums=(0, 3))
 text_features = jax.jit(two_tower.text_features, static_argnums=(0, 3))
@@ -38,8 +44,22 @@ class NotFinite(InputError):
         super().__init__(f"{message}: its weights are damaged, or its training diverged.")
 
 
+class Encoder(Protocol):
+    """A tower on this host's devices. Its weights go there when it first runs."""
+
+    unit: str  # what its inputs are called
+
+    def run(self, inputs: ImageSet, chosen: Indices, /) -> Batches:
+        """Yields batches of the `chosen` inputs' numbers, with their features, and which of them could be read."""
+
+    def open_store(self, folder: Path, dtype: str, subset: Subset) -> Store:
+        """Opens the store of this tower's features in `folder`."""
+
+
 class ImageEncoder:
     """An image tower on this host's devices."""
+
+    unit = "images"
 
     def __init__(self, tower: formats.ImageTower, compute: Compute, mesh: Mesh | None = None) -> None:
         self.tower = tower
@@ -63,6 +83,46 @@ class ImageEncoder:
                 yield _fetch(*running.pop(0))
         for features, faults in running:
             yield _fetch(features, faults)
+
+    def run(self, images: ImageSet, chosen: Indices) -> Batches:
+        """Runs the tower on a source's images. All batches have one shape, so no image's result depends on another."""
+        size = self.batch_size
+        loaded = loader.load_batches(images, loader.in_batches(chosen, size), self.tower.preprocessing)
+        for first, (features, faults) in zip(range(0, len(chosen), size), self(loaded, pad_to=size), strict=True):
+            batch = chosen[first : first + size]
+            yield batch, features, images.unreadable.note_faults(batch, faults)
+
+    def open_store(self, folder: Path, dtype: str, subset: Subset) -> Store:
+        return stores.image_store(folder, self.tower, dtype, subset)
+
+
+class TextEncoder:
+    """A text tower on this host's devices."""
+
+    unit = "captions"
+
+    def __init__(self, tower: formats.TextTower, compute: Compute, mesh: Mesh | None = None) -> None:
+        self.tower = tower
+        self.compute = compute
+        self.mesh = sharding.local_mesh(mesh)
+
+    @functools.cached_property
+    def _on_devices(self) -> formats.TextTower:
+        return dataclasses.replace(self.tower, weights=sharding.replicate(self.tower.weights, self.mesh))
+
+    def __call__(self, texts: Sequence[str]) -> Features:
+        return encode_texts(self._on_devices, texts, self.compute, self.mesh)
+
+    def run(self, captions: ImageSet, chosen: Indices) -> Batches:
+        """Runs the tower on a source's captions."""
+        size = _CAPTIONS_AT_ONCE * self.mesh.size
+        for first in range(0, len(chosen), size):
+            batch = chosen[first : first + size]
+            texts = [captions.name(number) for number in batch.tolist()]
+            yield batch, self(texts), np.ones(len(batch), bool)
+
+    def open_store(self, folder: Path, dtype: str, subset: Subset) -> Store:
+        return stores.caption_store(folder, self.tower, dtype, subset)
 
 
 def _fetch(features: Array, faults: list[str]) -> tuple[Features, list[str]]:

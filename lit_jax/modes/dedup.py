@@ -20,11 +20,12 @@ from input_pipeline.sources import mixture
 from lit_jax import formats, sharding
 from lit_jax.config import AugmentConfig, Config
 from lit_jax.config.checks import TOKEN_HEADS
-from lit_jax.models.layers import unit_length
+from lit_jax.features import Stored, store_folder
+from lit_jax.inference.encoders import ImageEncoder
+from lit_jax.models.layers import Compute, unit_length
 from lit_jax.reports import duplicates
 from lit_jax.reports.duplicates import Nearest
 from lit_jax.runtime import hosts, progress
-from lit_jax.training import precompute
 from lit_jax.training.data import open_data
 from lit_jax.training.init import initial_model
 from lit_jax.workdir import Kind, Workdir
@@ -38,19 +39,20 @@ ROUNDING = 1e-5  # of a cosine, so that a threshold of 1 finds exact copies
 def run(config: Config, workdir: Path) -> None:
     Workdir(workdir).check(Kind.DEDUP, config)
     config = _for_comparing(config, workdir)
-    (train, used), *evaluated = open_data(config, workdir).images()
+    data = open_data(config, Workdir(workdir))
+    train, evaluated = data.train.pictures, data.tasks.wanted
+    used = np.arange(len(train))
     if not evaluated:
         raise InputError("--mode=dedup needs evaluation images. Set data.eval, data.zero_shot or eval.tasks.")
     files.make_folder(workdir)
-    store = external.store_of(mixture.Joined([train, *(images for images, _ in evaluated)]))
-    if store is None:
+    if external.arrays_in(train):
+        store = external.store_of(mixture.Joined([train, *(images for images, _ in evaluated)]))
+    else:
         tower = initial_model.image_tower(config, formats.load_model(config.init) if config.init else None)
-        store = precompute.store_at(
-            files.path(config.data.store or Workdir(workdir).store), tower, config.data.store_dtype
-        )
-        precompute.fill(
-            store, tower, [(train, used), *evaluated], config.precision, sharding.make_mesh(), config.kernels
-        )
+        encoder = ImageEncoder(tower, Compute.choose(config.precision, kernels=config.kernels), sharding.make_mesh())
+        stored = Stored(store_folder(config.data, Workdir(workdir).store), config.data.store_dtype)
+        stored.precompute(encoder, [data.training.images, *data.evaluation_images])
+        store = stored.store
     with Workdir(workdir).claim(Kind.DEDUP, config):
         if hosts.is_lead():
             _write(workdir, find_nearest(store, train, used, evaluated), config.dedup.threshold)

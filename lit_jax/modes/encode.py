@@ -11,21 +11,21 @@ import jax
 
 from input_pipeline import sources
 from input_pipeline.embeddings import external
-from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from input_pipeline.pairs import Indices, Pairs, strings
+from input_pipeline.pairs import ImageSet, Indices, Pairs, strings
 from lit_jax import config as configs
+from lit_jax import features
 from lit_jax.config import Config
 from lit_jax.evaluation import hub_reference
-from lit_jax.evaluation.images import embed_images
+from lit_jax.evaluation.embedding import embed_images
+from lit_jax.features import Features
 from lit_jax.model import Model, load
 from lit_jax.runtime import progress
 from lit_jax.search import layout, queries, rows, updating
 from lit_jax.search.command import FIELDS, Command
 from lit_jax.search.earlier import Earlier
 from lit_jax.search.layout import Embeddings, Side
-from lit_jax.training import precompute
 
 log = logging.getLogger(__name__)
 
@@ -120,29 +120,19 @@ def _embed_captions(model: Model, pairs: Pairs, wanted: Indices) -> Iterator[tup
 
 
 def _embed_images(config: Config, model: Model, pairs: Pairs, wanted: Indices) -> Iterator[tuple[Indices, Embeddings]]:
-    store = _store(config, model, pairs, pairs.picture[wanted])
+    image_features = _features(config, model, pairs.pictures, pairs.picture[wanted])
     for batch in _batches(wanted, 16 * model.image_encoder.batch_size, "images"):
-        embeddings, readable = embed_images(model, store, pairs.pictures, pairs.picture[batch])
+        embeddings, readable = embed_images(model, image_features, pairs.pictures, pairs.picture[batch])
         yield batch[readable], model.image_input.checked(embeddings[readable])
 
 
-def _store(config: Config, model: Model, pairs: Pairs, wanted: Indices) -> Store | None:
-    """Opens the store that holds the features of the `wanted` images. None means that the tower computes them.
-
-    It is the source itself, if that holds embeddings. Otherwise it is the one that data.store names, filled as needed.
-    """
-    given = external.store_of(pairs.pictures)
-    holds = "images" if given is None else f"embeddings of width {given.provenance.width}"
+def _features(config: Config, model: Model, images: ImageSet, wanted: Indices) -> Features:
+    """Returns the features of the `wanted` images: the source's own, those in data.store, or else the tower's."""
+    holds = external.describe(images)
     if holds != model.image_input.takes:
-        source = pairs.pictures.unreadable.source
-        raise InputError(f"{source} has {holds}, but this model reads {model.image_input.takes}.")
-    if given is not None:
-        return given
-    if config.data.store in (None, "off") or not len(wanted):
-        return None
-    store = precompute.store_at(files.path(str(config.data.store)), model.bundle.image, config.data.store_dtype)
-    precompute.fill(store, model.bundle.image, [(pairs.pictures, wanted)], config.precision, model.mesh, config.kernels)
-    return store
+        raise InputError(f"{images.unreadable.source} has {holds}, but this model reads {model.image_input.takes}.")
+    usual = features.for_finished_tower(config.data, None)
+    return features.precomputed(usual, model.image_encoder, [(images, wanted)])
 
 
 def _batches(wanted: Indices, size: int, unit: str) -> Iterator[Indices]:

@@ -6,20 +6,20 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from input_pipeline.embeddings import external
-from input_pipeline.embeddings.store import Share, Store
+from input_pipeline.embeddings.wanted import subset_of
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
-from lit_jax import __version__, formats, sharding
+from lit_jax import __version__, features, formats, sharding
 from lit_jax.config import Config, DataConfig
+from lit_jax.evaluation import gains
 from lit_jax.evaluation.run import open_alone
 from lit_jax.evaluation.tasks.task_set import Tasks
 from lit_jax.formats import Bundle, bundle
+from lit_jax.inference import stores
 from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from lit_jax.reports import report
 from lit_jax.runtime import hosts
-from lit_jax.training import precompute
 from lit_jax.training.data import open_data
 from lit_jax.workdir import Kind, Workdir
 
@@ -45,17 +45,17 @@ def _run(config: Config, model: str, workdir: Path, output: Workdir) -> dict[str
     if earlier and earlier["weights"] != digest:
         raise InputError(f"{output} holds the results of another model, {earlier['model']}. Choose another --workdir.")
 
-    wanted = [(images, chosen) for images, chosen in tasks.wanted if external.store_of(images) is None]
-    store, mesh = _open_store(config.data, workdir, output, loaded, Share.of(wanted)), sharding.make_mesh()
-    if store is not None:
-        precompute.fill(store, loaded.image, wanted, config.precision, mesh, config.kernels)
     compute = Compute.choose(config.precision, kernels=config.kernels)
-    evaluation = tasks.evaluate(Model(loaded, compute, mesh), store)
+    scored = Model(loaded, compute, sharding.make_mesh())
+    usual = features.for_finished_tower(config.data, _store_folder(config.data, Workdir(workdir), output, loaded))
+    image_features = features.precomputed(usual, scored.image_encoder, tasks.wanted)
+    evaluation = tasks.evaluate(scored, features.Sides(image_features))
     results = {"format_version": FORMAT_VERSION, "lit_jax": __version__, "model": model, "weights": digest}
     results |= {"precision": str(compute.dtype), **evaluation.record()}
     if hosts.is_lead():
         if earlier and earlier != results:
             _set_aside(output)
+        gains.write(output.outcomes, evaluation)
         output.write_results(results)
         report.write(output.path, results, evaluation)
         print(f"\n{evaluation}\n\nWrote {output.results} and {output.report}.")
@@ -76,13 +76,14 @@ def _open_held_out(config: Config, model: str, workdir: Path) -> Tasks:
     for field in ("eval_share", "group_column"):
         if getattr(data, field) != (own := getattr(trained.data, field)):
             log.warning("The run in %s had data.%s=%s, so it may have trained on these pairs.", home, field, own)
-    return open_data(dataclasses.replace(config, seed=trained.seed, data=data), home.path, keep=False).tasks
+    return open_data(dataclasses.replace(config, seed=trained.seed, data=data), home, keep=False).tasks
 
 
 def _set_aside(output: Workdir) -> None:
     """Keeps the same model's earlier results, as results.1.json and so on."""
     for number in itertools.count(1):
-        kept = {path: path.with_name(f"{path.stem}.{number}{path.suffix}") for path in (output.results, output.report)}
+        written = (output.results, output.report, output.outcomes)
+        kept = {path: path.with_name(f"{path.stem}.{number}{path.suffix}") for path in written}
         if not any(copy.exists() for copy in kept.values()):
             break
     for path, copy in kept.items():
@@ -91,14 +92,11 @@ def _set_aside(output: Workdir) -> None:
     log.info("The earlier results are kept as %s.", kept[output.results])
 
 
-def _open_store(data: DataConfig, workdir: Path, output: Workdir, model: Bundle, share: Share) -> Store | None:
-    if data.store == "off":
-        return None
-    if data.store:
-        return precompute.store_at(files.path(data.store), model.image, data.store_dtype, share)
-    if output.path != workdir and Workdir(workdir).store.exists():
+def _store_folder(data: DataConfig, workdir: Workdir, output: Workdir, model: Bundle) -> Path:
+    """Returns the folder of the run's store, if the workdir has one that serves this model, and else a new one."""
+    if output.path != workdir.path and not data.store and workdir.store.exists():
         try:
-            return precompute.store_at(Workdir(workdir).store, model.image, data.store_dtype, share)
+            return stores.image_store(workdir.store, model.image, data.store_dtype, subset_of([])).path
         except InputError:
             log.info("The run's embedding store is another image tower's, so this evaluation makes its own.")
-    return precompute.store_at(output.store, model.image, data.store_dtype, share)
+    return output.store

@@ -135,7 +135,7 @@ def _starting_model(workdir: Workdir, config: Config, with_heads: bool = True) -
         raise InputError("This run's starting heads were fitted, and not kept. --config.steps=0 makes them.")
     sample = None
     if config.text.tokenizer in LEARNERS:
-        sample = open_data(config, workdir.path, keep=False).sample
+        sample = open_data(config, workdir, keep=False).sample
     start = initial_model.assemble(config, sample)
     resuming.check(workdir, resuming.as_started(workdir, config), resuming.model_digests(config, start))
     return start

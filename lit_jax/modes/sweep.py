@@ -12,11 +12,11 @@ from jax.sharding import Mesh
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
-from lit_jax import sharding
+from lit_jax import features, sharding
 from lit_jax.config import Config, checks
 from lit_jax.evaluation.scores import is_headline, label
 from lit_jax.runtime import hosts
-from lit_jax.training import precompute, resuming, run
+from lit_jax.training import resuming, run
 from lit_jax.training.gradient_cache import count_microbatches
 from lit_jax.training.logging import summary
 from lit_jax.workdir import Kind, Workdir
@@ -103,7 +103,7 @@ def folder(name: str) -> str:
 
 def _store(config: Config, workdir: Path) -> str | None:
     """Trials with the same locked tower share a store."""
-    if precompute.obstacle(config.data, config.augment, config.locking) and not precompute.stores_captions(config):
+    if features.why_nothing_is_stored(features.choose(config, workdir)):
         return "off" if config.data.store == "off" else None
     image = config.image
     tower: tuple[object, ...] = (

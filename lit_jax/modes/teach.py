@@ -67,7 +67,7 @@ def run(
             paths[name], pairs[name] = _as_pairs(table, getattr(data, name), teacher, Workdir(workdir).targets)
         log.info("Below, an image is the teacher's embedding of a source sentence.")
         student, folder = _student_config(config, paths), Workdir(workdir).student.path
-        opened = open_data(student, folder, pairs)
+        opened = open_data(student, Workdir(folder), pairs)
         results = training.train(student, folder, mesh, accept_changes=accept_changes, data=opened, show=False)
         trained = formats.load_model(str(Workdir(folder).model))
         untaught = Model(join(trained, teacher.bundle), teacher.compute, mesh)

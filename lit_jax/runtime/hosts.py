@@ -15,8 +15,8 @@ from jax.experimental import multihost_utils
 from jaxtyping import Float64, Int
 
 from input_pipeline.errors import InputError
+from input_pipeline.host import Channel, Host
 from input_pipeline.io import files
-from input_pipeline.lanes import Channel, Host
 
 _BYTES_AT_ONCE = 1 << 28  # a gather passes through the devices
 _MOST_LAG = 4  # messages by which one host can be behind another

@@ -23,7 +23,7 @@ class _Bar(tqdm):
         return None
 
 
-def bar(title: str, total: int, unit: str, done: int = 0) -> tqdm:
+def bar(title: str, total: int, unit: str, done: int = 0, hidden: bool = False) -> tqdm:
     """Makes a bar that only the first host shows. `done` counts what an earlier start finished."""
     return _Bar(
         desc=title,
@@ -34,5 +34,5 @@ def bar(title: str, total: int, unit: str, done: int = 0) -> tqdm:
         mininterval=0.2 if sys.stderr.isatty() else 20,  # a log file keeps every redraw
         maxinterval=60,
         dynamic_ncols=True,
-        disable=jax.process_index() != 0,
+        disable=hidden or jax.process_index() != 0,
     )

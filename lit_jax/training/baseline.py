@@ -1,37 +1,34 @@
 """`baseline`: a published model's scores on a run's held-out data, beside the run's own."""
 
 import logging
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
 from input_pipeline.io import files
 from lit_jax import formats
+from lit_jax.evaluation import gains
+from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.tasks.task_set import Tasks
 from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts
-from lit_jax.training import best
 from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
 
-def score(name: str, tasks: Tasks, compute: Compute, workdir: Path) -> dict[str, Any]:
-    """The model's name, scores and intervals. The workdir keeps them, so that a resumed run need not score again."""
-    asked, path = {"model": name, "data": tasks.digests()}, Workdir(workdir).baseline
-    record = files.read_json(path) if path.exists() else {}
-    if not all(hosts.this().gather(asked.items() <= record.items())):
-        log.info("Scoring the baseline, %s.", name)
-        evaluation = tasks.evaluate(Model(formats.load_model(name), compute), None)
-        record = asked | {"scores": evaluation.scores, "intervals": evaluation.intervals}
-        if hosts.is_lead():
-            files.write_json(path, record)
-    return {key: record[key] for key in ("model", "scores", "intervals")}
+def evaluate(name: str, tasks: Tasks, protocol: str, compute: Compute, workdir: Workdir) -> Evaluation:
+    """Scores the model of this name. The workdir keeps the result, so that a resumed run need not score it again."""
+    asked = {"model": name, "data": tasks.digests(), "protocol": protocol, "caveats": list(tasks.caveats)}
+    recorded = {}
+    if workdir.baseline.exists() and workdir.outcomes_baseline.exists():
+        recorded = files.read_json(workdir.baseline)
+    is_recorded = all(recorded.get(key) == value for key, value in asked.items())
+    if all(hosts.this().gather(is_recorded)):
+        return gains.read(workdir.outcomes_baseline)
 
-
-def warnings(baseline: Mapping[str, Any] | None, scores: Mapping[str, float], best_score: str | None) -> list[str]:
-    if baseline and (decline := best.decline(baseline["scores"], scores, best_score)):
-        advice = "--config=auto finds the better of the two"
-        return [f"{baseline['model']} is better as it is. From it to this model, {decline}. {advice}."]
-    return []
+    log.info("Scoring the baseline, %s.", name)
+    evaluation = tasks.evaluate(Model(formats.load_model(name), compute))
+    if hosts.is_lead():
+        workdir.baseline.unlink(missing_ok=True)  # first, or a kill could leave it beside other outcomes
+        gains.write(workdir.outcomes_baseline, evaluation)
+        files.write_json(workdir.baseline, asked | {"scores": evaluation.scores, "intervals": evaluation.intervals})
+    return evaluation

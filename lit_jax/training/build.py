@@ -11,26 +11,30 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from input_pipeline.batches import Batch, Feed, Inputs, LiveImages, StoredImages, StoredTexts, Texts, batches
-from input_pipeline.embeddings import external
-from input_pipeline.embeddings.store import Store
+from input_pipeline.batches import Batch, Feed, Inputs, batches
+from input_pipeline.embeddings.store import NoRoom, check_room
+from input_pipeline.embeddings.wanted import Wanted
 from input_pipeline.errors import InputError
+from input_pipeline.feeds import LiveImages, LiveTexts
 from input_pipeline.text.packing import PackedText
 from input_pipeline.text.tokenizer import Tokenizer
-from lit_jax import formats, sharding
-from lit_jax.config import Config, checks
-from lit_jax.evaluation.captions import StoredModel
+from lit_jax import features, formats, sharding
+from lit_jax.config import TOKEN_HEADS, Config, checks
 from lit_jax.evaluation.results import Evaluation
+from lit_jax.features import Features, Sides
+from lit_jax.inference import stores
+from lit_jax.inference.encoders import Encoder, ImageEncoder, TextEncoder
+from lit_jax.model import Model
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
-from lit_jax.models.two_tower import TwoTowerSpec, Weights
+from lit_jax.models.two_tower import Weights, part_of
 from lit_jax.planning.abstract_step import AbstractStep, largest_microbatch
-from lit_jax.training import locked_towers, lora, precompute, prefetch
-from lit_jax.training.data import Data, augmentation, make_plan, open_data
+from lit_jax.training import locked_towers, lora, prefetch
+from lit_jax.training.data import Data, augmentation, make_sampler, open_data
 from lit_jax.training.gradient_cache import count_microbatches
-from lit_jax.training.init import head_fit, initial_model, token_space
+from lit_jax.training.init import head_fit, initial_model
 from lit_jax.training.optimizer import Optimizer
-from lit_jax.training.step import Frozen, Trainer
+from lit_jax.training.step import Frozen, Network, Trainer
 from lit_jax.workdir import Workdir
 
 
@@ -42,133 +46,181 @@ class Run:
     state, frozen = run.trainer.initial_state(run.trained), run.frozen()
     for batch in run.batches(range(run.trainer.steps)):
         state, metrics = run.trainer.step(state, frozen, sharding.distribute(batch, run.mesh))
+
+    Attributes:
+        start: The model at step 0.
+        trained: Those of its weights that train.
+        locked: Those that do not.
+        features: Where its towers' features come from.
+        teacher: The model of `loss.teacher`, if there is one, whose features are `teacher_features`.
     """
 
     def __init__(
-        self, config: Config, mesh: Mesh | None = None, workdir: Path | None = None, data: Data | None = None
+        self, config: Config, mesh: Mesh | None = None, workdir: Workdir | None = None, data: Data | None = None
     ) -> None:
         """Without a `workdir` there is no embedding store. `data` stands in for the sources that the config names."""
         if config.auto.minutes:
             raise InputError("auto is a search over several runs. Start it with --mode=train or lit_jax.train.")
-        self.workdir, self.data = workdir, data or open_data(config, workdir)
-        self.mesh = mesh = mesh or sharding.make_mesh(fsdp=config.fsdp)
-        if workdir:
-            config = token_space.within_disk(config, self.data, workdir)
-        self.config, pairs = config, self.data.train
-        compute = make_compute(config, mesh, workdir)
-        if config.microbatch_size == "auto":
-            config = dataclasses.replace(config, microbatch_size=largest_microbatch(abstract_step(config, mesh)))
-        microbatches = mesh.size * count_microbatches(config.batch_size, config.microbatch_size, mesh.size)
-        self.plan = make_plan(config.data, self.data, config.batch_size, config.seed, microbatches, config.steps != 0)
-        if config.loss.mask_groups and np.ptp(pairs.group) == 0:
+        self.config = config
+        self.workdir = workdir
+        self.data = data or open_data(config, workdir)
+        self.mesh = mesh or sharding.make_mesh(fsdp=config.fsdp)
+        self.features = choose_features(config, workdir)
+        compute = make_compute(config, self.mesh, workdir)
+
+        microbatch_size = config.microbatch_size
+        if microbatch_size == "auto":
+            microbatch_size = largest_microbatch(abstract_step(config, self.mesh, stores_features=bool(workdir)))
+        microbatches = count_microbatches(config.batch_size, microbatch_size, self.mesh.size)
+        self.sampler = make_sampler(config, self.data, self.mesh.size * microbatches)
+        if config.loss.mask_groups and np.ptp(self.data.train.group) == 0:
             raise InputError(f"All pairs of {config.data.train} are of one image or group, so none has a negative.")
-        steps = _count_steps(config, self.plan.sampler.examples)
-        self.start = start = initial_model.assemble(config, self.data.sample, mesh)
-        self.fits_heads = head_fit.is_needed(config, start.spec)
-        self.teacher = teacher = formats.load_model(config.loss.teacher) if config.loss.teacher else None
-        self.trainer = make_trainer(config, steps, mesh, compute, start.spec, teacher.spec if teacher else None)
-        self.trained, self.locked = locked_towers.for_run(config, start.spec, start.weights)
+        steps = _count_steps(config, self.sampler.order.examples)
 
-    @functools.cached_property
-    def store(self) -> Store | None:
-        """The locked image tower's precomputed embeddings, where they can serve."""
-        if not self.workdir:
+        self.start = initial_model.assemble(config, self.data.sample, self.mesh)
+        self.trained, self.locked = locked_towers.for_run(config, self.start.spec, self.start.weights)
+        self.fits_heads = head_fit.is_needed(config, self.start.spec)
+        self.teacher: formats.Bundle | None = None
+        self.teacher_features = Sides()
+        teacher = None
+        if config.loss.teacher:
+            self.teacher = formats.load_model(config.loss.teacher)
+            self.teacher_features = features.for_teacher(config, self._teacher_store(self.teacher))
+            teacher = Network(self.teacher.spec, self.teacher_features)
+        student = Network(self.start.spec, self.features)
+        self.trainer = make_trainer(config, steps, self.mesh, compute, student, teacher, microbatches)
+
+    def _teacher_store(self, teacher: formats.Bundle) -> Path | None:
+        """Returns the folder of the teacher's store. It is the student's if both have the same locked image tower."""
+        if self.workdir is None:
             return None
-        config = self.config
-        return precompute.open_store(
-            config.data, config.augment, config.locking, self.workdir, self.start.image, self.data.share()
-        )
+        dtype = self.config.data.store_dtype
+        same_tower = stores.image_provenance(teacher.image, dtype) == stores.image_provenance(self.start.image, dtype)
+        if same_tower and self.config.locking[0] == "L":
+            return store_folder(self.config, self.workdir)
+        return self.workdir.teacher_store
 
-    @functools.cached_property
-    def caption_store(self) -> Store | None:
-        """The locked text tower's."""
-        if not (self.workdir and precompute.stores_captions(self.config)):
-            return None
-        data, share = self.config.data, self.data.share(self.data.captions)
-        return precompute.caption_store_in(
-            precompute.folder(data, self.workdir), self.start.text, data.store_dtype, share
-        )
+    def _towers(self) -> list[tuple[Features, Encoder, list[Wanted]]]:
+        """Lists each tower's features, the tower itself, and all the inputs that this run will give it."""
+        data = self.data
+        compute = Compute.choose(self.config.precision, kernels=self.config.kernels)
+        images, captions = [], []
+        if self.trainer.steps or self.fits_heads:  # or else the run only scores its starting model
+            images, captions = [data.training.images], [data.training.captions]
+        image_encoder = ImageEncoder(self.start.image, compute, self.mesh)
+        text_encoder = TextEncoder(self.start.text, compute, self.mesh)
+        towers: list[tuple[Features, Encoder, list[Wanted]]] = [
+            (self.features.image, image_encoder, images + data.evaluation_images),
+            (self.features.text, text_encoder, captions + data.evaluation_captions),
+        ]
+        if self.teacher:
+            towers.append((self.teacher_features.image, ImageEncoder(self.teacher.image, compute, self.mesh), images))
+        return towers
 
-    @functools.cached_property
-    def teacher_store(self) -> Store | None:
-        """The teacher's, which is the student's if both have the same image tower."""
-        data, student = self.config.data, self.store
-        if not (self.teacher and self.workdir) or precompute.obstacle(data, self.config.augment, "LU"):
-            return None
-        path = Workdir(self.workdir).teacher_store
-        own = precompute.store_at(path, self.teacher.image, data.store_dtype, self.data.share())
-        return student if student is not None and student.provenance == own.provenance else own
+    def open_stores(self) -> None:
+        """Opens the embedding stores, and refuses one that another tower made. Nothing is written."""
+        for tower_features, encoder, wanted in self._towers():
+            tower_features.open(encoder, wanted)
 
-    def precompute(self) -> None:
-        """Embeds the images and captions that the stores lack."""
-        data, trains = self.data, self.trainer.steps or self.fits_heads  # or else it only scores its starting model
-        first = 0 if trains else len(data.by_lane)
-        how = (self.config.precision, self.mesh, self.config.kernels, data.lanes if trains else None)
-        if self.store is not None:
-            precompute.fill(self.store, self.start.image, data.images()[first:], *how)
-        if self.caption_store is not None:
-            precompute.fill(self.caption_store, self.start.text, data.captions[first:], *how)
-        if self.teacher and self.teacher_store is not None:
-            precompute.fill(self.teacher_store, self.teacher.image, data.images()[first : len(data.by_lane)], *how)
+    def precompute(self, deadline: float | None = None) -> None:
+        """Embeds the images and captions that the stores lack.
+
+        Raises:
+            NoRoom: The disk cannot take them. That is known before the first is embedded.
+            OutOfTime: The `deadline` passed, by `time.monotonic`.
+        """
+        self.open_stores()
+        self._check_room()
+        towers = self._towers()
+        while towers:
+            tower_features, encoder, wanted = towers.pop(0)  # which frees the devices of the tower before
+            tower_features.precompute(encoder, wanted, deadline)
+
+    def _check_room(self) -> None:
+        if self.workdir is None:
+            return
+        needed = sum(tower_features.bytes_to_store(wanted) for tower_features, _, wanted in self._towers()[:2])
+        try:
+            check_room(store_folder(self.config, self.workdir), needed)
+        except NoRoom as error:
+            if self.config.image.head not in TOKEN_HEADS:
+                raise
+            advice = "These heads need every token. --config=lit_fast:closed_form stores far less, and scores lower."
+            raise NoRoom(f"{error} {advice}") from None
 
     def fit_heads(self) -> None:
-        """Gives the heads what they take from the data before the first step. The stores must be full."""
+        """Gives the heads what they take from the data before the first step. Call `precompute` first."""
         if self.fits_heads:
-            self.trained |= head_fit.fit(self.model(self.trained), self.store, self.data, self.config)
+            self.trained |= head_fit.fit(self.model(self.trained), self.features, self.data.training, self.config)
 
     @functools.cached_property
-    def texts(self) -> Texts:
+    def texts(self) -> LiveTexts:
         """The student's tokenized captions."""
         return self._tokenized(self.start.tokenizer)
 
-    def _tokenized(self, tokenizer: Tokenizer) -> Texts:
-        return Texts(self.plan, tokenizer, self.config.text.random_windows, self.data.tokens(tokenizer))
+    def _tokenized(self, tokenizer: Tokenizer) -> LiveTexts:
+        tokens = self.data.training.tokens(tokenizer)
+        return LiveTexts(self.sampler, tokenizer, self.config.text.random_windows, tokens)
 
     @functools.cached_property
     def feeds(self) -> list[Feed]:
-        """The student's images and captions, then the teacher's."""
-
-        def images(model: formats.Bundle, store: Store | None) -> LiveImages | StoredImages:
-            store = external.store_of(self.data.train.pictures) or store
-            return LiveImages(model.preprocessing, augmentation(self.config)) if store is None else StoredImages(store)
-
-        if self.caption_store is None:
-            feeds = [Feed(images(self.start, self.store), self.texts)]
-        else:
-            ids = np.concatenate([captions.identities for captions, _ in self.data.captions[: len(self.data.by_lane)]])
-            feeds = [Feed(images(self.start, self.store), StoredTexts(self.plan, self.caption_store, ids))]
-        if teacher := self.teacher:
-            feeds.append(Feed(images(teacher, self.teacher_store), self._tokenized(teacher.tokenizer)))
+        """What fills the student's part of each batch, and then the teacher's."""
+        feeds = [self._feed(self.start, self.features, self.texts)]
+        if self.teacher:
+            feeds.append(self._feed(self.teacher, self.teacher_features, self._tokenized(self.teacher.tokenizer)))
         return feeds
 
+    def _feed(self, model: formats.Bundle, sides: Sides, texts: LiveTexts) -> Feed:
+        images = LiveImages(model.preprocessing, augmentation(self.config))
+        return Feed(sides.image.feed(images), sides.text.feed(texts))
+
     def batches(self, steps: range) -> Iterator[Batch]:
-        """This host's rows of each step's batch."""
-        return batches(self.plan, steps, *self.feeds)
+        """Returns this host's rows of each step's batch."""
+        return batches(self.sampler, steps, *self.feeds)
 
     def frozen(self) -> Frozen:
-        """The locked weights and the teacher's, on the devices."""
-        locked = _on_device(self.locked, self.store is not None, self.caption_store is not None)
-        teacher = _on_device(self.teacher.weights, self.teacher_store is not None) if self.teacher else {}
-        return sharding.shard(Frozen(locked, teacher), self.mesh)
+        """Puts the locked weights and the teacher's on the devices."""
+        teacher = {}
+        if self.teacher:
+            teacher = _weights_in_step(self.teacher.weights, self.teacher_features)
+        return sharding.shard(Frozen(_weights_in_step(self.locked, self.features), teacher), self.mesh)
+
+    # All hosts must call the three below.
 
     def merged(self, trained: Weights) -> Weights:
-        """Trained weights whole, and without LoRA's factors. All hosts must call this, and the two below."""
+        """Returns trained weights whole, with LoRA's factors merged in."""
         return lora.merged(sharding.gather(trained, self.mesh), self.locked)
 
-    def evaluate(self, trained: Weights, full: bool = True) -> Evaluation:
-        tasks = self.data.tasks
-        return tasks.evaluate(self.model(trained), self.store, full) if tasks else Evaluation()
-
-    def model(self, trained: Weights) -> StoredModel:
-        """The whole model with these trained weights."""
+    def model(self, trained: Weights) -> Model:
+        """Returns the whole model with these trained weights."""
         whole = dataclasses.replace(self.start, weights=self.locked | self.merged(trained))
-        return StoredModel(whole, self.trainer.compute, self.mesh, self.caption_store)
+        return Model(whole, self.trainer.compute, self.mesh)
+
+    def evaluate(self, trained: Weights, full: bool = True) -> Evaluation:
+        if not self.data.tasks:
+            return Evaluation()
+        return self.data.tasks.evaluate(self.model(trained), self.features, full)
 
 
-def make_compute(config: Config, mesh: Mesh, workdir: Path | None = None) -> Compute:
-    """The precision and kernels for these devices. A `workdir` keeps the choice of kernels for a resumed run."""
+def store_folder(config: Config, workdir: Workdir) -> Path:
+    return features.store_folder(config.data, workdir.store)
+
+
+def choose_features(config: Config, workdir: Workdir | None) -> Sides:
+    """Returns the features of a run's towers. A `data.store` that can serve neither is an `InputError`."""
+    if workdir is None:
+        return features.choose(config, None)
+    sides = features.choose(config, store_folder(config, workdir))
+    reason = features.why_nothing_is_stored(sides)
+    if reason and config.data.store not in (None, "off"):
+        raise InputError(f"The embedding store {config.data.store} cannot serve this run: {reason}.")
+    return sides
+
+
+def make_compute(config: Config, mesh: Mesh, workdir: Workdir | None = None) -> Compute:
+    """Chooses the precision and kernels for these devices. A `workdir` keeps the kernels for a resumed run."""
     device = mesh.devices.flat[0]
-    record = Workdir(workdir).kernels if workdir else None
+    record = workdir.kernels if workdir else None
     return Compute.choose(
         config.precision, config.remat, config.scan_layers, device, kernels=config.kernels, kernels_record=record
     )
@@ -179,70 +231,111 @@ def make_trainer(
     steps: int,
     mesh: Mesh,
     compute: Compute,
-    spec: TwoTowerSpec,
-    teacher_spec: TwoTowerSpec | None = None,
+    student: Network,
+    teacher: Network | None = None,
+    microbatches: int = 1,
 ) -> Trainer:
+    text_is_locked = config.locking[1] == "L"
     return Trainer(
-        spec=spec,
-        teacher_spec=teacher_spec,
+        student=student,
+        teacher=teacher,
         loss_config=config.loss,
         optimizer=Optimizer(config.optimizer, steps, config.loss.max_scale, config.image.unlock_step),
         compute=compute,
         mesh=mesh,
-        microbatches=count_microbatches(config.batch_size, config.microbatch_size, mesh.size),
-        text_dropout=0.0 if config.locking[1] == "L" else config.text.dropout,
+        microbatches=microbatches,
+        text_dropout=0.0 if text_is_locked else config.text.dropout,
         seed=config.seed,
         steps=steps,
     )
 
 
-def abstract_step(config: Config, mesh: Mesh) -> AbstractStep:
-    """A config's step without data or weights. Every caption counts as `max_tokens` long: packing only does better."""
+def abstract_step(config: Config, mesh: Mesh, stores_features: bool = True) -> AbstractStep:
+    """Returns a config's step without data or weights.
 
-    def rows(*shape: int, dtype: Any = np.int32) -> Any:
-        return jax.ShapeDtypeStruct((config.batch_size, *shape), dtype, sharding=sharding.by_rows(mesh))
+    Every caption counts as `max_tokens` long, since packing only does better. `stores_features` is False for a run
+    without a workdir.
+    """
+    folder = Path("store") if stores_features else None  # it is never opened
+    outline = initial_model.outline(checks.as_planned(config))
+    student = Network(outline.spec, features.choose(config, folder))
+    trained, locked = locked_towers.for_run(config, outline.spec, two_tower.shapes(outline.spec))
+    frozen = Frozen(_weights_in_step(locked, student.features), {})
+    shapes = _BatchShapes(config, mesh)
+    batch = shapes.batch(shapes.inputs(outline, student.features))
 
-    def inputs(model: initial_model.Outline, stored: bool, stored_texts: bool = False) -> Inputs:
-        tokens, size = rows(model.framing.max_tokens), model.preprocessing.size
-        text, image = PackedText(tokens, tokens, rows(), rows()), rows(size, size, 3, dtype=np.uint8)
-        if stored_texts:
-            text = rows(model.spec.text.width, dtype=config.data.store_dtype)
-        if stored or model.spec.image.kind == "external":
-            image = rows(model.spec.image.width, dtype=config.data.store_dtype if stored else np.float32)
-        return Inputs(image, text, (text, text) if config.data.yfcc == "joint" else ())
+    teacher = None
+    if config.loss.teacher:
+        model = formats.load_model(config.loss.teacher, weights=False)
+        teacher = Network(model.spec, features.for_teacher(config, folder))
+        frozen = frozen._replace(teacher=_weights_in_step(two_tower.shapes(model.spec), teacher.features))
+        outline = initial_model.Outline(model.spec, model.preprocessing, model.tokenizer.framing)
+        batch = batch._replace(teacher=shapes.inputs(outline, teacher.features))
 
     def changed(**changes: Any) -> AbstractStep:
         other = dataclasses.replace(config, **changes)
-        return abstract_step(other, sharding.make_mesh(list(mesh.devices.flat), other.fsdp))
+        return abstract_step(other, sharding.make_mesh(list(mesh.devices.flat), other.fsdp), stores_features)
 
-    model = initial_model.outline(checks.as_planned(config))
-    stored = precompute.obstacle(config.data, config.augment, config.locking) is None
-    trained, locked = locked_towers.for_run(config, model.spec, two_tower.shapes(model.spec))
-    both = stored, precompute.stores_captions(config)
-    frozen, student = Frozen(_on_device(locked, *both), {}), inputs(model, *both)
-    has_text = rows(len(student.texts), dtype=bool) if student.more_texts else None
-    batch, teacher_spec = Batch(student, None, rows(dtype=bool), rows(), rows(), rows(), has_text), None
-    if config.loss.teacher:
-        teacher = formats.load_model(config.loss.teacher, weights=False)
-        teacher_spec, stored = teacher.spec, precompute.obstacle(config.data, config.augment, "LU") is None
-        outline = initial_model.Outline(teacher.spec, teacher.preprocessing, teacher.tokenizer.framing)
-        frozen = frozen._replace(teacher=_on_device(two_tower.shapes(teacher.spec), stored))
-        batch = batch._replace(teacher=inputs(outline, stored))
-    trainer = make_trainer(config, config.steps or 1000, mesh, make_compute(config, mesh), model.spec, teacher_spec)
-    frozen = jax.tree.map(lambda x, on: x.update(sharding=on), frozen, sharding.in_shards(frozen, mesh))
+    microbatches = count_microbatches(config.batch_size, config.microbatch_size, mesh.size)
+    compute = make_compute(config, mesh)
+    trainer = make_trainer(config, config.steps or 1000, mesh, compute, student, teacher, microbatches)
+    frozen = jax.tree.map(lambda shape, on: shape.update(sharding=on), frozen, sharding.in_shards(frozen, mesh))
     return AbstractStep(trainer, (trainer.abstract_state(trained), frozen, batch), prefetch.AHEAD, changed)
 
 
+class _BatchShapes:
+    """The shapes and shardings of a config's global batch."""
+
+    def __init__(self, config: Config, mesh: Mesh) -> None:
+        self.batch_size = config.batch_size
+        self.sharding = sharding.by_rows(mesh)
+        self.texts = 3 if config.data.yfcc == "joint" else 1
+
+    def rows(self, *shape: int, dtype: Any = np.int32) -> Any:
+        return jax.ShapeDtypeStruct((self.batch_size, *shape), dtype, sharding=self.sharding)
+
+    def inputs(self, model: initial_model.Outline, sides: Sides) -> Inputs:
+        size = model.preprocessing.size
+        pixels = self.rows(size, size, 3, dtype=np.uint8)
+        ids = self.rows(model.framing.max_tokens)
+        tokens = PackedText(ids, ids, self.rows(), self.rows())
+        image = sides.image.shape_in_batch(pixels, lambda dtype: self.rows(model.spec.image.width, dtype=dtype))
+        text = sides.text.shape_in_batch(tokens, lambda dtype: self.rows(model.spec.text.width, dtype=dtype))
+        return Inputs(image, text, (text,) * (self.texts - 1))
+
+    def batch(self, student: Inputs) -> Batch:
+        has_text = None
+        if self.texts > 1:
+            has_text = self.rows(self.texts, dtype=bool)
+        return Batch(
+            student=student,
+            teacher=None,
+            valid=self.rows(dtype=bool),
+            group=self.rows(),
+            caption=self.rows(self.texts),
+            example=self.rows(),
+            epoch=self.rows(),
+            has_text=has_text,
+        )
+
+
 def _count_steps(config: Config, examples: int) -> int:
-    if config.steps is None and not config.epochs:
+    if config.steps:
+        steps = config.steps
+    elif config.epochs:
+        steps = math.ceil(config.epochs * examples / config.batch_size)
+    elif config.steps == 0:
+        steps = 0
+    else:
         raise InputError("Say how long to train, with --config.steps or --config.epochs.")
-    steps = config.steps or math.ceil((config.epochs or 0) * examples / config.batch_size)
     if config.image.unlock_step >= max(1, steps):
         raise InputError(f"image.unlock_step={config.image.unlock_step} is never reached in {steps} steps.")
     return steps
 
 
-def _on_device(weights: Weights, stored: bool, stored_texts: bool = False) -> Weights:
-    """The weights that the step needs. A tower whose outputs are stored takes no room on the devices."""
-    absent = ("image.",) * stored + ("text.",) * stored_texts
-    return {name: x for name, x in weights.items() if not name.startswith(absent)}
+def _weights_in_step(weights: Weights, sides: Sides) -> Weights:
+    """Leaves out the weights of a tower that does not run in the step."""
+    outside_towers = {name: weight for name, weight in weights.items() if not name.startswith(("image.", "text."))}
+    image = sides.image.weights_in_step(part_of(weights, "image"))
+    text = sides.text.weights_in_step(part_of(weights, "text"))
+    return outside_towers | image | text

@@ -2,109 +2,72 @@
 
 import dataclasses
 import functools
-import logging
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
-from input_pipeline import sources
-from input_pipeline.batches import Plan
+from input_pipeline import lanes, sources
+from input_pipeline.batches import HostSampler
 from input_pipeline.embeddings import external
 from input_pipeline.embeddings.captions import Captions
-from input_pipeline.embeddings.store import Share
+from input_pipeline.embeddings.wanted import Wanted
 from input_pipeline.errors import InputError
+from input_pipeline.host import Host
+from input_pipeline.host_data import HostData, Sampling
 from input_pipeline.images.augment import Augmentation
-from input_pipeline.lanes import Host, Lane, Lanes
-from input_pipeline.pairs import ImageSet, Pairs
-from input_pipeline.sampler import LaneSampler, MixtureSampler, Sampler
-from input_pipeline.sources import dividing, exclusion, memory, mixture
-from input_pipeline.text import corpus, yfcc
+from input_pipeline.pairs import Pairs
+from input_pipeline.sources import dividing, memory, mixture
+from input_pipeline.text import yfcc
 from input_pipeline.text.learn_vocabulary import LEARNERS
-from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 from lit_jax.config import Config, DataConfig
 from lit_jax.evaluation.tasks.retrieval import Retrieval
 from lit_jax.evaluation.tasks.task_set import Tasks, open_tasks
 from lit_jax.runtime import hosts
-from lit_jax.training import held_out
-from lit_jax.training import lanes as run_lanes
-from lit_jax.training.resuming import fingerprint
-
-log = logging.getLogger(__name__)
-
-UNEVEN = 1.5  # the ratio of two lanes' sizes that is worth a warning
+from lit_jax.training import held_out, resuming
+from lit_jax.workdir import Workdir
 
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """What one host holds: its lanes of the training pairs, and all of the evaluation tasks."""
+    """What one host holds: its part of the training pairs, and all of the evaluation tasks."""
 
-    by_lane: list[Pairs]
+    training: HostData
     tasks: Tasks
     shuffled: Bool[np.ndarray, " pairs"] | None = None  # the pairs that data.shuffled_captions made wrong
     split: held_out.Split | None = None  # what data.eval_share drew
-    lanes: Lanes = dataclasses.field(default_factory=lambda: Lanes(host=hosts.this()))
-    first_lane: Pairs | None = None  # on a host that lacks it, where a vocabulary is learned from it
 
-    @functools.cached_property
+    @property
     def train(self) -> Pairs:
-        """This host's lanes, end to end."""
-        if self.lanes.count == 1:
-            return self.by_lane[0]
-        return mixture.end_to_end(list(map(run_lanes.with_shared_groups, self.by_lane)))
+        """This host's training pairs."""
+        return self.training.pairs
 
     @property
     def sample(self) -> Pairs:
         """The pairs that every host learns the same vocabulary from."""
-        return self.first_lane or self.by_lane[0]
-
-    def images(self) -> list[tuple[ImageSet, Int[np.ndarray, " used"]]]:
-        """The images of each lane and then of each task, and which of them the run uses."""
-        return [*((pairs.pictures, np.arange(len(pairs.pictures))) for pairs in self.by_lane), *self.tasks.wanted]
+        return self.training.sample
 
     @functools.cached_property
-    def captions(self) -> list[tuple[Captions, Int[np.ndarray, " used"]]]:
-        """Like `images`, the distinct captions of each lane and then of each retrieval task."""
-        tested = [task.pairs for task in self.tasks.tasks.values() if isinstance(task, Retrieval)]
-        each = (Captions(pairs.pictures.unreadable.source, pairs.captions) for pairs in self.by_lane + tested)
-        return [(captions, captions.distinct) for captions in each]
+    def evaluation_images(self) -> list[Wanted]:
+        host = self.training.host
+        return [Wanted.on_every_host(images, chosen, host) for images, chosen in self.tasks.wanted]
 
-    def share(self, wanted: Sequence[tuple[ImageSet, np.ndarray]] | None = None) -> Share | None:
-        """What this host wants of a store, if not all of it: by default, its images."""
-        if self.lanes.count == 1:
-            return None
-        return Share.of(wanted or self.images(), [lane.tag for lane in self.lanes.mine])
-
-    def tokens(self, tokenizer: Tokenizer) -> RaggedTokens:
-        """Of the captions of `train`."""
-        each = zip(self.by_lane, self._digests, strict=True)
-        return corpus.end_to_end(tokenizer, [run_lanes.tokens(*lane, tokenizer, self.lanes) for lane in each])
-
-    def check_unreadable(self) -> None:
-        """Refuses too large a share in all lanes together. A single lane may well have more."""
-        each = [pairs.pictures.unreadable for pairs in self.by_lane]
-        if self.lanes.count > 1:
-            counts, totals, reasons = zip(
-                *self.lanes.gather([(len(x.reasons), x.total, x.first) for x in each]), strict=True
-            )
-            if sum(counts) > each[0].limit * sum(totals):
-                raise each[0].error(f"the {sum(totals):,} images", max(reasons))
+    @functools.cached_property
+    def evaluation_captions(self) -> list[Wanted]:
+        wanted = []
+        for task in self.tasks.tasks.values():
+            if isinstance(task, Retrieval):
+                wanted.append(Wanted.on_every_host(Captions.of(task.pairs), None, self.training.host))
+        return wanted
 
     def digests(self) -> dict[str, str | None]:
-        count = self.lanes.count
-        train = self._digests[0] if count == 1 else fingerprint(self.lanes.gather(self._digests))
-        return {"data.train": train, "data.lanes": str(count)} | self.tasks.digests()
-
-    @functools.cached_property
-    def _digests(self) -> list[str]:
-        return [pairs.digest() for pairs in self.by_lane]
+        return {**self.training.digests(), **self.tasks.digests()}
 
 
 def open_data(
     config: Config,
-    workdir: Path | None = None,
+    workdir: Workdir | None = None,
     in_memory: Mapping[str, Any] = {},
     host: Host | None = None,
     keep: bool = True,
@@ -112,122 +75,147 @@ def open_data(
     """Opens this host's training pairs and the evaluation tasks.
 
     Args:
-        config: the run's.
-        workdir: a run that has started there keeps its split and its lanes.
-        in_memory: may hold the `train` and `eval` pairs.
-        host: stands in for this process.
-        keep: write what a restart can reuse into `workdir`.
+        config: The run's settings.
+        workdir: A run that has started there keeps its split, and the order of its batches.
+        in_memory: May hold the `train` and `eval` pairs.
+        host: Stands in for this process.
+        keep: Whether to cache in `workdir` what a restart can reuse.
     """
     data = config.data
+    _check_mixture(data)
+    _check_external(config)
+    found = _find_training_sources(data, in_memory)
+    tested = _read_evaluation_pairs(data, in_memory)
+    division = _divide(config, found, workdir, host or hosts.this(), keep)
+    training = HostData.read(found, division, common_sample=config.text.tokenizer in LEARNERS)
+    if data.yfcc:
+        training = training.map(lambda pairs: yfcc.prepare(pairs, config.seed))
+
+    split = None
+    if data.eval_share:
+        split = held_out.split(training.pairs, data.eval_share, config.seed, workdir.path if workdir else None)
+        training = HostData([split.train], division)
+        tested = split.held_out
+    if data.share < 1:
+        training = training.map(lambda pairs: pairs.subset(data.share, config.seed))
+    if data.exclude:  # after the draws, which would otherwise differ from those that --mode=dedup checked
+        training = training.without(data.exclude)
+    shuffled = None
+    if data.shuffled_captions:
+        noisy, shuffled = training.pairs.with_noise(data.shuffled_captions, config.seed)
+        training = HostData([noisy], division)
+
+    training.look_for_missing_images()
+    return Data(training, open_tasks(data, config.eval, tested), shuffled, split)
+
+
+def make_sampler(config: Config, data: Data, microbatches: int = 1) -> HostSampler:
+    """Returns what draws this host's rows of each step. `microbatches` counts those of all devices."""
+    sampling = Sampling(
+        batch_size=config.batch_size,
+        seed=config.seed,
+        by_image=config.data.epoch == "pictures" or bool(config.data.yfcc),
+        weights=config.data.weights,
+        alternate=config.data.alternate,
+        joint=config.data.yfcc == "joint",
+    )
+    sampler = data.training.sampler(sampling, microbatches, mixture.split(config.data.train or ""))
+    examples = sampler.order.examples
+    if config.steps != 0 and config.batch_size > examples:
+        unit = "images" if sampling.by_image else "pairs"
+        raise InputError(
+            f"batch_size={config.batch_size} is larger than the {examples:,} {unit} of {config.data.train}. "
+            "Lower it with --config.batch_size."
+        )
+    return sampler
+
+
+def augmentation(config: Config) -> Augmentation:
+    return Augmentation(**dataclasses.asdict(config.augment))
+
+
+def count_lanes(config: Config, large: bool, recorded: int | None = None) -> int:
+    """Returns `data.lanes`, or else the `recorded` number of a run that has started, or else one for the data."""
+    needs_all_pairs = None
+    if config.data.eval_share:
+        needs_all_pairs = "data.eval_share"
+    elif config.data.shuffled_captions:
+        needs_all_pairs = "data.shuffled_captions"
+    return lanes.choose_count(config.data.lanes or recorded, config.batch_size, large, needs_all_pairs)
+
+
+def _divide(
+    config: Config, found: list[Pairs | dividing.Large], workdir: Workdir | None, host: Host, keep: bool
+) -> lanes.Lanes:
+    """Decides how the training data is divided among the hosts."""
+    recorded = cache = None
+    if workdir is not None:
+        recorded = resuming.recorded_lanes(workdir)
+        if keep:
+            cache = workdir.cache
+    large = any(isinstance(source, dividing.Large) for source in found)
+    return lanes.Lanes(count_lanes(config, large, recorded), host, cache, config.data.unchanged)
+
+
+def _find_training_sources(data: DataConfig, in_memory: Mapping[str, Any]) -> list[Pairs | dividing.Large]:
+    """Reads each small source, and only finds each large one."""
+    options = dataclasses.replace(sources.Options.of(data), yfcc=bool(data.yfcc), id_column=None)
+    if not data.eval_share:  # only held-out pairs are scored by language
+        options = dataclasses.replace(options, language_column=None)
+    if "train" in in_memory:
+        return [memory.read(in_memory["train"], options, "the training pairs")]
+    options = dataclasses.replace(options, lazy=True)
+    return [sources.find_pairs(name, options) for name in mixture.split(str(data.train))]
+
+
+def _read_evaluation_pairs(data: DataConfig, in_memory: Mapping[str, Any]) -> Pairs | None:
+    options = sources.Options.of(data)
+    if "eval" in in_memory:
+        return memory.read(in_memory["eval"], dataclasses.replace(options, split=None, evaluation=True), "eval")
+    if data.eval:
+        return mixture.read_evaluation(data.eval, options)
+    return None
+
+
+def _check_mixture(data: DataConfig) -> None:
     if not data.train:
         raise InputError("Name the pairs to train on with --config.data.train=TABLE.")
-    if data.weights and len(data.weights) != (count := len(mixture.split(data.train))):
+    count = len(mixture.split(data.train))
+    if data.weights and len(data.weights) != count:
         raise InputError(
             f"data.weights needs one weight for each source of data.train: {count}, not {len(data.weights)}."
         )
     if data.alternate and not data.weights:
         raise InputError("data.alternate needs each source's part of the batches, such as --config.data.weights=1,1.")
-    _check_external(config)
-    options = sources.Options.of(data)
-    language = data.language_column if data.eval_share else None  # only held-out pairs are scored by it
-    for_training = dataclasses.replace(options, yfcc=bool(data.yfcc), id_column=None, language_column=language)
-    found: list[Pairs | dividing.Large]
-    if "train" in in_memory:
-        found = [memory.read(in_memory["train"], for_training, "the training pairs")]
-    else:
-        for_training = dataclasses.replace(for_training, lazy=True)
-        found = [sources.find_pairs(name, for_training) for name in mixture.split(data.train)]
-    large = any(isinstance(source, dividing.Large) for source in found)
-    lanes = run_lanes.choose(config, workdir, host or hosts.this(), large)
-    lanes = lanes if keep else dataclasses.replace(lanes, kept=None)
-    tested = shuffled = split = first_lane = None
-    if "eval" in in_memory:
-        tested = memory.read(in_memory["eval"], dataclasses.replace(options, split=None, evaluation=True), "eval")
-    elif data.eval:
-        tested = mixture.read_evaluation(data.eval, options)
-
-    def read(lane: Lane) -> Pairs:
-        parts = [dividing.pairs_of(source, lane) for source in found]
-        for part in parts:
-            part.pictures.unreadable.pool_allowance(lanes.count)
-            run_lanes.keep_identities(part, lanes)
-        return yfcc.prepare(mixture.join(parts), config.seed) if data.yfcc else mixture.join(parts)
-
-    # All hosts learn a vocabulary from the first lane, and so open that too.
-    borrowed = [Lane(0, lanes)] * (config.text.tokenizer in LEARNERS and lanes.mine[0].number > 0)
-    train = list(map(read, lanes.mine + borrowed))
-    if data.eval_share:
-        split = held_out.split(train[0], data.eval_share, config.seed, workdir)
-        train, tested = [split.train], split.held_out
-    if data.share < 1:
-        train = [pairs.subset(data.share, config.seed) for pairs in train]
-    if data.exclude:  # after the draws, which would otherwise differ from those that --mode=dedup checked
-        train = exclusion.without(train, data.exclude, lambda counts: sum(lanes.gather(counts)))
-    if data.shuffled_captions:
-        train[0], shuffled = train[0].with_noise(data.shuffled_captions, config.seed)
-    if borrowed:
-        first_lane = train.pop()
-    for pairs in train:
-        pairs.pictures.identities  # noqa: B018  (finds missing files now)
-    return Data(train, open_tasks(config.data, config.eval, tested), shuffled, split, lanes, first_lane)
 
 
 def _check_external(config: Config) -> None:
     """A run has either images throughout, or embeddings of one width."""
     data = config.data
-    widths = {name: external.width_of(name) for each in (data.train, data.eval) if each for name in mixture.split(each)}
+    names = mixture.split(str(data.train))
+    if data.eval:
+        names = [*names, *mixture.split(data.eval)]
+    widths = {name: external.width_of(name) for name in names}
     if len(set(widths.values())) > 1:
-        held = (
-            f"{name} has {f'embeddings of width {width}' if width else 'pictures'}" for name, width in widths.items()
-        )
-        raise InputError(f"{'; '.join(held)}. Embed them all with the same image model.")
+        contents = [f"{name} has {_content(width)}" for name, width in widths.items()]
+        raise InputError(f"{'; '.join(contents)}. Embed them all with the same image model.")
+    if not any(widths.values()):
+        return
     needing_images = {
         f"locking={config.locking}": config.locking[0] != "L",
         "augmentation": augmentation(config),
         "loss.teacher": config.loss.teacher,
         "baseline": config.baseline,
         "data.zero_shot": data.zero_shot,
+        "data.queries": data.queries,
         "eval.tasks": config.eval.tasks,
     }
-    if external.is_external(data.train) and (names := [name for name, used in needing_images.items() if used]):
-        raise InputError(f"{names[0]} needs images, but {data.train} holds embeddings. Do without it.")
+    for setting, in_use in needing_images.items():
+        if in_use:
+            raise InputError(f"{setting} needs images, but {data.train} holds embeddings. Do without it.")
 
 
-def make_plan(
-    config: DataConfig, data: Data, batch_size: int, seed: int, microbatches: int, trains: bool = True
-) -> Plan:
-    """Which pairs make this host's rows of each step. `microbatches` counts those of all devices."""
-    by_image, lanes = config.epoch == "pictures" or bool(config.yfcc), data.lanes
-
-    def sampler_of(pairs: Pairs, lane: Lane) -> Sampler | MixtureSampler:
-        settings = (batch_size // lanes.count, seed, by_image, getattr(pairs.pictures, "streamed", False))
-        place = (0, lane.number + 1) if lanes.count > 1 else ()
-        if pairs.source is None or not config.weights:
-            return Sampler(pairs.picture, *settings, place, lanes=lanes.count)
-        by_source = np.split(pairs.picture, np.searchsorted(pairs.source, range(1, len(config.weights))))
-        for name, image in zip(mixture.split(str(config.train)), by_source, strict=True):
-            if not len(image):
-                raise InputError(f"No pair of {name} is left to train on. Take it out of data.train and data.weights.")
-        return MixtureSampler(by_source, config.weights, *settings, config.alternate, place, lanes.count)
-
-    samplers = list(map(sampler_of, data.by_lane, lanes.mine))
-    sizes = lanes.gather([each.examples for each in samplers])
-    if trains and batch_size > sum(sizes):
-        raise InputError(
-            f"batch_size={batch_size} is larger than the {sum(sizes):,} {'pictures' if by_image else 'pairs'} of "
-            f"{config.train}. Lower it with --config.batch_size."
-        )
-    if max(sizes) > UNEVEN * min(sizes):
-        log.warning(
-            f"The lanes hold from {min(sizes):,} to {max(sizes):,} examples, so those of the smallest come up "
-            f"{max(sizes) / min(sizes):.1f} times as often. Even out the shards, or lower --config.data.lanes."
-        )
-    sampler: Sampler | MixtureSampler | LaneSampler = samplers[0]
-    if lanes.count > 1:
-        sampler = LaneSampler(samplers, list(map(len, data.by_lane)), lanes.mine[0].number, lanes.count, sum(sizes))
-    always_joint = lanes.count > 1 and not config.alternate
-    return Plan(data.train, sampler, microbatches, lanes, config.yfcc == "joint", always_joint)
-
-
-def augmentation(config: Config) -> Augmentation:
-    return Augmentation(**dataclasses.asdict(config.augment))
+def _content(width: int | None) -> str:
+    if width is None:
+        return "images"
+    return f"embeddings of width {width}"

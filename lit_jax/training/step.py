@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, Key, UInt32
 
 from input_pipeline.batches import Batch, Inputs
-from input_pipeline.text.packing import PackedText
 from lit_jax import sharding
 from lit_jax.config import LossConfig
+from lit_jax.features import Sides
 from lit_jax.losses.registry import LOSSES, LossInputs
 from lit_jax.losses.tiled import Embeddings
 from lit_jax.models import two_tower
@@ -46,12 +46,19 @@ class Frozen(NamedTuple):
     teacher: Weights
 
 
+class Network(NamedTuple):
+    """A model as the step runs it, apart from its weights."""
+
+    spec: TwoTowerSpec
+    features: Sides
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trainer:
     """The step and its initial state. `build.make_trainer` makes one from a config."""
 
-    spec: TwoTowerSpec
-    teacher_spec: TwoTowerSpec | None
+    student: Network
+    teacher: Network | None
     loss_config: LossConfig
     optimizer: Optimizer
     compute: Compute
@@ -112,10 +119,10 @@ class Trainer:
         config, valid = self.loss_config, jnp.asarray(batch.valid)
         dropout_key, loss_key = jax.random.split(jax.random.key(state.seed))
         dropout = self.dropout(dropout_key, state.step, len(valid))
-        image, texts = self.embed(self.spec, weights, batch.student, dropout)
+        image, texts = self.embed(self.student, weights, batch.student, dropout)
         teachers: list[tuple[Array, ...]] = [()] * len(texts)
-        if self.teacher_spec and batch.teacher:
-            its_image, its_texts = self.embed(self.teacher_spec, frozen.teacher, batch.teacher, Dropout())
+        if self.teacher and batch.teacher:
+            its_image, its_texts = self.embed(self.teacher, frozen.teacher, batch.teacher, Dropout())
             teachers = [(its_image, text, jnp.exp(frozen.teacher["log_scale"])) for text in its_texts]
 
         results = []  # an image with several texts, such as a title and tags, has a loss for each
@@ -135,6 +142,7 @@ class Trainer:
                 steps=self.steps,
                 mesh=self.mesh,
                 per_device=config.per_device,
+                captions=jnp.asarray(batch.caption[:, number]) if config.mask_equal_captions else None,
             )
             with self.compute.products():
                 result = LOSSES[config.name].function(inputs, config)
@@ -143,9 +151,10 @@ class Trainer:
         return sum((loss for loss, _ in results[1:]), results[0][0]), results[0][1]
 
     def embed(
-        self, spec: TwoTowerSpec, weights: Weights, inputs: Inputs, dropout: Dropout
+        self, network: Network, weights: Weights, inputs: Inputs, dropout: Dropout
     ) -> tuple[Embeddings, list[Embeddings]]:
         """The global batch's image embeddings, and those of each of its texts."""
+        spec, features = network
 
         def image_tower(weights: Weights, pixels: Array) -> Array:
             return two_tower.image_features(spec.image, weights, pixels, self.compute)
@@ -158,13 +167,15 @@ class Trainer:
 
         in_blocks = functools.partial(two_tower.in_blocks, spec)
         run = functools.partial(in_microbatches, mesh=self.mesh, microbatches=self.microbatches, in_blocks=in_blocks)
-        image = jnp.asarray(inputs.image)
-        if image.ndim == 4:  # pixels. Precomputed embeddings skip the tower.
-            image = run(image_tower, part_of(weights, "image"), image)
+        image = features.image.in_step(lambda pixels: run(image_tower, part_of(weights, "image"), pixels), inputs.image)
+
+        def run_text_tower(dropout: Dropout, tokens: Any) -> Array:
+            return run(text_tower, part_of(weights, "text"), (tokens, dropout))
+
         texts = []
         for number, text in enumerate(inputs.texts):
-            part, stored = (text, dropout.fold(number) if number else dropout), not isinstance(text, PackedText)
-            texts.append(jnp.asarray(text) if stored else run(text_tower, part_of(weights, "text"), part))
+            its_dropout = dropout.fold(number) if number else dropout
+            texts.append(features.text.in_step(functools.partial(run_text_tower, its_dropout), text))
         return head("image", image), [head("text", text) for text in texts]
 
     def dropout(self, key: Key[Array, ""], step: Int[ArrayLike, ""], rows: int) -> Dropout:

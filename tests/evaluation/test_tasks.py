@@ -6,9 +6,10 @@ import pyarrow as pa
 import pytest
 
 from input_pipeline.errors import InputError
-from lit_jax.evaluation import images, probes
+from lit_jax.evaluation import probes
 from lit_jax.evaluation.run import evaluate, open_alone
 from lit_jax.evaluation.tasks import embedder
+from lit_jax.inference.encoders import ImageEncoder
 from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from tests import toys
@@ -143,8 +144,8 @@ def test_an_unreadable_image_is_neither_query_nor_candidate(toy, model, tmp_path
 
 
 def test_a_locked_tower_embeds_once_and_a_trained_one_anew(toy, model, monkeypatch):
-    runs, run_tower = [], images.run_tower
-    monkeypatch.setattr(images, "run_tower", lambda *given: runs.append(1) or run_tower(*given))
+    runs, run_tower = [], ImageEncoder.run
+    monkeypatch.setattr(ImageEncoder, "run", lambda *given: runs.append(1) or run_tower(*given))
     tasks = open_tasks(toy, data__eval=toy.table)
 
     def after_training(side):

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from input_pipeline.batches import Feed, LiveImages, Plan, StoredImages, Texts, batches
+from input_pipeline.batches import Feed, HostSampler, batches
 from input_pipeline.embeddings.store import Provenance, Store
 from input_pipeline.errors import InputError
+from input_pipeline.feeds import LiveImages, LiveTexts, StoredImages
+from input_pipeline.host import Host
 from input_pipeline.images import loader
 from input_pipeline.images.augment import Augmentation
 from input_pipeline.images.decoding import Preprocessing
-from input_pipeline.lanes import Host, Lanes
 from input_pipeline.sampler import MixtureSampler, Sampler
 from input_pipeline.sources import Options, mixture, read_pairs
 from input_pipeline.text.packing import Shape
@@ -20,7 +21,7 @@ PLAIN = LiveImages(Preprocessing(4))
 
 
 class Numbers:
-    size, unknown = 1000, None
+    size, unknown, file_name = 1000, None, ""
 
     def encode(self, texts):
         return [list(map(int, text.split())) for text in texts]
@@ -42,10 +43,10 @@ def folder(tmp_path, monkeypatch):
 
 def run(folder, steps, images=PLAIN, teacher=None, windows=False, limit=0.05, host=ALONE):
     pairs = read_pairs(str(folder / "pairs.csv"), Options(max_unreadable=limit))
-    plan = Plan(pairs, Sampler(pairs.picture, 20, 0, False), 4, Lanes(host=host))
-    texts = Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,))), windows)
+    sampler = HostSampler(pairs, Sampler(pairs.picture, 20, 0, False), 4, host)
+    texts = LiveTexts(sampler, Tokenizer(Numbers(), Framing(8, end=(999,))), windows)
     assert texts.truncated == 0.3
-    return list(batches(plan, steps, *(Feed(each, texts) for each in (images, teacher) if each)))
+    return list(batches(sampler, steps, *(Feed(each, texts) for each in (images, teacher) if each)))
 
 
 def arrays(batch):
@@ -110,8 +111,10 @@ def test_joint_batches_bring_each_text_of_an_image_on_any_hosts(folder, alternat
 
     def fed(steps, host=ALONE):
         order = MixtureSampler(np.split(pairs.picture, [100]), [1, 1], 20, 0, True, alternate=alternate)
-        plan = Plan(pairs, order, 4, Lanes(host=host), joint=True)
-        return list(batches(plan, steps, Feed(PLAIN, Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,)))))))
+        sampler = HostSampler(pairs, order, 4, host, joint=True)
+        return list(
+            batches(sampler, steps, Feed(PLAIN, LiveTexts(sampler, Tokenizer(Numbers(), Framing(8, end=(999,))))))
+        )
 
     whole = fed(range(4))
     assert [len(batch.student.texts) for batch in whole] == ([1, 3, 1, 3] if alternate else [3] * 4)
@@ -131,11 +134,11 @@ def test_when_one_host_overflows_all_take_the_larger_shape(folder):
     pairs = read_pairs(str(folder / "pairs.csv"), Options())
 
     def shapes(host):
-        plan = Plan(pairs, Sampler(pairs.picture, 20, 0, False), 4, Lanes(host=host))
-        texts = Texts(plan, Tokenizer(Numbers(), Framing(8, end=(999,))))
+        sampler = HostSampler(pairs, Sampler(pairs.picture, 20, 0, False), 4, host)
+        texts = LiveTexts(sampler, Tokenizer(Numbers(), Framing(8, end=(999,))))
         texts._shapes = {"0 of 1": Shape(2, 16)}
-        own = [texts.place(step)[1][0] >= 32 for step in range(100)]
-        return own, [text.ids.shape[0] > 2 for (text,) in texts(range(100))]
+        own = [texts.place(sampler, step)[1][0] >= 32 for step in range(100)]
+        return own, [text.ids.shape[0] > 2 for (text,) in texts(sampler, range(100))]
 
     own, taken = zip(*on_hosts(4, shapes), strict=True)
     assert own[0] != own[1] and all(each == np.any(own, axis=0).tolist() for each in taken) and not all(taken[0])

@@ -8,6 +8,7 @@ import scipy.stats
 from PIL import Image
 
 import lit_jax
+from input_pipeline.embeddings import store
 from input_pipeline.errors import InputError
 from input_pipeline.sources import Options, read_pairs
 from lit_jax import config as configs
@@ -15,7 +16,6 @@ from lit_jax import formats
 from lit_jax.main import main
 from lit_jax.modes import auto, evaluate, export
 from lit_jax.modes.auto import choice, ladder, sizing
-from lit_jax.training.init import token_space
 from lit_jax.workdir import Workdir
 from tests import toys
 
@@ -174,7 +174,7 @@ def test_what_auto_cannot_do_is_refused(toy, tmp_path, capsys, flag, message):
 def test_a_stopped_candidate_goes_on_and_lit_keeps_to_pooled_features_without_room(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "batch_and_steps", lambda pairs, devices: (16, 4))
     monkeypatch.setattr(ladder.Ladder, "rungs", lambda self: {"locked towers": self.locked_towers, "LiT": self.lit})
-    monkeypatch.setattr(token_space, "free_space", mock.Mock(side_effect=[1]))  # a second look would raise
+    monkeypatch.setattr(store, "free_space", mock.Mock(side_effect=[1]))  # a second look would raise
     changes = {"image.feature_blocks": (1,), "text.feature_blocks": (0,), "log_every": 1}
 
     def lits_steps(callback):

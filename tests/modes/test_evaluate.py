@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from input_pipeline.errors import InputError
+from lit_jax.inference.encoders import ImageEncoder
 from lit_jax.modes import evaluate
-from lit_jax.training import precompute
 from lit_jax.training.data import open_data
 from lit_jax.workdir import Workdir
 from tests import toys
@@ -31,7 +31,7 @@ def test_it_writes_scores_intervals_records_and_a_report(toy, tmp_path, capsys):
 
 def test_a_second_evaluation_embeds_nothing_and_loses_nothing(toy, tmp_path, monkeypatch):
     first = run(toy, tmp_path)
-    monkeypatch.setattr(precompute, "run_tower", lambda *_: pytest.fail("embedded again"))
+    monkeypatch.setattr(ImageEncoder, "run", lambda *_: pytest.fail("embedded again"))
     assert run(toy, tmp_path) == first and not (tmp_path / "results.1.json").exists()
     run(toy, tmp_path, data__eval=None, data__zero_shot=toy.folder / "classes")
     assert json.loads((tmp_path / "results.1.json").read_text()) == first and (tmp_path / "report.1.html").exists()
@@ -70,7 +70,7 @@ def test_eval_share_scores_the_pairs_that_the_models_run_held_out(toy, tmp_path,
     shutil.copytree(toy.model, tmp_path / "run/model")
     (tmp_path / "run/checkpoints/6").mkdir(parents=True)
     Workdir(tmp_path / "run").write_config(trained, {})
-    wanted = open_data(trained, tmp_path / "run").tasks.digests()
+    wanted = open_data(trained, Workdir(tmp_path / "run")).tasks.digests()
 
     def opened(model, output, share=0.25):
         config = toy.config(data__train=None, data__eval_share=share)
@@ -87,13 +87,13 @@ sys.modules["tensorflow"] = None
 from pathlib import Path
 from lit_jax import config
 from lit_jax.runtime import hosts
-from lit_jax.evaluation import images
+from lit_jax.inference.encoders import ImageEncoder
 from lit_jax.modes import evaluate
 
 address, host, fields, model, workdir = sys.argv[1:]
 hosts.connect(address, 2, int(host))
-counts, run_tower = [], images.run_tower
-images.run_tower = lambda *given: counts.append(len(given[2])) or run_tower(*given)
+counts, run_tower = [], ImageEncoder.run
+ImageEncoder.run = lambda *given: counts.append(len(given[2])) or run_tower(*given)
 results = evaluate.run(config.build(config.defaults(), json.loads(fields)), model, Path(workdir))
 print("RESULT", json.dumps([counts, results["scores"]]))
 """

@@ -18,11 +18,12 @@ import types
 import jax
 from jax._src import compiler
 
+from input_pipeline.embeddings import filling
 from input_pipeline.embeddings.store import Store
 from lit_jax.formats import model_folder
 from lit_jax.main import LOST, main
 from lit_jax.runtime import hosts
-from lit_jax.training import precompute, run
+from lit_jax.training import run
 from lit_jax.training.checkpoints.manager import Checkpoints
 from lit_jax.training.logging.monitor import Monitor
 
@@ -136,7 +137,7 @@ def make_restarts_cheap():
 
 
 if __name__ == "__main__":
-    count, kills, flags, precompute.SHARD_ROWS = int(sys.argv[1]), sys.argv[2], sys.argv[3:], 32
+    count, kills, flags, filling.SHARD_ROWS = int(sys.argv[1]), sys.argv[2], sys.argv[3:], 32
     make_restarts_cheap()
     rng = random.Random(kills)
     phases = schedule(count, int(kills), rng) if kills.isdecimal() else [kills]

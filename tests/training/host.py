@@ -36,7 +36,7 @@ def prepare(toy):
         (toy.folder / f"broken{number}.png").write_text(str(number))
     rows = [("filepath", "title"), *toy.rows[:16:2], *((f"broken{number}.png", "a cat") for number in range(8))]
     (toy.folder / "broken.tsv").write_text("\n".join(map("\t".join, rows)))
-    first_host = Setup(toy.config()).plan.sampler(0).pair[:8]
+    first_host = Setup(toy.config()).sampler.order(0).pair[:8]
     toy.write(
         [(name, f"{'a very ' * 4 * (row in first_host)}{text[-8:]}") for row, (name, text) in enumerate(toy.rows)]
     )

@@ -13,6 +13,7 @@ from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute, Dropout
 from lit_jax.runtime import hosts
 from lit_jax.training import build
+from lit_jax.workdir import Workdir
 from tests import toys
 
 
@@ -20,7 +21,7 @@ class Setup(build.Run):
     """A run with its first batch and state on the devices. One row of the batch is unreadable."""
 
     def __init__(self, config, devices=1, store_in=None):
-        super().__init__(config, toys.mesh(devices, config.fsdp), store_in)
+        super().__init__(config, toys.mesh(devices, config.fsdp), store_in and Workdir(store_in))
         self.precompute()
         (self.host_batch,) = self.batches(range(1))
         self.host_batch.valid[3] = not hosts.is_lead()
@@ -35,7 +36,7 @@ class Setup(build.Run):
     def dense_gradients(self):
         """No packing, mesh, microbatches or tiles, and the loss in float64."""
         config, loss, batch = self.config, self.config.loss, self.host_batch
-        captions = self.plan.pairs.captions.take(self.plan.sampler(0).pair).to_pylist()
+        captions = self.sampler.pairs.captions.take(self.sampler.order(0).pair).to_pylist()
         dropout_key, split_key = jax.random.split(jax.random.key(config.seed))
         alpha = np.float32(loss.alpha_start)
         aligned = psd.dynamic_split(split_key, 0, alpha, batch.valid)

@@ -13,9 +13,9 @@ from tests import toys
 
 
 def first_batch(config, workdir=None):
-    built = build.Run(config, toys.mesh(1), workdir)
+    built = build.Run(config, toys.mesh(1), workdir and Workdir(workdir))
     built.precompute()
-    return built.plan, next(built.batches(range(1)))
+    return built.sampler, next(built.batches(range(1)))
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +72,7 @@ def test_the_summary_counts_what_the_tokenizer_does(toy, tmp_path, caplog):
     config = toy.config(data__train=tmp_path / "t.tsv", batch_size=2)
     with caplog.at_level(logging.INFO, "lit_jax"):
         opened = build.Run(config, toys.mesh(1))
-        summary.describe(opened.data, opened.feeds[0].texts)
+        summary.describe(opened.data, opened.texts)
     assert "4 pairs of 2 images." in caplog.text and "median 2 tokens, 95% within 14, longest 14" in caplog.text
     assert "25.0% are truncated (text.max_tokens=12 has room for 10), and 10.0% of tokens are unknown" in caplog.text
     assert "does not know" in caplog.text
@@ -90,7 +90,7 @@ def test_augmentation_reaches_the_batch_and_rules_out_the_store(toy, tmp_path):
     plain, changed = (first_batch(config)[1].student.image for config in (toy.config(), flipping))
     same, mirrored = ((changed == pixels).all(axis=(1, 2, 3)) for pixels in (plain, plain[:, :, ::-1]))
     assert (same | mirrored).all() and same.any() and mirrored.any()
-    assert build.Run(flipping, toys.mesh(1), tmp_path).store is None
+    assert build.Run(flipping, toys.mesh(1), Workdir(tmp_path)).features.image.runs_tower
 
 
 @pytest.fixture

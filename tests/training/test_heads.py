@@ -1,7 +1,6 @@
 """Heads over two locked towers: taps, the caption store, the closed form and anchors."""
 
 import dataclasses
-import shutil
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ from sklearn.cross_decomposition import CCA
 from sklearn.linear_model import Ridge
 
 import lit_jax
+from input_pipeline.embeddings import store
 from input_pipeline.errors import InputError
 from input_pipeline.text import packing
 from lit_jax import config as configs
@@ -23,10 +23,9 @@ from lit_jax.models.taps import Taps
 from lit_jax.modes import dedup
 from lit_jax.modes import export as export_mode
 from lit_jax.training import build, run
-from lit_jax.training.init import closed_form, token_space
+from lit_jax.training.init import closed_form
 from tests import exported, toys
 from tests.training.steps import Setup, assert_close
-from lit_jax.workdir import Workdir
 
 JOINED = {"locking": "LL", "image.head": "joined", "text.head": "joined", "embed_dim": 16, "head_init": "closed_form"}
 JOINED |= {"image.feature_blocks": (1,), "text.feature_blocks": (0,), "image.anchor_blocks": 2, "text.anchor_blocks": 2}
@@ -196,18 +195,15 @@ def test_dedup_compares_the_pooled_features_of_a_run_with_tokens(toy, tmp_path):
     assert not (tmp_path / "store").exists()
 
 
-def test_without_room_for_tokens_a_run_keeps_to_pooled_features(toy, tmp_path, monkeypatch, caplog):
+def test_without_room_for_tokens_a_run_stops_at_once_and_goes_on_when_there_is_room(toy, tmp_path, monkeypatch):
     config = toy.config(**JOINED)
     with monkeypatch.context() as patch:
-        patch.setattr(token_space, "free_space", lambda path: 20_000)
-        run.train(config, tmp_path, toys.mesh(1))
-    assert "Going on with pooled features" in caplog.text
-    shutil.rmtree(tmp_path / "model")
-    (tmp_path / "checkpoints/1").mkdir(parents=True)
-    (tmp_path / "checkpoints/1/checkpoint.json").touch()  # as if it had started
-    assert run.resuming.as_started(Workdir(tmp_path), config).text.head == "linear"
-    stores = [path.read_text() for path in (tmp_path / "store").rglob("store.json")]
-    assert len(stores) == 2 and all('"tokens": 0' in text for text in stores)
+        patch.setattr(store, "free_space", lambda path: 20_000)
+        with pytest.raises(InputError, match=r"data\.store.*lit_fast:closed_form"):
+            run.train(config, tmp_path, toys.mesh(1))
+    assert not list(tmp_path.rglob("*.npy"))
+    run.train(config, tmp_path, toys.mesh(1))
+    assert lit_jax.load(tmp_path).bundle.spec.text_head.kind == "joined"
 
 
 @pytest.mark.parametrize(

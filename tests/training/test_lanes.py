@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import hashlib
 import json
 import logging
 import os
@@ -10,17 +11,19 @@ import tarfile
 import numpy as np
 import pytest
 
-from input_pipeline.batches import Feed, StoredImages, Texts, batches
+from input_pipeline.batches import Feed, batches
+from input_pipeline.embeddings import filling
 from input_pipeline.embeddings.store import Provenance, Store
+from input_pipeline.embeddings.wanted import subset_of
 from input_pipeline.errors import InputError
-from input_pipeline.lanes import Lanes
+from input_pipeline.feeds import LiveTexts, StoredImages
 from input_pipeline.pairs import image_names
 from input_pipeline.sources import dividing
 from input_pipeline.sources.formats import tar
 from input_pipeline.text import corpus
 from lit_jax.formats import model_folder
-from lit_jax.training import precompute, run
-from lit_jax.training.data import make_plan, open_data
+from lit_jax.training import run
+from lit_jax.training.data import make_sampler, open_data
 from tests import toys
 from tests.hosts import on_hosts
 
@@ -62,13 +65,13 @@ def fed(config, host, steps, store):
     """A host's batches, from a store in which an image's embedding is its number."""
     data, tokenizer = open_data(config, host=host), toys.model().tokenizer
     made = Provenance("", {}, {}, 1, "float32")
-    for lane, pairs in zip(data.lanes.mine, data.by_lane, strict=True):
+    for lane, pairs in zip(data.training.lanes.mine, data.training.parts, strict=True):
         Store(store, made).append(pairs.pictures.identities, numbers(pairs)[:, None], lane.tag)
     host.gather("stored")
-    plan = make_plan(config.data, data, config.batch_size, config.seed, 12)
-    texts = Texts(plan, tokenizer, True, data.tokens(tokenizer))
-    images = StoredImages(Store(store, made, share=data.share()))
-    return data.digests(), list(batches(plan, steps, Feed(images, texts)))
+    sampler = make_sampler(config, data, 12)
+    texts = LiveTexts(sampler, tokenizer, True, data.training.tokens(tokenizer))
+    images = StoredImages(Store(store, made, subset=subset_of([data.training.images])))
+    return data.digests(), list(batches(sampler, steps, Feed(images, texts)))
 
 
 def captions_of(batch, parts):
@@ -79,7 +82,14 @@ def captions_of(batch, parts):
 
 
 def rows_of(batch, parts):
-    columns = (batch.student.image[:, 0], captions_of(batch, parts), batch.group, batch.example, batch.epoch)
+    columns = (
+        batch.student.image[:, 0],
+        captions_of(batch, parts),
+        batch.group,
+        batch.caption[:, 0],
+        batch.example,
+        batch.epoch,
+    )
     return list(zip(*columns, strict=True))
 
 
@@ -105,13 +115,38 @@ def test_batches_do_not_depend_on_the_hosts(toy, folder, tmp_path, fields):
             assert rows_of(batch, 12) == [row for share in shares for row in rows_of(share, 12 // count)]
 
 
+@pytest.mark.parametrize(
+    ("train", "fields", "digests"),
+    [
+        ("pairs.tsv", {}, ("543653155f7d", "b1dda29a8fe2")),
+        ("pairs.tsv", {"data.epoch": "pictures"}, ("a90d563d4d4c", "34366c310ed7")),
+        ("*.tar", {"data.share": 0.9}, ("c84f4fcb42b0", "c444ea6d2274")),
+        ("*.tar::pairs.tsv", {}, ("cd76fd0912fc", "c1338ef70c28")),
+        ("*.tar::pairs.tsv", {"data.weights": (2, 1)}, ("9caabdb55e85", "d71f561e5990")),
+        ("*.tar::pairs.tsv", {"data.weights": (2, 1), "data.alternate": True}, ("957aeaf9932b", "61e5a88b570e")),
+    ],
+)
+def test_batches_come_in_the_order_of_version_0_1(toy, folder, train, fields, digests):
+    """A started run must go on with the batches that it would have had. The digests are for one lane, and for four."""
+    fields = fields | {"data.train": "::".join(str(folder / name) for name in train.split("::"))}
+    for lanes, digest in zip((1, 4), digests, strict=True):
+        config = toy.config(**fields, batch_size=48, seed=3, data__lanes=lanes)
+        sampler = make_sampler(config, open_data(config))
+        drawn = []
+        for rows in map(sampler, range(40)):
+            images = numbers(sampler.pairs)[rows.image].tolist()
+            captions = sampler.pairs.captions.take(rows.texts[:, 0]).to_pylist()
+            drawn.append([images, captions, rows.example.tolist(), rows.epoch.tolist()])
+        assert hashlib.sha256(json.dumps(drawn).encode()).hexdigest()[:12] == digest
+
+
 @pytest.mark.parametrize(("source", "each"), [("pairs.tsv", 2), ("*.tar", 1)])
 def test_the_lanes_divide_the_training_split_and_a_host_reads_only_its_own(toy, folder, monkeypatch, source, each):
     read = []
     monkeypatch.setattr(tar.Tar, "records", lambda *a, real=tar.Tar.records: read.append(a[0].name) or real(*a))
     config = toy.config(data__train=folder / source)
     hosts = on_hosts(4, lambda host: open_data(config, host=host))
-    assert [data.lanes.count for data in hosts] == [16] * 4 and len(read) == len(set(read))
+    assert [data.training.lanes.count for data in hosts] == [16] * 4 and len(read) == len(set(read))
     found = collections.Counter(n for data in hosts for n in numbers(data.train)[data.train.picture])
     assert found == {n: each for n in range(IMAGES) if n % 8 or each == 1}
     assert all(len(data.train.pictures) < 0.3 * IMAGES for data in hosts)
@@ -160,7 +195,7 @@ def test_a_restart_repeats_no_work_and_ends_as_an_unbroken_run(toy, folder, tmp_
 
     looked_at = []
     monkeypatch.setenv("LIT_JAX_INDEX", str(tmp_path / "a fresh machine"))
-    for owner, name in (dividing, "_blocks"), (corpus, "tokenize"), (precompute, "_embed"):
+    for owner, name in (dividing, "_blocks"), (corpus, "tokenize"), (filling, "_embed"):
         monkeypatch.setattr(owner, name, never)
     monkeypatch.setattr(
         os, "stat", lambda path, *a, real=os.stat, **k: looked_at.append(str(path)) or real(path, *a, **k)
@@ -185,31 +220,32 @@ def test_a_run_from_before_lanes_keeps_its_order_and_its_store_serves_lanes(toy,
     with pytest.raises(InputError, match=r"data\.train has changed"):
         run.train(toy.config(**fields, data__lanes=2), workdir, toys.mesh(1))
     assert run.train(toy.config(**fields), workdir, toys.mesh(1))["loss"] == whole["loss"]
-    with caplog.at_level(logging.INFO, "lit_jax"):
+    with caplog.at_level(logging.INFO):
         run.embed(toy.config(**fields), tmp_path / "other", toys.mesh(1))
     assert "0 images embedded, 256 already" in caplog.text
 
 
 def test_a_store_made_in_other_lanes_is_searched_before_anything_is_embedded(toy, folder, tmp_path, caplog):
     for lanes in 4, 2:
-        with caplog.at_level(logging.INFO, "lit_jax"):
+        with caplog.at_level(logging.INFO):
             run.embed(toy.config(data__train=folder / "*.tar", data__lanes=lanes), tmp_path, toys.mesh(1))
     assert "256 images embedded, 0 already" in caplog.text and "0 images embedded, 256 already" in caplog.text
 
 
-def test_hosts_fill_a_store_although_only_one_has_an_evaluation_image_in_its_lane(toy, folder, tmp_path, monkeypatch):
+def test_hosts_fill_a_store_although_only_one_has_an_evaluation_image_in_its_lane(toy, folder, tmp_path):
     (tmp_path / "val.tsv").write_text("file\ttext\n" + "".join(f"{folder}/{n}.png\ta cat\n" for n in (0, 1, 8, 9)))
     config = toy.config(data__train=folder / "pairs.tsv", data__eval=tmp_path / "val.tsv", data__lanes=2)
-    monkeypatch.setattr(
-        precompute, "_embed", lambda store, _, x, rows, lane: store.append(x.identities[rows], rows[:, None], lane)
-    )
+
+    def embed(images, chosen):
+        yield chosen, chosen[:, None], np.ones(len(chosen), bool)
 
     def fill(host):
         data = open_data(config, host=host)
-        store = Store(tmp_path / "store", Provenance("", {}, {}, 1, "float32"), share=data.share())
-        for source, lanes in zip(data.images(), (data.lanes, Lanes(host=host)), strict=True):
-            precompute._fill_lanes(store, None, [source], lanes)
-        return all((store.find(images.identities) >= 0).all() for images, _ in data.images())
+        sources = [data.training.images, *data.evaluation_images]
+        store = Store(tmp_path / "store", Provenance("", {}, {}, 1, "float32"), subset=subset_of(sources))
+        for source in sources:
+            filling.fill(store, embed, source, "images")
+        return all((store.find(images.identities) >= 0).all() for source in sources for images in source.inputs)
 
     assert on_hosts(4, fill) == [True] * 4
 
@@ -226,11 +262,13 @@ def test_external_embeddings_and_labels_of_two_sources_stay_groups_of_their_own(
 def test_all_hosts_have_three_texts_when_any_may_draw_from_yfcc(toy, folder, tmp_path):
     rows = "".join(f"{folder}/{n}.png,a cat,a dog,a hat\n" for n in range(0, 64, 8))
     (tmp_path / "yfcc.csv").write_text(f"image,title,description,tags\n{rows}")
-    config = toy.config(data__train=f"{tmp_path}/yfcc.csv::{folder}/pairs.tsv", data__yfcc="joint", data__lanes=2)
+    config = toy.config(
+        data__train=f"{tmp_path}/yfcc.csv::{folder}/pairs.tsv", data__yfcc="joint", data__lanes=2, batch_size=4
+    )
 
     def texts(host):
-        plan = make_plan(config.data, open_data(config, host=host), 4, 0, 2)
-        return {plan(step).texts.shape[1] for step in range(50)}
+        sampler = make_sampler(config, open_data(config, host=host), 2)
+        return {sampler(step).texts.shape[1] for step in range(50)}
 
     assert on_hosts(2, texts) == [{3}, {3}]
 
@@ -242,5 +280,5 @@ def test_the_limit_of_unreadable_images_holds_for_all_lanes_together(toy, folder
     data = open_data(toy.config(data__train=tmp_path / "t.tsv"))
     refused = pytest.raises(InputError, match="More than 5% of the 256 images")
     with refused if missing > 12 else contextlib.nullcontext():
-        data.check_unreadable()
-    assert len(data.by_lane[0].pictures.unreadable.reasons) == 5
+        data.training.check_unreadable()
+    assert len(data.training.parts[0].pictures.unreadable.reasons) == 5

@@ -2,8 +2,10 @@ import jax
 import numpy as np
 import pytest
 
+from lit_jax.features import Sides
 from lit_jax.models.layers import Compute
 from lit_jax.training import build, locked_towers
+from lit_jax.training.step import Network
 from tests import toys
 
 SHAPES = {"text.a.kernel": (40, 48), "text.tokens": (5, 4), "text_head.out.kernel": (4, 3), "log_scale": ()}
@@ -15,7 +17,9 @@ def draw(seed):
 
 
 def optimizer_of(config):
-    return build.make_trainer(config, config.steps, toys.mesh(1), Compute(), toys.model().spec).optimizer
+    return build.make_trainer(
+        config, config.steps, toys.mesh(1), Compute(), Network(toys.model().spec, Sides())
+    ).optimizer
 
 
 def descend(config, weights, gradients):

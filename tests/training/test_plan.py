@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import pytest
 
 import lit_jax
+from input_pipeline.footprint import HostFootprint
 from lit_jax import sharding
 from lit_jax.modes import plan
 from lit_jax.planning import cost, hardware
-from lit_jax.planning.host_share import HostShare
 from lit_jax.training import build
 from tests import toys
 
@@ -46,7 +46,7 @@ def test_a_plan_that_does_not_fit_names_settings_that_do_and_auto_trains_with_th
     assert "it fits" in plan.run(dataclasses.replace(config, microbatch_size=size))["Memory"]
 
     auto = dataclasses.replace(config, microbatch_size="auto")
-    assert build.Run(auto, toys.mesh(8)).plan.parts == 64 // size
+    assert build.Run(auto, toys.mesh(8)).sampler.microbatches == 64 // size
 
 
 def test_fsdp_divides_what_a_device_holds_and_scatters_the_gradients(toy):
@@ -92,7 +92,7 @@ def test_a_plan_gives_each_hosts_share_and_warns_of_limits(toy, caplog):
     assert "lane" not in caplog.text
 
     def limits(images, hosts, lanes, row=0):
-        return " ".join(HostShare(images, hosts, lanes, row, 1e6, 32 * 10**9).limits(2**38))
+        return " ".join(HostFootprint(images, hosts, lanes, row, 1e6, 32 * 10**9).limits(2**38))
 
     assert not limits(10**8, 64, 64, 1560) and "LIT_JAX_CACHE_GB" in limits(4 * 10**9, 64, 64, 1560)
     assert "data.lanes=256" in limits(4 * 10**9, 256, 64) and not limits(2**33, 256, 256)

@@ -79,7 +79,12 @@ class Probing:
         linear = self.linear and full
         if not (linear or self.shots):
             return Evaluation()
-        key = (id(self), linear, id(embedder.store), embedder.model.compute)  # a locked tower's scores never change
+        key = (
+            id(self),
+            linear,
+            id(embedder.sides.image),
+            embedder.model.compute,
+        )  # a locked tower's scores never change
         return embedder.image_cache.get(key, lambda: self._fit(embedder, linear))
 
     def _fit(self, embedder: Embedder, linear: bool) -> Evaluation:

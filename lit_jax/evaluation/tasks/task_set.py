@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Bool
 
-from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
 from input_pipeline.pairs import ImageSet, Indices, Pairs
 from lit_jax.config import DataConfig, EvalConfig
@@ -20,6 +19,7 @@ from lit_jax.evaluation.tasks.opening import Task
 from lit_jax.evaluation.tasks.probing import Probing
 from lit_jax.evaluation.tasks.queries import GradedSearch
 from lit_jax.evaluation.tasks.retrieval import Retrieval
+from lit_jax.features import Sides
 from lit_jax.model import Model
 
 log = logging.getLogger(__name__)
@@ -93,23 +93,25 @@ class Tasks:
             reduced.caveats.append(caveat)
         return reduced
 
-    def evaluate(self, model: Model, store: Store | None, full: bool = True) -> Evaluation:
-        """Scores every task. A `store` must hold all that is `wanted`: what it lacks counts as unreadable.
+    def evaluate(self, model: Model, features: Sides | None = None, full: bool = True) -> Evaluation:
+        """Scores every task. `features` say where the towers' features come from. Without them, both towers run.
 
         Without `full`, as during training, it leaves out the linear probe and the report's examples.
         """
-        embedder = Embedder(model, store, self.caches, progress_bars=full)
+        embedder = Embedder(model, features, self.caches, progress_bars=full)
         found = Evaluation(caveats=list(self.caveats))
         for task in self.tasks.values():
             found |= task.evaluate(embedder, full)
         return found | _suites(found)
 
-    def search(self, model: Model, store: Store | None, queries: Sequence[str], hits: int = 5) -> dict[str, list[str]]:
+    def search(
+        self, model: Model, features: Sides | None, queries: Sequence[str], hits: int = 5
+    ) -> dict[str, list[str]]:
         """The names of the held-out images that fit each query best."""
         task = self.tasks.get("data.eval")
         if not (queries and isinstance(task, Retrieval)):
             return {}
-        images, shown = Embedder(model, store, self.caches, progress_bars=False).images(*task.scored)
+        images, shown = Embedder(model, features, self.caches, progress_bars=False).images(*task.scored)
         best = shown[np.argsort(-model.encode_texts(queries) @ images.T)[:, :hits]]
         return {query: list(map(task.pairs.pictures.name, row)) for query, row in zip(queries, best, strict=True)}
 

@@ -31,11 +31,11 @@ from lit_jax.modes.auto.ladder import Candidate, Changes, Skip
 from lit_jax.planning import hardware
 from lit_jax.reports import tables
 from lit_jax.runtime import hosts
-from lit_jax.training import baseline, build, finish, loop, precompute, resuming, run
+from lit_jax.training import baseline, build, finish, resuming, run
 from lit_jax.training.callbacks import Callback, stop_is_asked
 from lit_jax.training.data import Data, open_data
 from lit_jax.training.logging import summary
-from lit_jax.workdir import Kind, Workdir
+from lit_jax.workdir import Kind, Results, Workdir
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     in_memory: Mapping[str, Any] = {},
     show: bool = True,
-) -> finish.Results:
+) -> Results:
     """Like `training.run.train`, for a config with `auto.minutes`. `in_memory` may hold the train and eval pairs."""
     Workdir(workdir).check(Kind.AUTO, config)
     config = resuming.as_started(Workdir(workdir), config)
@@ -197,7 +197,7 @@ class Search:
             for name, value in self.asked.items()
             if name not in _NOT_PASSED_ON and not name.startswith(("auto.", "eval."))
         }
-        return ladder.build(candidate, users, sized, precompute.folder(self.config.data, self.workdir))
+        return ladder.build(candidate, users, sized, build.store_folder(self.config, Workdir(self.workdir)))
 
     def _seconds(self, candidate: Candidate, share: float) -> float:
         config, rows = self._config(candidate, share), self.record["candidates"].values()
@@ -230,7 +230,7 @@ class Search:
             return self.stopped or (step > 0 and time.monotonic() - began > left)
 
         try:
-            data = open_data(config, folder, {key: x for key, x in self.in_memory.items() if key == "train"})
+            data = open_data(config, Workdir(folder), {key: x for key, x in self.in_memory.items() if key == "train"})
             results = run.train(config, folder, self.mesh, callbacks=[stop], data=data, show=False)
         finally:
             row["seconds"] += time.monotonic() - began
@@ -252,7 +252,7 @@ class Search:
         if hosts.is_lead():
             files.write_json(Workdir(self.workdir).auto_state, self.record)
 
-    def finish(self) -> finish.Results:
+    def finish(self) -> Results:
         """Writes the winner as the workdir's model. The user's test data, which chose nothing, scores it."""
         name = choice.winner({name: self._ranks(name) for name in self.ladder.merits})
         _, winner, folder = self._trial(name)
@@ -264,21 +264,14 @@ class Search:
         if self.config.data.eval:
             changes["data.eval_share"] = 0
         config = configs.build(winner, changes)
-        scoring = build.Run(config, self.mesh, folder, open_data(config, folder, self.in_memory))
+        scoring = build.Run(config, self.mesh, Workdir(folder), open_data(config, Workdir(folder), self.in_memory))
         scoring.precompute()
         model, tasks, trained = (
             scoring.model(scoring.trained),
             scoring.data.tasks,
             Workdir(folder).read_results(),
         )
-        outcome = loop.Outcome(
-            scoring.trained,
-            trained["model_step"],
-            scoring.evaluate(scoring.trained),
-            trained["step"],
-            Evaluation(),
-            None,
-        )
+        evaluation = scoring.evaluate(scoring.trained)
         shown = ("folder", "share", "seconds", "bytes", "scores", "intervals", "skipped")
         rows = self.record["candidates"]
         more = {
@@ -288,17 +281,19 @@ class Search:
             },
             "optimistic": not self.config.data.eval and (len(self.ladder.merits) > 1 or bool(winner.steps)),
             "stopped_early": self.stopped,
-            "searches": tasks.search(model, scoring.store, config.searches),
+            "searches": tasks.search(model, scoring.features, config.searches),
             "unreadable_pictures": trained["unreadable_pictures"],
         }
+        more |= {key: trained[key] for key in ("step", "model_step", "loss", "skipped_steps")}
+        more |= {"scores_before": {}, "worse_than_start": False, "warnings": [], "gains": {}}
         if config.baseline:
-            more["baseline"] = baseline.score(config.baseline, tasks, scoring.trainer.compute, self.workdir)
+            finish.add_baseline(more, config, tasks, model, evaluation, Workdir(self.workdir))
         if hosts.is_lead():
             for file in (Workdir(folder).metrics.name, Workdir(folder).held_out_pairs.name):
                 (self.workdir / file).unlink(missing_ok=True)
                 if (folder / file).exists():
                     files.copy_file(folder / file, self.workdir / file)
-        return finish.write(self.workdir, model, outcome, more, dataclasses.asdict(winner))
+        return finish.write(Workdir(self.workdir), model, evaluation, more, winner)
 
 
 def _download(config: Config) -> None:

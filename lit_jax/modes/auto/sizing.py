@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -12,11 +13,11 @@ import numpy as np
 from input_pipeline.pairs import Pairs
 from input_pipeline.text.packing import PackedText
 from input_pipeline.text.tokenizer import Tokenizer
+from lit_jax import features
 from lit_jax.config import Config
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.planning import cost
-from lit_jax.training import precompute
 from lit_jax.training.init import head_fit, initial_model
 
 EFFICIENCY = 0.7  # of a large matrix product's rate, which towers reach on a CPU
@@ -105,11 +106,12 @@ def seconds(config: Config, work: Work, sample: Sample, rate: float, stored: flo
     used = used_share(config)
     evaluations = 1 + (steps > 0) + len(config.blend) + steps // (config.eval_every or steps + 1)
     seen, total = steps * config.batch_size, START_SECONDS
-    if precompute.obstacle(data, config.augment, config.locking):
+    sides = features.choose(config, Path())
+    if sides.image.runs_tower:
         total += image * (3 * seen + evaluations * data.eval_share * sample.images)
     else:
         total += image * max(0, used - stored) * sample.images
-    if precompute.stores_captions(config):
+    if not sides.text.runs_tower:
         total += text * used * sample.pairs
     else:
         fitted = min(head_fit.SAMPLE, data.share * sample.pairs) * (config.head_init == "closed_form")

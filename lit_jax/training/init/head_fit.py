@@ -1,29 +1,39 @@
 """What heads take from the data before the first step: the closed-form fit, and the mean token for anchors."""
 
 import logging
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
-from input_pipeline.embeddings import external
-from input_pipeline.embeddings.store import Store
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import Indices, Pairs, strings
-from input_pipeline.sampler import Purpose, generator
+from input_pipeline.host_data import HostData
+from input_pipeline.pairs import Indices
 from lit_jax.config import Config
-from lit_jax.evaluation.captions import StoredModel
-from lit_jax.evaluation.images import features_of
-from lit_jax.models.two_tower import TwoTowerSpec, Weights
+from lit_jax.evaluation import embedding
+from lit_jax.features import Sides
+from lit_jax.model import Model
+from lit_jax.models.two_tower import HeadSpec, TwoTowerSpec, Weights
 from lit_jax.runtime import hosts, progress
-from lit_jax.training.data import Data
 from lit_jax.training.init import closed_form
 
 log = logging.getLogger(__name__)
 
 SAMPLE = 20_000  # pairs, if a tower has to run for them
-PAIRS_AT_ONCE, VALUES_AT_ONCE = 4096, 1 << 28
-RIDGE, LEAST_RIDGE = 1.2, 0.01
-SIDES = ("image", "text")
+PAIRS_AT_ONCE = 4096
+VALUES_AT_ONCE = 1 << 28
+RIDGE = 1.2  # for as many images as features
+LEAST_RIDGE = 0.01
+
+
+class Chunk(NamedTuple):
+    """The features of some pairs."""
+
+    images: Float[np.ndarray, "images width"]  # each distinct image once
+    texts: Float[np.ndarray, "pairs width"]
+    image_of_text: Indices
 
 
 def is_needed(config: Config, spec: TwoTowerSpec) -> bool:
@@ -36,71 +46,98 @@ def is_needed(config: Config, spec: TwoTowerSpec) -> bool:
     return config.head_init == "closed_form" or bool(spec.text_head.tokens)
 
 
-def fit(model: StoredModel, store: Store | None, data: Data, config: Config) -> Weights:
-    """The heads' weights that follow from the training pairs. All hosts must call this, and get the same."""
-    heads = {side: getattr(model.bundle.spec, f"{side}_head") for side in SIDES}
-    moments, seen = closed_form.Moments(*(head.pooled for head in heads.values())), 0
-    tokens = {
-        side: np.zeros(head.token_blocks * head.token_width + 1) for side, head in heads.items() if head.tokens
-    }  # sum, count
-    stored = model.caption_store is not None and (store is not None or external.is_external(config.data.train))
-    for *features, image in _features(model, store, data, None if stored else SAMPLE):
-        images, texts = (x[:, : heads[side].pooled] for side, x in zip(SIDES, features, strict=True))
-        moments.add(images, texts, image)
-        seen += len(images)
-        for side, x in zip(tokens, features, strict=False):
-            some = x[:: -(-len(x) // 256), heads[side].pooled :].reshape(-1, len(tokens[side]) - 1).astype(float)
-            tokens[side] += np.append(some.sum(axis=0), some.any(axis=1).sum())
-    moments.sums, seen = hosts.sum_over_hosts(moments.sums), sum(data.lanes.host.gather(seen))
-    if moments.sums[0, 0] < 2:
+def fit(model: Model, features: Sides, data: HostData, config: Config) -> Weights:
+    """Returns the heads' weights that follow from the training pairs. All hosts must call this, and get the same."""
+    image_head, text_head = model.bundle.spec.image_head, model.bundle.spec.text_head
+    moments = closed_form.Moments(image_head.pooled, text_head.pooled)
+    image_tokens, text_tokens = _MeanToken(image_head), _MeanToken(text_head)
+    images = 0
+    for chunk in _chunks(model, features, data):
+        moments.add(chunk.images[:, : image_head.pooled], chunk.texts[:, : text_head.pooled], chunk.image_of_text)
+        image_tokens.add(chunk.images)
+        text_tokens.add(chunk.texts)
+        images += len(chunk.images)
+    moments.sums = hosts.sum_over_hosts(moments.sums)
+    images = sum(data.host.gather(images))
+    pairs = int(moments.sums[0, 0])
+    if pairs < 2:
         raise InputError(f"Fewer than two pairs of {config.data.train} can be read.")
 
-    weights = {}
-    for side, sums in tokens.items():
-        *total, count = hosts.sum_over_hosts(sums)
-        weights[f"{side}_head.mean_token"] = np.array(total) / count
-    if heads["text"].kind != "anchors":
+    weights = image_tokens.weights("image_head") | text_tokens.weights("text_head")
+    if text_head.kind != "anchors":
         # The fewer images for each feature, the less their covariance can be trusted.
-        ridge = config.head_ridge or max(LEAST_RIDGE, RIDGE * max(x.pooled for x in heads.values()) / seen)
-        for side, linear in _linear(moments, heads, ridge).items():
-            names = ("matrix", "shift") if heads[side].kind == "joined" else ("out.kernel", "out.bias")
-            weights |= {f"{side}_head.{name}": x for name, x in zip(names, linear, strict=True)}
-        log.info(f"Fitted the heads in closed form to {moments.sums[0, 0]:,.0f} pairs.")
-    # The first host's, since another's LAPACK may round otherwise, and give a direction the other sign.
-    return {
-        name: hosts.from_all_hosts(x.astype(np.float32))[0]
-        for name, x in weights.items()
-        if name in model.bundle.weights
-    }
+        width = max(image_head.pooled, text_head.pooled)
+        ridge = config.head_ridge or max(LEAST_RIDGE, RIDGE * width / images)
+        weights |= _closed_form(moments, image_head, text_head, ridge)
+        log.info(f"Fitted the heads in closed form to {pairs:,} pairs.")
+
+    fitted = {}
+    for name, weight in weights.items():
+        if name in model.bundle.weights:  # a head may have no bias
+            # The first host's, since another's LAPACK may round otherwise, and give a direction the other sign.
+            fitted[name] = hosts.from_all_hosts(weight.astype(np.float32))[0]
+    return fitted
 
 
-def _linear(moments: closed_form.Moments, heads: dict, ridge: float) -> dict[str, closed_form.Linear]:
-    image, text = heads.values()
+class _MeanToken:
+    """The mean of the tokens in a head's inputs, for a head that reads tokens."""
+
+    ROWS = 256  # of each chunk are enough
+
+    def __init__(self, head: HeadSpec) -> None:
+        self.head = head
+        self.sum = np.zeros(head.token_blocks * head.token_width)
+        self.count = 0
+
+    def add(self, features: Float[np.ndarray, "n width"]) -> None:
+        if not self.head.tokens:
+            return
+        some = features[:: math.ceil(len(features) / self.ROWS)]
+        tokens = some[:, self.head.pooled :].reshape(-1, len(self.sum)).astype(float)
+        self.sum += tokens.sum(axis=0)
+        self.count += int(tokens.any(axis=1).sum())  # padding is all zeros
+
+    def weights(self, part: str) -> Weights:
+        if not self.head.tokens:
+            return {}
+        count = sum(hosts.this().gather(self.count))
+        return {f"{part}.mean_token": hosts.sum_over_hosts(self.sum) / count}
+
+
+def _closed_form(moments: closed_form.Moments, image: HeadSpec, text: HeadSpec, ridge: float) -> Weights:
+    """Fits one head to the other side's features by regression, or both by canonical correlation."""
     if image.kind == "none":
-        return {"text": closed_form.regression(moments, moments.text, moments.image, ridge, text.bias)}
+        return _named("text_head", text, closed_form.regression(moments, moments.text, moments.image, ridge, text.bias))
     if text.kind == "none":
-        return {"image": closed_form.regression(moments, moments.image, moments.text, ridge, image.bias)}
+        linear = closed_form.regression(moments, moments.image, moments.text, ridge, image.bias)
+        return _named("image_head", image, linear)
     centred = image.bias or image.kind == "joined"
-    return dict(zip(SIDES, closed_form.canonical(moments, image.linear_outputs, ridge, centred), strict=True))
+    for_images, for_texts = closed_form.canonical(moments, image.linear_outputs, ridge, centred)
+    return _named("image_head", image, for_images) | _named("text_head", text, for_texts)
 
 
-def _features(
-    model: StoredModel, store: Store | None, data: Data, most: int | None
-) -> Iterator[tuple[np.ndarray, np.ndarray, Indices]]:
-    """This host's share of all pairs or of `most`, as distinct images' features, texts' features, and their images."""
-    lanes, work = data.lanes, list[tuple[Pairs, Indices]]()
-    for lane, pairs in zip(lanes.mine, data.by_lane, strict=True):
-        rows = np.argsort(pairs.picture, kind="stable")  # so that an image is read once
-        if most and len(rows) > (count := max(1, most // lanes.count)):
-            rows = rows[np.sort(generator(0, Purpose.SAMPLE).choice(len(rows), count, replace=False))]
-        work.append((pairs, np.array_split(rows, len(lane.hosts))[lane.hosts.index(lanes.host.index)]))
-    size = min(PAIRS_AT_ONCE, VALUES_AT_ONCE // (model.bundle.spec.image.width + model.bundle.spec.text.width))
-    with progress.bar("Fitting heads", sum(len(rows) for _, rows in work), "pairs") as bar:
-        for pairs, rows in work:
-            for chosen in (rows[first : first + size] for first in range(0, len(rows), size)):
-                batches = features_of(model.image_encoder, store, pairs.pictures, np.unique(pairs.picture[chosen]))
-                numbers, images, readable = map(np.concatenate, zip(*batches, strict=True))
-                bar.update(len(chosen))
-                if len(chosen := chosen[np.isin(pairs.picture[chosen], numbers[readable])]):
-                    texts = model.run_text_tower(list(strings(pairs.captions.take(chosen))))
-                    yield images[readable], texts, np.searchsorted(numbers[readable], pairs.picture[chosen])
+def _named(part: str, head: HeadSpec, linear: closed_form.Linear) -> Weights:
+    kernel, bias = linear
+    if head.kind == "joined":
+        return {f"{part}.matrix": kernel, f"{part}.shift": bias}
+    return {f"{part}.out.kernel": kernel, f"{part}.out.bias": bias}
+
+
+def _chunks(model: Model, features: Sides, data: HostData) -> Iterator[Chunk]:
+    """Yields this host's part of all pairs, or of a sample if a tower has to run. Unreadable images are left out."""
+    most = None
+    if features.image.runs_tower or features.text.runs_tower:
+        most = SAMPLE
+    spec, pairs = model.bundle.spec, data.pairs
+    at_once = min(PAIRS_AT_ONCE, VALUES_AT_ONCE // (spec.image.width + spec.text.width))
+    work = data.work(at_once, most)
+    with progress.bar("Fitting heads", sum(map(len, work)), "pairs") as bar:
+        for rows in work:
+            batches = embedding.image_features(model, features.image, pairs.pictures, np.unique(pairs.picture[rows]))
+            numbers, images, readable = map(np.concatenate, zip(*batches, strict=True))
+            bar.update(len(rows))
+            rows = rows[np.isin(pairs.picture[rows], numbers[readable])]
+            if len(rows):
+                batches = embedding.text_features(model, features.text, pairs.captions.take(rows))
+                texts = np.concatenate([values for _, values, _ in batches])
+                yield Chunk(images[readable], texts, np.searchsorted(numbers[readable], pairs.picture[rows]))

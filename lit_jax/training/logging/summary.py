@@ -1,7 +1,6 @@
 """What a run tells its user, before and after."""
 
 import importlib.util
-import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from input_pipeline.batches import Texts
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import printable
+from input_pipeline.feeds import LiveTexts
 from input_pipeline.io import files
 from lit_jax.evaluation import scores
 from lit_jax.models.two_tower import Weights
@@ -37,19 +36,11 @@ def announce(trainer: Trainer, pairs: int, trained: Weights, locking: str, loss:
     )
 
 
-def describe(data: Data, texts: Texts) -> int:
+def describe(data: Data, texts: LiveTexts) -> int:
     """Logs the training data in two lines, warns if the tokenizer does not suit it, and returns its number of pairs."""
-    framing, unknown, counts = texts.tokenizer.framing, texts.unknown, []
-    for lane in data.by_lane:
-        by_source = [] if lane.source is None else np.bincount(lane.source).tolist()
-        counts.append([len(lane), len(lane.pictures), int(np.count_nonzero(np.bincount(lane.group))), *by_source])
-    pairs, images, groups, *by_source = map(sum, itertools.zip_longest(*data.lanes.gather(counts), fillvalue=0))
-    line = f"{pairs:,} pairs of {images:,} images"
-    line += f" in {groups:,} groups" if groups < images else ""
-    line += f" ({' + '.join(f'{count:,}' for count in by_source)} pairs)" if by_source else ""
-    line += f", in {data.lanes.count} lanes" if data.lanes.count > 1 else ""
+    framing, unknown = texts.tokenizer.framing, texts.unknown
     median, most, longest = np.searchsorted(texts.histogram.cumsum(), texts.histogram.sum() * np.array([0.5, 0.95, 1]))
-    log.info("Data: %s.", line)
+    log.info("Data: %s.", data.training.describe())
     log.info(
         f"Captions: median {median} tokens, 95% within {most}, longest {longest}. "
         f"{texts.truncated:.1%} are truncated (text.max_tokens={framing.max_tokens} has room for {framing.room}), "
@@ -60,7 +51,7 @@ def describe(data: Data, texts: Texts) -> int:
             f"The vocabulary does not know {unknown:.0%} of the captions' tokens. Choose a text tower of their "
             "language with --config.text.init, or learn a vocabulary for a random one (text.tokenizer=wordpiece)."
         )
-    return int(pairs)
+    return data.training.count_pairs()
 
 
 def warn_of_leaks(data: Data) -> None:

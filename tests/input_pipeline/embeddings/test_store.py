@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from input_pipeline.embeddings.store import Provenance, Share, Store
+from input_pipeline.embeddings.store import Provenance, Store, Subset, check_room
 from input_pipeline.errors import InputError
 from input_pipeline.io import cache, files
 from tests import damage
@@ -80,14 +80,14 @@ def test_overflow_and_lack_of_space_write_nothing(tmp_path):
     with pytest.raises(InputError, match="store_dtype=float32"):
         store.append(IDS, EMBEDDINGS * 1e5)
     with pytest.raises(InputError, match="GB are free"):
-        store.check_space(10**18)
+        check_room(store.path, 10**18)
     assert not any(tmp_path.iterdir()) and (store.find(IDS) == -1).all()
 
 
 def test_a_store_in_a_bucket_is_fetched_once(bucket, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.setenv("LIT_JAX_CACHE", str(tmp_path))
     path, bucket.fail_every = files.path(f"{bucket.url}/store"), 5
-    Store(path, MADE).check_space(30)
+    check_room(path, 10**18)  # a bucket has no limit
     for rows in slice(7), slice(7, 30):
         Store(path, MADE).append(IDS[rows], EMBEDDINGS[rows])
     for _ in range(2):
@@ -141,11 +141,11 @@ def test_a_host_fetches_only_its_lanes_rows_and_stays_within_the_cache(bucket, t
     monkeypatch.setenv("LIT_JAX_CACHE_GB", "0.0003")
     path, made, rng = files.path(f"{bucket.url}/store"), dataclasses.replace(MADE, width=100), np.random.default_rng(0)
     ids, embeddings = rng.integers(2**64, size=(8, 1000, 2), dtype=np.uint64), rng.random((8, 1000, 100)).astype("f2")
-    writer = Store(path, made, share=Share([], ids[0]))
+    writer = Store(path, made, subset=Subset([], ids[0]))
     for shard in range(8):
         writer.append(ids[shard], embeddings[shard], f"{shard % 2}of2")
     bucket.requests.clear()
-    store, wanted = Store(path, made, share=Share(["1of2"], np.concatenate(ids[1::2, 10:]))), embeddings[1::2, 10:]
+    store, wanted = Store(path, made, subset=Subset(["1of2"], np.concatenate(ids[1::2, 10:]))), embeddings[1::2, 10:]
     rows = store.find(np.concatenate(ids[1::2, 10:])).reshape(4, -1)
     assert (store.find(ids[1, :10]) == -1).all()
     bucket.bytes_read = 0

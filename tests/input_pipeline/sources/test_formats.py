@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from input_pipeline.batches import Feed, LiveImages, Plan, Texts, batches
+from input_pipeline.batches import Feed, HostSampler, batches
 from input_pipeline.errors import InputError, StorageError
+from input_pipeline.feeds import LiveImages, LiveTexts
 from input_pipeline.images import decoding
 from input_pipeline.pairs import read_many
 from input_pipeline.sampler import Sampler
@@ -121,8 +122,8 @@ def test_resuming_is_exact_and_decodes_nothing_earlier(writer, written, monkeypa
 
     def run(steps):
         pairs = read_pairs(f"{folder}/{name}", Options())
-        plan = Plan(pairs, Sampler(pairs.picture, 8, 0, False))
-        return list(batches(plan, steps, Feed(LiveImages(model.preprocessing), Texts(plan, model.tokenizer))))
+        sampler = HostSampler(pairs, Sampler(pairs.picture, 8, 0, False))
+        return list(batches(sampler, steps, Feed(LiveImages(model.preprocessing), LiveTexts(sampler, model.tokenizer))))
 
     whole, original = run(range(5)), decoding.Image.open
     monkeypatch.setattr(decoding.Image, "open", lambda file, **rest: opened.append(file) or original(file, **rest))

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 
-from input_pipeline.lanes import Host, Lanes
+from input_pipeline.host import Host
+from input_pipeline.lanes import Lanes
 
-# For short captions, as benchmarks/pod.py measures them. A pair's:
-KEPT_BYTES = 220  # index, identity and tokens
+# For short captions, as benchmarks/pod.py measures them. These are for one pair:
+CACHED_BYTES = 220  # index, identity and tokens
 TEMPORARY_BYTES = 130  # name and caption, in mapped files
 MEMORY_BYTES = 130  # at the peak of the first start
 BASE_MEMORY = 1.1 * 2**30
@@ -14,7 +15,7 @@ MOST_PAIRS = 2**31 - 1  # in a lane, whose names Arrow numbers in 32 bits
 
 
 @dataclasses.dataclass(frozen=True)
-class HostShare:
+class HostFootprint:
     """The fullest host's part of a data set that has one caption an image."""
 
     images: int
@@ -34,10 +35,13 @@ class HostShare:
         return BASE_MEMORY + self.held * MEMORY_BYTES
 
     def describe(self) -> dict[str, str]:
-        stored, each = self.held * self.row, self.rate / self.hosts
-        disk = self.held * (KEPT_BYTES + TEMPORARY_BYTES) + min(stored, self.cache or 0)
-        fed = f"{each * self.row / 1e6:,.1f} MB/s from the store" if self.row else "to be decoded"
-        reads = f"; its part of the store is {stored / 1e9:,.1f} GB" * bool(stored)
+        stored = self.held * self.row
+        each = self.rate / self.hosts
+        disk = self.held * (CACHED_BYTES + TEMPORARY_BYTES) + min(stored, self.cache or 0)
+        fed, reads = "to be decoded", ""
+        if self.row:
+            fed = f"{each * self.row / 1e6:,.1f} MB/s from the store"
+            reads = f"; its part of the store is {stored / 1e9:,.1f} GB"
         return {
             "Hosts": f"{self.hosts}, with data.lanes={self.lanes}: each holds {self.held:,} of {self.images:,} images",
             "Host disk": f"about {disk / 1e9:,.1f} GB{reads}",

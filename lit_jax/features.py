@@ -1,0 +1,313 @@
+"""Where a tower's features come from: the tower itself, a store, or the user's own array.
+
+A tower's features are its outputs, before the head. A locked tower always gives the same features for an input, so
+they are computed once and stored, which is what makes LiT cheap. Each case is a class with the methods of `Features`:
+
+    Live       the tower runs each time, because it trains or its inputs change
+    Stored     the tower runs once for each input, before training
+    External   there is no tower: the user brings embeddings in place of images
+
+`choose` picks one for each tower of a run. Other code calls their methods, and never asks which case it has.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from input_pipeline import feeds
+from input_pipeline.embeddings import external, filling
+from input_pipeline.embeddings.filling import Batches
+from input_pipeline.embeddings.store import ID_BYTES, Store, check_room
+from input_pipeline.embeddings.wanted import Wanted, subset_of
+from input_pipeline.images.augment import Augmentation
+from input_pipeline.io import files
+from input_pipeline.pairs import ImageSet, Indices
+from lit_jax.config import Config, DataConfig
+from lit_jax.inference.encoders import Encoder
+from lit_jax.models.two_tower import Weights
+from lit_jax.runtime import hosts, progress
+
+BYTES_AT_ONCE = 1 << 26  # that are read from a store
+
+Shape = TypeVar("Shape")
+
+
+class Features(Protocol):
+    """The source of one tower's features. An `Encoder` is that tower with its weights, ready to run."""
+
+    @property
+    def runs_tower(self) -> bool:
+        """Whether `read` and `in_step` take a pass through the tower. If not, they cost next to nothing."""
+
+    # Before training.
+
+    def open(self, encoder: Encoder, wanted: Sequence[Wanted]) -> None:
+        """Gets ready for the `wanted` inputs, and writes nothing. A store that another tower made is refused here."""
+
+    def bytes_to_store(self, wanted: Sequence[Wanted]) -> int:
+        """Returns the disk space that `precompute` will take."""
+
+    def precompute(self, encoder: Encoder, wanted: Sequence[Wanted], deadline: float | None = None) -> None:
+        """Does the work that is needed only once for each input. Raises `OutOfTime` at the `deadline`."""
+
+    # In training: what goes into a batch, and what the step does with it.
+
+    def feed(self, live: feeds.LiveFeed) -> Any:
+        """Returns what fills this tower's part of each batch. `live` would fill it with pixels or tokens."""
+
+    def weights_in_step(self, weights: Weights) -> Weights:
+        """Returns those of the tower's weights that the step reads. The others take no room on the devices."""
+
+    def in_step(self, tower: Callable[[Any], Array], inputs: Any) -> Float[Array, "n width"]:
+        """Turns what `feed` put into a batch into features. It is traced as part of the step."""
+
+    # In evaluation and encoding.
+
+    def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+        """Yields the features of the chosen images or captions, in order, a batch at a time."""
+
+    # In planning, which has no data and no weights.
+
+    def shape_in_batch(self, live: Shape, as_features: Callable[[str], Shape]) -> Shape:
+        """Returns the shape of what `feed` gives: that of pixels or tokens, or that of features in some dtype."""
+
+    def bytes_per_input(self, width: int) -> int:
+        """Returns the disk space that one input takes in the store, or 0 if there is no store."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Live:
+    """The tower runs whenever its features are needed."""
+
+    reason: str = "no store was asked for"
+    runs_tower = True
+
+    def open(self, encoder: Encoder, wanted: Sequence[Wanted]) -> None:
+        pass
+
+    def bytes_to_store(self, wanted: Sequence[Wanted]) -> int:
+        return 0
+
+    def precompute(self, encoder: Encoder, wanted: Sequence[Wanted], deadline: float | None = None) -> None:
+        pass
+
+    def feed(self, live: feeds.LiveFeed) -> Any:
+        return live
+
+    def weights_in_step(self, weights: Weights) -> Weights:
+        return weights
+
+    def in_step(self, tower: Callable[[Any], Array], inputs: Any) -> Float[Array, "n width"]:
+        return tower(inputs)
+
+    def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+        return encoder.run(inputs, chosen)
+
+    def shape_in_batch(self, live: Shape, as_features: Callable[[str], Shape]) -> Shape:
+        return live
+
+    def bytes_per_input(self, width: int) -> int:
+        return 0
+
+
+@dataclasses.dataclass
+class Stored:
+    """A locked tower runs once for each input, and its features are kept in a store for every later run."""
+
+    folder: Path
+    dtype: str
+    opened: Store | None = None
+    runs_tower = False
+
+    @property
+    def store(self) -> Store:
+        assert self.opened is not None, "Stored features must be opened first."
+        return self.opened
+
+    def open(self, encoder: Encoder, wanted: Sequence[Wanted]) -> None:
+        if self.opened is None:
+            self.opened = encoder.open_store(self.folder, self.dtype, subset_of(wanted))
+
+    def bytes_to_store(self, wanted: Sequence[Wanted]) -> int:
+        return filling.count_missing(self.store, wanted) * self.bytes_per_input(self.store.provenance.width)
+
+    def precompute(self, encoder: Encoder, wanted: Sequence[Wanted], deadline: float | None = None) -> None:
+        self.open(encoder, wanted)
+        check_room(self.folder, self.bytes_to_store(wanted))
+        if hosts.this().count > 1:
+            hosts.check_shared(self.store.path)
+        embed = functools.partial(_run_with_progress, encoder)
+        for source in wanted:
+            filling.fill(self.store, embed, source, encoder.unit, deadline)
+
+    def feed(self, live: feeds.LiveFeed) -> Any:
+        return live.from_store(self.store)
+
+    def weights_in_step(self, weights: Weights) -> Weights:
+        return {}
+
+    def in_step(self, tower: Callable[[Any], Array], inputs: Any) -> Float[Array, "n width"]:
+        return jnp.asarray(inputs)
+
+    def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+        """Reads the store. An input that was never precomputed, such as a user's query, goes through the tower."""
+        for batch, features, found in _read_store(self.store, inputs, chosen):
+            lacking = np.flatnonzero(~found)
+            lacking = lacking[~np.isin(batch[lacking], list(inputs.unreadable.reasons))]
+            if len(lacking):
+                _, computed, readable = map(np.concatenate, zip(*encoder.run(inputs, batch[lacking]), strict=True))
+                features = features.astype(np.float32)
+                features[lacking] = computed
+                found[lacking] = readable
+            yield batch, features, found
+
+    def shape_in_batch(self, live: Shape, as_features: Callable[[str], Shape]) -> Shape:
+        return as_features(self.dtype)
+
+    def bytes_per_input(self, width: int) -> int:
+        return width * np.dtype(self.dtype).itemsize + ID_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class External:
+    """The source holds embeddings that were computed elsewhere. They are read where they lie."""
+
+    runs_tower = False
+
+    def open(self, encoder: Encoder, wanted: Sequence[Wanted]) -> None:
+        pass
+
+    def bytes_to_store(self, wanted: Sequence[Wanted]) -> int:
+        return 0
+
+    def precompute(self, encoder: Encoder, wanted: Sequence[Wanted], deadline: float | None = None) -> None:
+        pass
+
+    def feed(self, live: feeds.LiveFeed) -> Any:
+        return feeds.ExternalImages()
+
+    def weights_in_step(self, weights: Weights) -> Weights:
+        return {}
+
+    def in_step(self, tower: Callable[[Any], Array], inputs: Any) -> Float[Array, "n width"]:
+        return jnp.asarray(inputs)
+
+    def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+        return _read_store(external.store_of(inputs), inputs, chosen)
+
+    def shape_in_batch(self, live: Shape, as_features: Callable[[str], Shape]) -> Shape:
+        return as_features("float32")
+
+    def bytes_per_input(self, width: int) -> int:
+        return 0
+
+
+def _read_store(store: Store, inputs: ImageSet, chosen: Indices) -> Batches:
+    size = max(1, BYTES_AT_ONCE // store.provenance.row_bytes)
+    for first in range(0, len(chosen), size):
+        batch = chosen[first : first + size]
+        rows = store.find(inputs.identities[batch])
+        yield batch, store.read(rows), rows >= 0
+
+
+def _run_with_progress(encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+    with progress.bar("Embedding", len(chosen), encoder.unit) as bar:
+        for batch, features, readable in encoder.run(inputs, chosen):
+            bar.update(len(batch))
+            yield batch, features, readable
+
+
+# Which case a tower is in.
+
+
+class Sides(NamedTuple):
+    """The features of one model's two towers."""
+
+    image: Features = Live()
+    text: Features = Live()
+
+
+def store_folder(data: DataConfig, default: Path) -> Path:
+    """Returns the folder that `data.store` names, or else the `default`."""
+    if data.store in (None, "off"):
+        return default
+    return files.path(str(data.store))
+
+
+def choose(config: Config, folder: Path | None) -> Sides:
+    """Returns the features of the model that `config` trains, with any store in `folder`. None stores nothing."""
+    return Sides(_for_images(config, config.locking[0], folder), _for_texts(config, folder))
+
+
+def for_teacher(config: Config, folder: Path | None) -> Sides:
+    """Returns the features of `loss.teacher`, which never trains. Only its images are worth storing, in `folder`."""
+    return Sides(_for_images(config, "L", folder), Live("a teacher's captions are not stored"))
+
+
+def for_source(images: ImageSet, usual: Features) -> Features:
+    """Returns the features of a source that a finished model is to read: its own embeddings, or else the `usual`."""
+    if external.arrays_in(images):
+        return External()
+    return usual
+
+
+def for_finished_tower(data: DataConfig, folder: Path | None) -> Features:
+    """Returns the features of a tower that will not change: stored in `data.store` or `folder`, if there is one."""
+    if data.store == "off":
+        return Live("data.store is off")
+    if data.store:
+        folder = files.path(data.store)
+    if folder is None:
+        return Live()
+    return Stored(folder, data.store_dtype)
+
+
+def precomputed(features: Features, encoder: Encoder, sources: Sequence[tuple[ImageSet, Indices]]) -> Features:
+    """Returns `features`, ready to read the chosen images of sources that every host holds whole."""
+    wanted = []
+    for images, chosen in sources:
+        if for_source(images, features) is features:
+            wanted.append(Wanted.on_every_host(images, chosen, hosts.this()))
+    features.precompute(encoder, wanted)
+    return features
+
+
+def _for_images(config: Config, locking: str, folder: Path | None) -> Features:
+    if external.is_external(config.data.train):
+        return External()
+    if config.data.store == "off":
+        return Live("data.store is off")
+    if Augmentation(**dataclasses.asdict(config.augment)):
+        return Live("augmentation changes the images")
+    if locking != "L":
+        return Live(f"locking={config.locking} trains the image tower")
+    if folder is None:
+        return Live()
+    return Stored(folder, config.data.store_dtype)
+
+
+def _for_texts(config: Config, folder: Path | None) -> Features:
+    if config.data.store == "off":
+        return Live("data.store is off")
+    if config.locking[1] != "L":
+        return Live(f"locking={config.locking} trains the text tower")
+    if config.text.random_windows:
+        return Live("text.random_windows changes the captions")
+    if folder is None:
+        return Live()
+    return Stored(folder, config.data.store_dtype)
+
+
+def why_nothing_is_stored(sides: Sides) -> str | None:
+    """Returns the reason why neither tower uses a store, or None if one does."""
+    if any(isinstance(side, Stored) for side in sides):
+        return None
+    if isinstance(sides.image, Live):
+        return sides.image.reason
+    return "data.train holds the embeddings"

@@ -1,0 +1,51 @@
+"""How an embedding store knows its tower: by a record of all that decides the features."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from input_pipeline.embeddings.store import CAPTIONS, Provenance, Store, Subset
+from lit_jax.formats import ImageTower, TextTower, bundle
+
+
+def image_provenance(tower: ImageTower, dtype: str) -> Provenance:
+    return Provenance(
+        weights=bundle.digest(tower.weights),
+        tower=dataclasses.asdict(tower.spec),
+        preprocessing=dataclasses.asdict(tower.preprocessing),
+        width=tower.spec.width,
+        dtype=dtype,
+    )
+
+
+def image_store(folder: Path, tower: ImageTower, dtype: str, subset: Subset | None = None) -> Store:
+    """Opens the store of an image tower's features. One that another tower made is an `InputError`."""
+    defaults = {"tower": _defaults(tower.spec), "preprocessing": _defaults(tower.preprocessing)}
+    return Store(folder, image_provenance(tower, dtype), defaults, subset)
+
+
+def caption_store(folder: Path, tower: TextTower, dtype: str, subset: Subset | None = None) -> Store:
+    """Opens the store of a text tower's features. Each tower has its own, within the image store's `folder`."""
+    vocabulary = hashlib.sha256(tower.tokenizer.vocabulary.to_bytes()).hexdigest()
+    provenance = Provenance(
+        weights=bundle.digest(tower.weights),
+        tower=dataclasses.asdict(tower.spec),
+        preprocessing=dataclasses.asdict(tower.tokenizer.framing) | {"vocabulary": vocabulary},
+        width=tower.spec.width,
+        dtype=dtype,
+    )
+    name = CAPTIONS + hashlib.sha256(repr(provenance).encode()).hexdigest()[:12]
+    return Store(folder / name, provenance, subset=subset)
+
+
+def _defaults(settings: Any) -> dict[str, Any]:
+    """Returns the defaults of a dataclass's fields, and of those of the dataclasses in it."""
+    defaults = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if dataclasses.is_dataclass(value):
+            defaults[field.name] = _defaults(value)
+        elif field.default is not dataclasses.MISSING:
+            defaults[field.name] = field.default
+    return defaults
