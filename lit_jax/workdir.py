@@ -359,6 +359,11 @@ class Workdir:
         """The record of a folder that version 0.1 wrote, which kept none. The next claim writes it down."""
         kind, config = self._infer_kind()
         ours = self._outputs(kind, config) if kind else []
+        if not self.model.exists():  # what a run writes only at its end is, until then, the user's
+            written_last = [self.ranks]
+            if kind is Kind.AUTO:
+                written_last += [self.held_out_split, self.held_out_pairs]
+            ours = [path for path in ours if path not in written_last]
         if self.duplicates.exists():
             ours.append(self.duplicates_page)
         if "format_version" in _json_or_empty(self.tracker):  # it comes before config.json

@@ -118,6 +118,14 @@ def test_a_released_run_is_recorded_once_without_the_users_files(toy, tmp_path):
     assert json.loads(workdir.record.read_text()) == {"format_version": 1, "kind": "train", "files": files}
 
 
+def test_an_unfinished_released_search_does_not_own_the_users_held_out_pairs(toy, tmp_path):
+    workdir = Workdir(tmp_path)
+    write(workdir.config, json.loads((RELEASED / "config.json").read_text()) | {"auto": {"minutes": 5}})
+    write(workdir.held_out_pairs)
+    with pytest.raises(lit_jax.InputError, match=r"holds a held_out\.jsonl"):
+        workdir.check(Kind.AUTO, toy.config())
+
+
 def test_the_kinds_of_released_workdirs_and_the_runs_that_trained_their_models(tmp_path):
     auto, teach, sweep, evaluation = (Workdir(tmp_path / name) for name in "abcd")
     settings = json.loads((RELEASED / "config.json").read_text())

@@ -29,6 +29,7 @@ def decline(before: Mapping[str, float], after: Mapping[str, float], best_score:
     return ", and ".join(
         f"{label(name)} went from {show(name, before[name])} to {show(name, after[name])}"
         for name in deciding_names(before, best_score)
+        if before[name] != after[name]
     )
 
 
