@@ -1,6 +1,7 @@
 """What every format yields: batches of rows, as Arrow columns of text under the source's own names."""
 
 import datetime
+import functools
 import hashlib
 import numbers
 import struct
@@ -19,6 +20,7 @@ from input_pipeline.sources import columns
 from input_pipeline.sources.options import Options
 
 ROWS = 8192  # in a batch of records
+MAX_COLUMNS = 1000  # past these, only those that may have a role are listed: nested keys can be ids without end
 MAX_DEPTH = 16  # of nested fields
 
 TEXT = pa.large_string()
@@ -82,13 +84,20 @@ def place_of(image: bytes, start: int = 0, part: int = 0) -> bytes:
 def of_records(numbered: Iterable[tuple[int, Record]], options: Options) -> Iterator[Batch]:
     """Gathers numbered records into batches."""
     header: dict[str, None] = {}
-    for chunk in _chunks(numbered):
+    is_read = functools.lru_cache(4 * MAX_COLUMNS)(lambda name: columns.may_have_role(name, options))
+
+    def without_unread_fields() -> Iterator[tuple[int, Record]]:  # which may be large, as embeddings are
+        for number, record in numbered:
+            fields = flatten(record.fields)
+            if not fields.keys() <= header.keys():
+                header.update(dict.fromkeys(name for name in fields if len(header) < MAX_COLUMNS or is_read(name)))
+            read = {name: value for name, value in fields.items() if is_read(name)}
+            yield number, Record(read, record.image, record.place, record.fault)
+
+    for chunk in _chunks(without_unread_fields()):
         row_numbers, records = zip(*chunk, strict=True)
-        rows = [flatten(record.fields) for record in records]
-        for row in rows:
-            header.update(dict.fromkeys(row))
         cells = [
-            _column([row.get(name) for row in rows]) if columns.may_have_role(name, options) else pa.nulls(len(rows))
+            _column([record.fields.get(name) for record in records]) if is_read(name) else pa.nulls(len(records))
             for name in header
         ]
         batch = Batch(pa.table(cells, [_encodable(name) for name in header]), np.array(row_numbers))

@@ -216,18 +216,18 @@ def find_sentences(
     """
     header = [name for name in header if name]
 
-    def like(pattern: str, among: Header) -> list[str]:
-        return [name for name in among if re.fullmatch(f"(?is)(.*/)?({pattern})", name)]
-
     def named(name: str) -> str:
-        found = [name] if name in header else like(re.escape(name), header)
+        found = [name] if name in header else _ending_in(re.escape(name), header)
         if not found:
             raise _error(where, header, f"no column {name!r}", "The first line must name them.")
         return found[0]
 
     targets = [named(name) for name in translations]
     others = [name for name in header if name not in targets]
-    sources = [named(source)] if source else like(SOURCE_NAMES[0], others) or like(SOURCE_NAMES[1], others)
+    if source:
+        sources = [named(source)]
+    else:
+        sources = _ending_in(SOURCE_NAMES[0], others) or _ending_in(SOURCE_NAMES[1], others)
     if len(sources) != 1:
         advice = (
             "Name that of the language which the model knows with --config.data.source_column. If those are "
@@ -235,11 +235,20 @@ def find_sentences(
         )
         raise _error(where, header, "several source columns" if sources else "no source column", advice)
 
-    others = [name for name in others if name != sources[0]]
-    targets = targets or like(TRANSLATION_NAMES, others)
-    if not targets and len(others) != 1:
+    return sources[0], targets or _translations(where, header, [name for name in others if name != sources[0]])
+
+
+def _translations(where: object, header: Header, others: list[str]) -> list[str]:
+    """Chooses among the columns other than the source: those named as translations, or else the only one."""
+    if found := _ending_in(TRANSLATION_NAMES, others):
+        return found
+    if len(others) != 1:
         raise _error(where, header, "no translation column", "Name one or more with --config.data.translation_columns.")
-    return sources[0], targets or others
+    return others
+
+
+def _ending_in(pattern: str, names: Header) -> list[str]:
+    return [name for name in names if re.fullmatch(f"(?is)(.*/)?({pattern})", name)]
 
 
 def in_any(headers: Sequence[Header], find: Callable[[Header], Choice]) -> Choice:

@@ -24,7 +24,7 @@ from input_pipeline.sources.formats import (
 )
 from input_pipeline.sources.locate import Found
 from input_pipeline.sources.options import Options
-from input_pipeline.sources.shards import Shard, ShardSource
+from input_pipeline.sources.shards import ShardSource
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.tables import METADATA, FolderSource, Table, TableSource, reading
 
@@ -185,25 +185,31 @@ def _in_table_of_folder(source: str, root: Path, tables: list[str], names: list[
 def _in_shards(source: str, found: Found, options: Options) -> Source:
     kind = options.format or locate.main_kind({path.name: stamp for path, stamp in found.items()})
     found = {path: stamp for path, stamp in found.items() if locate.kind_of(path.name) == kind} or found
-    shards: list[Shard]
     if kind in parquet.SHARDS:
-        tables = [parquet.SHARDS[kind](path, stamp) for path, stamp in found.items()]
-        if not parquet.hold_images(kind, found, options):
-            return TableSource(name=source, options=options, unit="row", tables=[x.as_table() for x in tables])
-        shards = list(tables)
-    elif kind in examples.SHARDS:
+        return _in_parquet(source, kind, found, options)
+    if kind in examples.SHARDS:
         shards = [examples.SHARDS[kind](path, stamp) for path, stamp in found.items()]
-    elif kind == "webdataset":
-        first = next(iter(found))
-        of_benchmark = (first.parent / clip_benchmark.COUNT).exists()
-        shards = [tar.shard(path, stamp, caption_a_line=of_benchmark) for path, stamp in found.items()]
-        may_hold_splits = not of_benchmark and not splits.role_of(first.name)  # a tar of a whole data set's folder
-        return ShardSource(name=source, options=options, shards=shards, may_hold_splits=may_hold_splits)
-    elif len(found) > 1:
+        return ShardSource(name=source, options=options, shards=shards)
+    if kind == "webdataset":
+        return _in_tars(source, found, options)
+    if len(found) > 1:
         raise InputError(f"{source} must match tar, Parquet or TFRecord shards. Name a folder, or join tables with ::.")
-    else:
-        raise InputError(
-            f"{source} is not a .csv, .tsv, .jsonl or .json table of pairs, or a .tar, .parquet, .arrow or .tfrecord "
-            "shard. If it is one under another name, say which with --config.data.format."
-        )
-    return ShardSource(name=source, options=options, shards=shards)
+    raise InputError(
+        f"{source} is not a .csv, .tsv, .jsonl or .json table of pairs, or a .tar, .parquet, .arrow or .tfrecord "
+        "shard. If it is one under another name, say which with --config.data.format."
+    )
+
+
+def _in_parquet(source: str, kind: str | None, found: Found, options: Options) -> Source:
+    shards = [parquet.SHARDS[kind](path, stamp) for path, stamp in found.items()]
+    if parquet.hold_images(kind, found, options):
+        return ShardSource(name=source, options=options, shards=shards)
+    return TableSource(name=source, options=options, unit="row", tables=[shard.as_table() for shard in shards])
+
+
+def _in_tars(source: str, found: Found, options: Options) -> Source:
+    first = next(iter(found))
+    of_benchmark = (first.parent / clip_benchmark.COUNT).exists()
+    shards = [tar.shard(path, stamp, caption_a_line=of_benchmark) for path, stamp in found.items()]
+    may_hold_splits = not of_benchmark and not splits.role_of(first.name)  # a tar of a whole data set's folder
+    return ShardSource(name=source, options=options, shards=shards, may_hold_splits=may_hold_splits)

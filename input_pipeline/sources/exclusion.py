@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from jaxtyping import Bool
 
 from input_pipeline.errors import InputError
+from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io import files
 from input_pipeline.pairs import ImageFiles, ImageSet, Pairs, image_names, location, sources_in
 from input_pipeline.sources.formats import delimited
@@ -21,6 +22,7 @@ from input_pipeline.sources.options import Options
 log = logging.getLogger(__name__)
 
 NAMED = 10  # entries that a message names
+_SUFFIX = f"(?i)({'|'.join(map(re.escape, SUFFIXES))})$"
 
 
 def without(lanes: Sequence[Pairs], table: str, total: Callable[[list[int]], int] = sum) -> list[Pairs]:
@@ -78,24 +80,27 @@ def _match(
     """Says which images are listed, and which entries list an image."""
     names = _one_spelling(image_names(images))
     listed_names = _one_spelling(pa.array(entries, pa.large_string()))
-    listed = np.array(pc.is_in(names, listed_names))
-    matched = np.array(pc.is_in(listed_names, names.filter(listed)))
-
-    folders = [each.base for each in sources_in(images) if isinstance(each, ImageFiles | BucketFiles)]
-    if matched.all() or not folders:
+    # A table may name its images without their suffix.
+    bare_names = pc.replace_substring_regex(listed_names, _SUFFIX, "")
+    listed = np.array(pc.is_in(names, pa.concat_arrays([listed_names, bare_names])))
+    matched = np.array(pc.or_(pc.is_in(listed_names, names.filter(listed)), pc.is_in(bare_names, names.filter(listed))))
+    if matched.all():
         return listed, matched
-    folders += [str(table_folder), os.getcwd()]
+
     # Resolving a path is slow, so only images with the file name of some entry are resolved.
     alike = np.flatnonzero(pc.is_in(_stems(names), _stems(listed_names.filter(~matched))))
     by_file: dict[str, list[int]] = {}
+    folders = {each.base for each in sources_in(images) if isinstance(each, ImageFiles | BucketFiles)}
+    folders |= {str(table_folder), os.getcwd()}
     for image in alike.tolist():
-        by_file.setdefault(_resolve("", location(images, image)), []).append(image)
+        file = location(images, image)
+        if os.path.isabs(file) or files.is_remote(file):  # an image in a shard has no path
+            by_file.setdefault(_resolve("", file), []).append(image)
     for place in np.flatnonzero(~matched).tolist():
-        for folder in folders:
-            found = by_file.get(_resolve(folder, clean_path(entries[place])))
-            if found:
-                listed[found] = matched[place] = True
-                break
+        path = clean_path(entries[place])
+        found = [image for folder in folders for image in by_file.get(_resolve(folder, path), ())]
+        listed[found] = True
+        matched[place] = bool(found)
     return listed, matched
 
 
@@ -104,7 +109,7 @@ def _one_spelling(paths: pa.Array) -> pa.Array:
 
 
 def _stems(paths: pa.Array) -> pa.Array:
-    """The file names up to their first dot, since a table may name its images without their suffix."""
+    """Takes each path's file name, up to its first dot."""
     return pc.replace_substring_regex(paths, r"(?s)^(?:.*/)?([^./]*)[^/]*$", r"\1")
 
 

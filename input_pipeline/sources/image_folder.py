@@ -13,10 +13,10 @@ import pyarrow as pa
 from input_pipeline.errors import InputError
 from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io import files
-from input_pipeline.io.columns import as_text
-from input_pipeline.pairs import Pairs, image_names, strings
+from input_pipeline.io.columns import as_text, take
+from input_pipeline.pairs import ImageFiles, ImageSet, Pairs, Selected, image_names, strings
 from input_pipeline.sources import splits
-from input_pipeline.sources.image_files import clean_paths, common_folder, image_files, visible
+from input_pipeline.sources.image_files import BucketFiles, common_folder, image_files, visible
 from input_pipeline.sources.options import Options
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class _Finder:
         self.table, self.pairs, self.options = table, pairs, options
         self.source = pairs.pictures.unreadable.source
         self.names = image_names(pairs.pictures)
-        self.paths = clean_paths(self.names)
+        self.paths = _paths(pairs.pictures)
         sample_size = 8 if files.is_remote(table) else 100
         self.sample = self.paths[:: max(1, len(self.paths) // sample_size)].to_pylist()
         self.here = table.parent if files.is_remote(table) else Path(os.path.abspath(table)).parent
@@ -131,6 +131,13 @@ class _Finder:
             split = self.pairs.splits[0].as_py()
         folder = self.here.name if splits.is_name(self.here.name.lower()) else ""
         return splits.role_of(f"{split} {self.table.name} {folder}")
+
+
+def _paths(images: ImageSet) -> pa.Array:
+    if isinstance(images, Selected):
+        return take(_paths(images.wrapped[0]), images.chosen)
+    assert isinstance(images, ImageFiles | BucketFiles)
+    return images.paths
 
 
 def _named_folder(name: str, here: Path) -> Path:

@@ -34,9 +34,7 @@ def read(source: str, root: Path, options: Options) -> Classes:
             f"{source} needs a folder of images for each of two or more classes; it has {len(classes)}. "
             "If the labels are in a table, name its file."
         )
-    others = visible(f"{entry.name}/" for entry in root.iterdir() if entry.name not in classes and entry.is_dir())
-    if others:
-        log.warning("%s: folders without images are not classes: %s.", source, ", ".join(sorted(others)[:10]))
+    _warn_of_empty_folders(source, root, classes)
     try:
         names = pa.array([name for members in classes.values() for name in members], pa.large_string())
     except UnicodeEncodeError as error:
@@ -46,6 +44,12 @@ def read(source: str, root: Path, options: Options) -> Classes:
     keys = [name.replace("_", " ") for name in classes]
     words = [name.replace("_", " ") for name in _unnumbered(list(classes))]
     return Classes(images, label, words, keys=keys, split=split)
+
+
+def _warn_of_empty_folders(source: str, root: Path, classes: dict[str, list[str]]) -> None:
+    others = visible(f"{entry.name}/" for entry in root.iterdir() if entry.name not in classes and entry.is_dir())
+    if others:
+        log.warning("%s: folders without images are not classes: %s.", source, ", ".join(sorted(others)[:10]))
 
 
 def _by_folder(names: Iterable[str]) -> dict[str, list[str]]:
