@@ -199,8 +199,8 @@ def test_a_model_has_the_results_of_its_own_finished_run(toy, tmp_path):
     for name in ("model", "other"):
         shutil.copytree(toy.model, tmp_path / name)
     assert lit_jax.load(tmp_path).results is None
-    (tmp_path / "results.json").write_text(json.dumps(results := {"model_step": 3, "scores": {}}))
+    (tmp_path / "results.json").write_text(json.dumps(results := {"format_version": 1, "model_step": 3, "scores": {}}))
     assert [lit_jax.load(tmp_path / name).results for name in ("", "model", "other")] == [results, results, None]
-    for content in ("{", '{"model": "another, from --mode=eval"}'):
+    for content in ("{", '{"format_version": 1, "model": "another, from --mode=eval"}'):
         (tmp_path / "results.json").write_text(content)
         assert lit_jax.load(tmp_path).results is None

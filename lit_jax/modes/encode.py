@@ -1,5 +1,6 @@
 """--mode=encode: the final embeddings of a source's images or captions, in a file that `Model.search` reads."""
 
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -51,6 +52,8 @@ def run(
         if earlier is not None:
             command = command.over(earlier.command)
             earlier.check_side(command.side)
+        # The first command already runs as it will be remembered, so that an update repeats it exactly.
+        command = command.with_absolute_paths()
         config = configs.build(config, command.fields)
         command = command.over(Command(side="image", fields=_fields(config)))
         _encode(config, command, earlier, path, accept_changes)
@@ -90,7 +93,7 @@ def _encode(config: Config, command: Command, earlier: Earlier | None, path: Pat
     update = updating.Update(earlier, table, pairs.unseen, command, accept_changes)
     update.check()
 
-    about = command.to_store() | {"weights": model.digest(side), "settings": _settings_digest(model, side)}
+    about = dataclasses.asdict(command) | {"weights": model.digest(side), "settings": _settings_digest(model, side)}
     hub_queries = None
     if reference is not None:
         hub_queries = reference.embed(model, querying)

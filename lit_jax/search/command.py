@@ -1,6 +1,7 @@
 """The command that made an index. The index remembers it, so that a plain --update can repeat it."""
 
 import dataclasses
+import glob
 import os
 import re
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from input_pipeline.sources import detect, mixture
+from input_pipeline.sources import detect, locate, mixture
 from lit_jax.search import layout
 
 # The config's fields that lead from a source to its images.
@@ -52,8 +53,8 @@ class Command:
             fields={**earlier.fields, **self.fields},
         )
 
-    def to_store(self) -> dict[str, Any]:
-        """Returns the command for an index's metadata, with paths that hold in any working directory."""
+    def with_absolute_paths(self) -> "Command":
+        """Returns the command with paths that hold in any working directory."""
         model = self.model
         if model and os.path.exists(os.path.expanduser(model)):  # and so is no hub id
             model = _absolute(model)
@@ -64,7 +65,7 @@ class Command:
         for name in ("data.image_folder", "data.exclude", "eval.hub_reference"):
             if fields.get(name):
                 fields[name] = _absolute(fields[name])
-        return {"model": model, "source": source, "side": self.side, "fields": fields}
+        return Command(model, source, self.side, fields)
 
 
 def stored_fields(about: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,6 +98,9 @@ def _absolute(paths: str) -> str:
     for name in mixture.split(paths):
         if re.match(r"\w+:", name):
             parts.append(name)
+        elif locate.is_pattern(name) and not os.path.exists(name):
+            # Brackets in the working directory's name are no part of the pattern.
+            parts.append(os.path.normpath(os.path.join(glob.escape(os.getcwd()), os.path.expanduser(name))))
         else:
             parts.append(os.path.abspath(os.path.expanduser(name)))
     return "::".join(parts)

@@ -96,6 +96,17 @@ def test_a_plain_update_from_any_folder_repeats_the_first_command(tmp_path, monk
     assert updated == fresh
 
 
+@pytest.mark.parametrize("source", ["photos", "*.tar"])
+def test_a_source_is_found_again_under_a_folder_whose_name_looks_like_a_pattern(toy, monkeypatch, source):
+    save_images("me@shop [1]/photos", range(4))
+    monkeypatch.chdir("me@shop [1]")
+    Path("model").symlink_to(toy.model)
+    shutil.make_archive("a", "tar", "photos")
+    create(source)
+    ids = column("id")
+    assert update() == 0 and column("id") == ids and len(ids) == 4
+
+
 def test_the_side_and_the_column_of_captions_are_remembered():
     Path("a.csv").write_text("title,words\nA,red cat\n")
     create("a.csv", "--side=captions", "--config.data.caption_column=words")
@@ -189,7 +200,9 @@ def test_a_part_that_is_not_mounted_stops_an_update(assert_stops, tmp_path, leav
 
 
 def test_a_part_that_the_index_never_saw_stops_only_the_first_update_that_meets_it(assert_stops):
+    Path("photos/old").symlink_to("nowhere")
     create("photos")
+    assert update() == 0
     Path("photos/share").symlink_to("nowhere")
     assert_stops("share")
     assert update("--accept_changes") == 0 and update() == 0
