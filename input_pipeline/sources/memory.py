@@ -19,6 +19,7 @@ from input_pipeline.io import files
 from input_pipeline.pairs import ImageSet, NamedImages, Pairs, sources_in
 from input_pipeline.sources import batch, captions, columns, image_folder, rows, splits
 from input_pipeline.sources.batch import NO_IMAGE, Record
+from input_pipeline.sources.cell_text import flatten
 from input_pipeline.sources.columns import Header
 from input_pipeline.sources.formats import python_objects
 from input_pipeline.sources.formats.python_objects import BYTES
@@ -85,7 +86,7 @@ class MemorySource(Source):
 
     def headers(self) -> list[Header]:
         first_row = next(python_objects.rows(self.parts[0], self.options, self.name), {})
-        return [list(batch.flatten(first_row))]
+        return [list(flatten(first_row))]
 
     def rows(self) -> Iterator[pa.Table]:
         return rows.of_batches(self.name, batch.of_records(self._records(), self.options), self.options)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import logging
+import unicodedata
 
 from input_pipeline.errors import InputError
 from input_pipeline.lanes import Lane
@@ -127,7 +128,8 @@ def read_classes(
 
 
 def _warn_of_repeated_names(source: str, names: list[str]) -> None:
-    counts = collections.Counter(" ".join(name.replace("_", " ").casefold().split()) for name in names)
+    plain_names = (unicodedata.normalize("NFKC", name).replace("_", " ").casefold().rstrip(".") for name in names)
+    counts = collections.Counter(" ".join(name.split()) for name in plain_names)
     repeated = ", ".join([name for name, count in counts.items() if count > 1][:10])
     if repeated:
         log.warning("%s has several classes of the same name, which prompts cannot tell apart: %s.", source, repeated)

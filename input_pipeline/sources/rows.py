@@ -11,7 +11,8 @@ from jaxtyping import Int
 
 from input_pipeline.io.columns import as_text
 from input_pipeline.sources import columns
-from input_pipeline.sources.batch import PLACE, PLACE_TYPE, SEVERAL_IMAGES, TEXT, TEXTS, Batch
+from input_pipeline.sources.batch import PLACE, PLACE_TYPE, SEVERAL_IMAGES, Batch
+from input_pipeline.sources.cell_text import TEXT, TEXTS
 from input_pipeline.sources.columns import ColumnError, Roles
 from input_pipeline.sources.options import Options
 
@@ -40,7 +41,7 @@ class _Captions(NamedTuple):
     row: Numbers  # of the batch
     column: Numbers  # among the caption columns
     place: Numbers  # among the row's captions, counting the empty ones
-    count: Numbers  # of the row's captions, likewise
+    total: Numbers  # of the row's captions, likewise
 
 
 def of_batches(where: object, batches: Iterable[Batch], options: Options) -> Iterator[pa.Table]:
@@ -134,7 +135,7 @@ def _captions(cells: list[pa.Array]) -> _Captions:
         row=rows[order],
         column=np.append(column, 0)[chosen],
         place=np.append(place, 0)[chosen],
-        count=counts[rows[order]],
+        total=counts[rows[order]],
     )
 
 
@@ -143,7 +144,7 @@ def _for_each_caption(cells: pa.Array, captions: _Captions) -> pa.Array:
     if cells.type == TEXT:
         return cells.take(captions.row)
     lengths = pc.list_value_length(cells).to_numpy()[captions.row]
-    return _items(cells, captions.row, np.where(lengths == captions.count, captions.place, 0))
+    return _items(cells, captions.row, np.where(lengths == captions.total, captions.place, 0))
 
 
 def _faults(batch: Batch, roles: Roles) -> pa.Array:

@@ -30,7 +30,8 @@ from input_pipeline.errors import printable
 from input_pipeline.io.columns import Numbers, Strings, chunks, distinct, gather, take
 from input_pipeline.pairs import Pairs, image_names
 from input_pipeline.sources import splits
-from input_pipeline.sources.batch import NO_IMAGE, PLACE, TEXT
+from input_pipeline.sources.batch import NO_IMAGE, PLACE
+from input_pipeline.sources.cell_text import TEXT
 from input_pipeline.sources.left_out import NO_CAPTION, LeftOut
 from input_pipeline.sources.rows import places_of, replace
 from input_pipeline.sources.source import Places, Source

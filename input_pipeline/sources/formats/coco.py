@@ -8,6 +8,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.sources import batch, columns, splits
 from input_pipeline.sources.batch import NO_IMAGE, Record
+from input_pipeline.sources.cell_text import flatten
 from input_pipeline.sources.options import Options
 from input_pipeline.sources.tables import Table
 
@@ -49,7 +50,7 @@ def table(path: Path, content: dict[str, Any], options: Options) -> tuple[Table,
 
 
 def _has_captions(records: list[Record]) -> bool:
-    fields = {name for record in records for name in batch.flatten(record.fields)}
+    fields = {name for record in records for name in flatten(record.fields)}
     return bool(columns.candidates(list(fields), "caption", Options()))
 
 

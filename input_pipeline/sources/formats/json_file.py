@@ -7,7 +7,7 @@ from typing import Any
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.sources import columns, splits
-from input_pipeline.sources.batch import JSON_AS_TEXT
+from input_pipeline.sources.cell_text import JSON_AS_TEXT
 from input_pipeline.sources.formats import coco, json_lines
 from input_pipeline.sources.image_files import names_image
 from input_pipeline.sources.options import Options

@@ -9,13 +9,14 @@ from typing import Any
 from input_pipeline.errors import InputError
 from input_pipeline.sources import batch, columns
 from input_pipeline.sources.batch import Batch, Record
+from input_pipeline.sources.cell_text import JSON_AS_TEXT, flatten
 from input_pipeline.sources.options import Options
 from input_pipeline.sources.tables import Table
 from input_pipeline.text.tokenizer import MAX_CHARACTERS
 
 MAX_LINE = 1 << 24  # characters: more than a caption may have, since other fields may hold embeddings or masks
 
-_DECODER = json.JSONDecoder(**batch.JSON_AS_TEXT)
+_DECODER = json.JSONDecoder(**JSON_AS_TEXT)
 
 Numbered = tuple[int, dict[str, Any]]
 
@@ -71,7 +72,7 @@ def _with_one_set_of_keys(objects: Iterable[Numbered], options: Options) -> Iter
         return found
 
     for number, value in objects:
-        fields = batch.flatten(value)
+        fields = flatten(value)
         for own, key in renamings(tuple(fields)):
             fields = {name: cell for name, cell in fields.items() if name not in own} | {key: [fields[x] for x in own]}
         yield number, Record(fields)

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.sources import batch, columns
 from input_pipeline.sources.batch import NO_IMAGE, Record
+from input_pipeline.sources.cell_text import JSON_AS_TEXT, flatten
 from input_pipeline.sources.options import Options
 
 MAX_TEXT = 1 << 20  # bytes
@@ -114,5 +115,5 @@ class Members(Generic[Handle]):
 
 
 def _json_fields(text: bytes) -> dict[str, Any]:
-    value = json.loads(text, **batch.JSON_AS_TEXT)
-    return dict(batch.flatten(value if isinstance(value, dict) else {"json": value}))
+    value = json.loads(text, **JSON_AS_TEXT)
+    return dict(flatten(value if isinstance(value, dict) else {"json": value}))

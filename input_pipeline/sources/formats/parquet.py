@@ -15,7 +15,8 @@ from input_pipeline.io import files
 from input_pipeline.io.columns import as_text
 from input_pipeline.io.disk_cache import DiskCache
 from input_pipeline.sources import batch, columns, rows
-from input_pipeline.sources.batch import NO_IMAGE, NOWHERE, PLACE_TYPE, TEXT, Batch, DamagedError
+from input_pipeline.sources.batch import NO_IMAGE, NOWHERE, PLACE_TYPE, Batch, DamagedError
+from input_pipeline.sources.cell_text import TEXT, texts_of_arrow
 from input_pipeline.sources.columns import ColumnError
 from input_pipeline.sources.formats import hugging_face
 from input_pipeline.sources.options import Options
@@ -81,7 +82,7 @@ class Parquet(Shard):
                 return False
             column = self._image_column(file.schema, options)
             tables = self._read(file.reader, 0, [column], ROWS_WITH_IMAGES) if file.parts else iter(())
-            cells = next((table[0].to_pylist() for table in tables), [])
+            cells: list[Any] = next((table[0].to_pylist() for table in tables), [])
         items = [item for cell in cells for item in (cell if isinstance(cell, list) else [cell])]
         structs = [item for item in items if isinstance(item, dict)]
         return any(each.get("bytes") for each in structs) or not any(each.get("path") for each in structs)
@@ -167,17 +168,18 @@ SHARDS: dict[str | None, type[Parquet]] = {"parquet": Parquet, "arrow": Arrow}
 
 
 def hold_images(kind: str | None, found: Mapping[Path, files.Stamp], options: Options) -> bool:
-    """Tells by the first undamaged file whether these hold their images, or only name them.
-
-    The answer is cached with the indexes, so that opening a source again fetches nothing.
-    """
+    """Tells by the first undamaged file whether these hold their images, or only name them."""
     for path, stamp in found.items():
-        shard = SHARDS[kind](path, stamp)
-        key = ("holds images", shard.key, options.image_column)
         with contextlib.suppress(DamagedError):
-            (answer,) = DiskCache.indexes(None).arrays(key, lambda x=shard: [np.int8([x.holds_images(options)])])
-            return bool(answer[0])
+            return _holds_images(SHARDS[kind](path, stamp), options)
     return True  # reading them as shards reports the damage
+
+
+def _holds_images(shard: Parquet, options: Options) -> bool:
+    """The answer is cached with the indexes, so that opening a source again fetches nothing."""
+    key = ("holds images", shard.key, options.image_column)
+    (answer,) = DiskCache.indexes(None).arrays(key, lambda: [np.array([shard.holds_images(options)], np.int8)])
+    return bool(answer[0])
 
 
 def _columns_of_bytes(schema: pa.Schema, options: Options) -> list[str]:
@@ -197,7 +199,7 @@ def _with_paths_for_images(table: pa.RecordBatch, column: str) -> pa.RecordBatch
         return others
     if item_type == table[column].type:
         return others.append_column(f"{column}/path", pc.struct_field(table[column], "path"))
-    return others.append_column(f"{column}/path", batch.texts_of_arrow(table[column]))
+    return others.append_column(f"{column}/path", texts_of_arrow(table[column]))
 
 
 def _names(cells: pa.Table, path_column: str, numbers: np.ndarray) -> pa.Array:

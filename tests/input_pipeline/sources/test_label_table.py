@@ -68,6 +68,12 @@ def test_lists_and_repeated_rows_give_several_labels(write):
     assert classes.names == ["cat", "dog", "hen"] and classes.label_sets.to_pylist() == [[0, 1], [1, 2], []]
 
 
+@pytest.mark.parametrize("other", ["CAT", "cat.", "\uff43\uff41\uff54"])
+def test_labels_that_only_look_different_are_named(write, caplog, other):
+    read_classes(write(f"image,label\na.png,cat\nb.png,{other}\nc.png,dog\n"))
+    assert "prompts cannot tell apart: cat" in caplog.text
+
+
 def test_a_split_column(write):
     table = write("image,label,split\na.png,cat,train\nb.png,dog,train\nb.png,hen,test\nc.png,dog,test\n")
     assert (read_classes(table).names, read_classes(table).split) == (["dog", "hen"], "test")
