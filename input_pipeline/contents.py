@@ -81,7 +81,7 @@ def _of_files(
     """Looks the files up in the cache of their folder, and reads those that it lacks."""
     cache, key = DiskCache.indexes(None), ("contents", source.base, "")
     if lane is not None and lane.lanes.count > 1:
-        cache, key = DiskCache.indexes(lane.lanes.kept), ("contents", source.base, lane.tag)
+        cache, key = DiskCache.indexes(lane.lanes.cache), ("contents", source.base, lane.tag)
     table = cache.arrays(key, lambda: [np.zeros(0, np.uint64)])[0].reshape(-1, 4)  # an identity, then a content hash
     rows = Index(np.ascontiguousarray(table[:, :2])).find(identities)
     hashes = np.zeros_like(identities)

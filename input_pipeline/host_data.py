@@ -225,7 +225,7 @@ def _read_lane(sources: Sequence[Pairs | dividing.Large], lane: Lane) -> Pairs:
 def _cache(pairs: Pairs, lanes: Lanes) -> DiskCache:
     """Returns the cache that makes a restart quick. For a small data set it keeps nothing."""
     if lanes.count > 1 or len(pairs) >= WORTH_CACHING:
-        return DiskCache(lanes.kept)
+        return DiskCache(lanes.cache)
     return DiskCache(None)
 
 

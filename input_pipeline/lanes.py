@@ -48,13 +48,13 @@ class Lanes:
     Attributes:
         count: How many there are in all.
         host: This one.
-        kept: The folder in which the run keeps what a restart would otherwise make again.
+        cache: The folder in which the run keeps what a restart would otherwise make again.
         unchanged: The user says that no image has changed since that was made.
     """
 
     count: int = 1
     host: Host = dataclasses.field(default_factory=Host)
-    kept: Path | None = None
+    cache: Path | None = None
     unchanged: bool = False
 
     @property

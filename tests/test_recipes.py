@@ -12,6 +12,7 @@ from lit_jax import formats
 from lit_jax.models import sizes, two_tower
 from lit_jax.modes import sweep
 from lit_jax.training import build, run
+from lit_jax.workdir import Workdir
 from tests import toys
 
 # auto only runs other recipes, and new_language takes its image tower from the model that it teaches.
@@ -51,7 +52,7 @@ def test_every_recipe_and_variant_builds_its_model_and_traces_its_step(toy, tmp_
     if recipe.sweep.variants:  # their bases are traced at full depth
         for size, encoder in sizes.SIZES.items():
             monkeypatch.setitem(sizes.SIZES, size, dataclasses.replace(encoder, depth=1))
-    for _, config, _ in sweep.trials(recipe, tmp_path):
+    for _, config, _ in sweep.plan(recipe, Workdir(tmp_path)):
         if (program := (config.locking, config.loss.name, config.loss.targets, config.loss.split)) in seen:
             continue
         seen.add(program)

@@ -55,7 +55,7 @@ def fill(store: Store, embed: Embed, source: Wanted, unit: str, deadline: float 
     Raises:
         OutOfTime: The deadline passed on one of the hosts.
     """
-    failures = DiskCache(source.lanes.kept)
+    failures = DiskCache(source.lanes.cache)
     missing = _missing_on_any_host(store, source)
     in_time = True
     for lane, part in zip(source.lanes.mine, missing, strict=True):

@@ -109,14 +109,11 @@ class Store:
         # Listed first, because another host may be making the store just now.
         occupied = self.path.is_file() or any(not file.name.startswith((".", CAPTIONS)) for file in self.path.glob("*"))
         if (self.path / "store.json").exists():
-            found = files.read_versioned(self.path / "store.json", FORMAT_VERSION)
-            wanted, defaults = json.loads(json.dumps([dataclasses.asdict(self.provenance), self._defaults]))
-            for name in wanted:
-                if changes := _changes(name, found.get(name), wanted[name], defaults.get(name)):
-                    raise InputError(
-                        f"The embedding store {self.path} was made with other {name}: {changes}. "
-                        "Name another folder with --config.data.store, or delete this one."
-                    )
+            if difference := _difference(self.path, self.provenance, self._defaults):
+                raise InputError(
+                    f"The embedding store {self.path} was made with other {difference}. "
+                    "Name another folder with --config.data.store, or delete this one."
+                )
         elif occupied:
             raise InputError(f"{self.path} is not an embedding store. Name a new folder with --config.data.store.")
 
@@ -267,6 +264,21 @@ class Store:
         if files.is_remote(self.path):
             advice += f" If only the local copy is at fault, deleting {files.cache_folder('pieces')} is enough."
         return InputError(f"A shard of the embedding store is damaged: {reason}. {advice}")
+
+
+def has_provenance(path: Path, provenance: Provenance, defaults: dict[str, Any]) -> bool:
+    """Returns whether there is a store at `path` that was made like this. The arguments are those of `Store`."""
+    return (path / "store.json").exists() and not _difference(path, provenance, defaults)
+
+
+def _difference(path: Path, provenance: Provenance, defaults: dict[str, Any]) -> str:
+    """Says in what the store at `path` was made otherwise, or returns "" if it was not."""
+    found = files.read_versioned(path / "store.json", FORMAT_VERSION)
+    wanted, defaults = json.loads(json.dumps([dataclasses.asdict(provenance), defaults]))
+    for name in wanted:
+        if changes := _changes(name, found.get(name), wanted[name], defaults.get(name)):
+            return f"{name}: {changes}"
+    return ""
 
 
 def check_room(path: Path, needed: int) -> None:

@@ -67,7 +67,7 @@ def rows_of(table: Path, batches: Iterable[pa.Table], options: Options) -> Itera
     lane = options.lane
     if lane is None:
         return batches
-    cache = DiskCache(lane.lanes.kept) if lane.lanes.kept else DiskCache.indexes(None)
+    cache = DiskCache(lane.lanes.cache) if lane.lanes.cache else DiskCache.indexes(None)
     name = str(table) if files.is_remote(table) else os.path.realpath(table)
     key = ("rows", ROWS_VERSION, name, files.stamp(table), options.for_index(), lane.lanes.count)
     if not cache.find((*key, lane.number)):

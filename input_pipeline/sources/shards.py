@@ -274,7 +274,7 @@ class _Index(NamedTuple):
 
 
 def _indexes(shards: Sequence[Shard], options: Options) -> list[_Index]:
-    cache = DiskCache.indexes(options.lane.lanes.kept if options.lane else None)
+    cache = DiskCache.indexes(options.lane.lanes.cache if options.lane else None)
     # Hosts that use the same folder start at different shards, and find each other's work done.
     order = random.SystemRandom().sample(list(shards), len(shards))
     pool = ThreadPoolExecutor(THREADS)

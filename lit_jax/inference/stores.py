@@ -5,7 +5,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from input_pipeline.embeddings.store import CAPTIONS, Provenance, Store, Subset
+from input_pipeline.embeddings.store import CAPTIONS, Provenance, Store, Subset, has_provenance
 from lit_jax.formats import ImageTower, TextTower, bundle
 
 
@@ -21,8 +21,16 @@ def image_provenance(tower: ImageTower, dtype: str) -> Provenance:
 
 def image_store(folder: Path, tower: ImageTower, dtype: str, subset: Subset | None = None) -> Store:
     """Opens the store of an image tower's features. One that another tower made is an `InputError`."""
-    defaults = {"tower": _defaults(tower.spec), "preprocessing": _defaults(tower.preprocessing)}
-    return Store(folder, image_provenance(tower, dtype), defaults, subset)
+    return Store(folder, image_provenance(tower, dtype), _image_defaults(tower), subset)
+
+
+def is_made_by(folder: Path, tower: ImageTower, provenance: Provenance) -> bool:
+    """Returns whether `folder` holds a store of this tower's features, whose `image_provenance` is given."""
+    return has_provenance(folder, provenance, _image_defaults(tower))
+
+
+def _image_defaults(tower: ImageTower) -> dict[str, Any]:
+    return {"tower": _defaults(tower.spec), "preprocessing": _defaults(tower.preprocessing)}
 
 
 def caption_store(folder: Path, tower: TextTower, dtype: str, subset: Subset | None = None) -> Store:

@@ -8,9 +8,9 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
 from lit_jax.config import roles
+from lit_jax.evaluation import gains
 from lit_jax.reports import comparison
 from lit_jax.workdir import Results, Workdir
-from lit_jax.evaluation import gains
 
 
 def run(workdirs: Sequence[str | Path], output: str | Path) -> None:

@@ -1,138 +1,190 @@
-"""Variants of one config over several seeds, ending in a table of means and spreads."""
+"""--mode=sweep: trains variants of one config under several seeds, and ends in a table that compares them."""
 
 import logging
-import re
-import statistics
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
 
-import jax
 from jax.sharding import Mesh
 
+from input_pipeline.embeddings.store import CAPTIONS, Provenance
 from input_pipeline.errors import InputError
-from input_pipeline.io import files
 from lit_jax import config as configs
-from lit_jax import features, sharding
-from lit_jax.config import Config, checks
-from lit_jax.evaluation.scores import is_headline, label
+from lit_jax import features, formats, sharding
+from lit_jax.config import Config, checks, conditions
+from lit_jax.formats import ImageTower
+from lit_jax.inference import stores
+from lit_jax.modes import sweep_table, trials
+from lit_jax.modes.trials import Trial
 from lit_jax.runtime import hosts
-from lit_jax.training import resuming, run
+from lit_jax.training import resuming
 from lit_jax.training.gradient_cache import count_microbatches
-from lit_jax.training.logging import summary
+from lit_jax.training.init import initial_model
 from lit_jax.workdir import Kind, Workdir
 
 log = logging.getLogger(__name__)
 
-Table = dict[str, dict[str, list[float]]]  # variant -> score -> its value under each seed
+STORE = "store_"  # begins the name of each store in a sweep's workdir
 
 
-class Trial(NamedTuple):
-    variant: str
-    config: Config
-    workdir: Path
+def sweep(
+    config: Config,
+    workdir: Path,
+    mesh: Mesh | None = None,
+    *,
+    accept_changes: bool = False,
+    changed: Collection[str] = (),
+) -> dict[str, sweep_table.Scores]:
+    """Starts or resumes a sweep. Each trial is an ordinary run, so a sweep can also gain variants and seeds.
 
+    Args:
+        config: The settings that all trials start from, with `sweep.variants` and `sweep.seeds`.
+        workdir: The folder of the trials' folders, their stores and sweep.csv.
+        mesh: The devices to train on. By default, all of them.
+        accept_changes: Resume trials although their config or data has changed.
+        changed: The fields that the user has set by name.
 
-def sweep(config: Config, workdir: Path, mesh: Mesh | None = None, *, accept_changes: bool = False) -> Table:
-    """Each trial is an ordinary run in a folder of its own, so a sweep resumes, and can gain variants and seeds."""
-    Workdir(workdir).check(Kind.SWEEP, config)
-    planned = trials(config, workdir)
-    planned = [trial._replace(config=resuming.as_started(Workdir(trial.workdir), trial.config)) for trial in planned]
+    Returns:
+        For each variant and each score, its value under each seed.
+
+    Raises:
+        InputError: A trial cannot start, or some have failed. The table then holds the others.
+    """
+    folder = Workdir(workdir)
+    folder.check(Kind.SWEEP, config)
+    varied = {field for variant in config.sweep.variants for field in variant}
+    planned = _as_started(plan(config, folder), {*changed, *varied})
     for trial in planned:
-        data = trial.config.data
-        if not (data.eval or data.eval_share or data.zero_shot or trial.config.eval.tasks):
-            raise InputError("A sweep compares scores. Set --config.data.eval or --config.data.zero_shot.")
-        checks.check_towers(trial.config)
-        count_microbatches(trial.config.batch_size, trial.config.microbatch_size, (mesh or sharding.make_mesh()).size)
-        Workdir(trial.workdir).check(Kind.TRAIN, trial.config)
-        resuming.check(Workdir(trial.workdir), trial.config, {}, accept_changes)
-    with Workdir(workdir).claim(Kind.SWEEP, config):
-        return _run(planned, workdir, mesh, accept_changes)
+        _check(trial, mesh or sharding.make_mesh(), accept_changes)
+    planned = _with_stores(planned, folder)
+
+    with folder.claim(Kind.SWEEP, config):
+        variants, failures = _run(planned, mesh, accept_changes)
+        if hosts.is_lead():
+            sweep_table.report(variants, folder.sweep_table)
+    if failures:
+        raise InputError(
+            f"{len(failures)} of {len(planned)} trials failed, and are not in the table. "
+            f"The same command tries them again. {failures[0]}"
+        )
+    return {variant.name: variant.scores() for variant in variants}
 
 
-def _run(planned: list[Trial], workdir: Path, mesh: Mesh | None, accept_changes: bool) -> Table:
-    table: Table = {trial.variant: {} for trial in planned}
-    failed = []
-    for number, trial in enumerate(planned, 1):
-        log.info("Trial %d of %d: %s, seed %d.", number, len(planned), trial.variant, trial.config.seed)
-        try:
-            scores = run.train(trial.config, trial.workdir, mesh, accept_changes=accept_changes)["scores"]
-        except InputError as error:
-            if number == 1 or jax.process_count() > 1:  # the fault is probably everyone's, or hosts would part ways
-                raise
-            log.warning("%s", error)
-            failed.append(f"{trial.variant}, seed {trial.config.seed}: {error}")
-            continue
-        if "text_to_image_r1" in scores:
-            scores = {"mean_r1": (scores["text_to_image_r1"] + scores["image_to_text_r1"]) / 2} | scores
-        for name, score in scores.items():
-            table[trial.variant].setdefault(name, []).append(score)
-    if hosts.is_lead():
-        _report(table, workdir)
-    if failed:
-        raise InputError(f"{len(failed)} of {len(planned)} trials failed, and are not in the table. {failed[0]}")
-    return table
-
-
-def trials(config: Config, workdir: Path) -> list[Trial]:
-    """Every variant under the first seed, then under the next."""
+def plan(config: Config, workdir: Workdir) -> list[Trial]:
+    """Returns the trials, named after their variants: every variant under the first seed, then under the next."""
     variants = config.sweep.variants or ({"name": "base"},)
     names = [str(variant.get("name", "")) for variant in variants]
-    folders = [folder(name) for name in names]
+    folders = [trials.folder_name(name) for name in names]
     if not all(folders) or len(set(folders)) < len(folders):
         raise InputError(
             f'Each of sweep.variants needs a "name" of its own, with a letter or digit. They are: {names}.'
         )
     planned = []
     for seed in dict.fromkeys(config.sweep.seeds):
-        for name, place, variant in zip(names, folders, variants, strict=True):
+        for name, folder, variant in zip(names, folders, variants, strict=True):
             changes = {field: value for field, value in variant.items() if field != "name"}
             try:
-                trial = configs.build(config, changes | {"seed": seed})
+                built = configs.build(config, changes | {"seed": seed})
             except InputError as error:
                 raise InputError(f"Variant {name}: {error}") from None
-            trial = configs.build(trial, {"data.store": _store(trial, workdir)})
-            planned.append(Trial(name, trial, workdir / place / f"seed_{seed}"))
+            planned.append(Trial(name, built, Workdir(workdir.path / folder / f"seed_{seed}")))
     return planned
 
 
-def folder(name: str) -> str:
-    """LU and Lu must stay apart on disks that ignore letter case."""
-    slug = re.sub(r"\W+", "_", name).strip("_")
-    return slug if slug == slug.lower() else f"{slug}_{resuming.fingerprint(name)[:6]}"
+def _as_started(planned: list[Trial], given: Collection[str]) -> list[Trial]:
+    """Gives started trials the settings that they keep. New ones follow their release, or they would not compare."""
+    first_started = next((trial for trial in planned if trial.workdir.has_started()), None)
+    kept = []
+    for trial in planned:
+        config = resuming.as_started(trial.workdir, trial.config, given)
+        if first_started and not trial.workdir.has_started():
+            config = resuming.as_in_its_release(first_started.workdir, config, given)
+        kept.append(trial._replace(config=config))
+    return kept
 
 
-def _store(config: Config, workdir: Path) -> str | None:
-    """Trials with the same locked tower share a store."""
-    if features.why_nothing_is_stored(features.choose(config, workdir)):
-        return "off" if config.data.store == "off" else None
-    image = config.image
-    tower: tuple[object, ...] = (
-        config.init,
-        image.init,
-        image.size,
-        image.resize,
-        image.pooling,
-        config.data.store_dtype,
-    )
-    if image.feature_blocks or image.head in checks.TOKEN_HEADS:
-        tower += (image.feature_blocks, image.head in checks.TOKEN_HEADS and image.anchor_blocks)
-    return config.data.store or str(workdir / f"store_{resuming.fingerprint(tower)[:6]}")
+def _check(trial: Trial, mesh: Mesh, accept_changes: bool) -> None:
+    """Refuses a trial whose fault shows before any has run."""
+    config = trial.config
+    if not conditions.has_held_out_data(config):
+        raise InputError("A sweep compares scores. Set --config.data.eval or --config.data.zero_shot.")
+    checks.check_towers(config)
+    count_microbatches(config.batch_size, config.microbatch_size, mesh.size)
+    trial.workdir.check(Kind.TRAIN, config)
+    resuming.check(trial.workdir, config, {}, accept_changes)
 
 
-def _report(table: Table, workdir: Path) -> None:
-    """sweep.csv has every score. The screen gets the headline ones, in percent."""
-    rows = [
-        (variant, name, len(values), statistics.mean(values), statistics.stdev(values) if values[1:] else None)
-        for variant, scores in table.items()
-        for name, values in scores.items()
+def _run(planned: list[Trial], mesh: Mesh | None, accept_changes: bool) -> tuple[list[sweep_table.Variant], list[str]]:
+    """Returns each variant with its finished trials, and a sentence for each trial that failed."""
+    variants = {trial.name: sweep_table.Variant(trial.name) for trial in planned}
+    failures = []
+    for number, trial in enumerate(planned, 1):
+        title = f"{trial.name}, seed {trial.config.seed}"
+        log.info("Trial %d of %d: %s.", number, len(planned), title)
+        ended = trials.run(trial, mesh, accept_changes=accept_changes, show=True)
+        if isinstance(ended, trials.Finished):
+            variants[trial.name].runs[trial.config.seed] = trial.workdir
+        elif number == 1:  # the fault is probably every trial's
+            raise ended.error
+        else:
+            log.warning("%s", ended.error)
+            failures.append(f"{title}: {ended.error}")
+    return list(variants.values()), failures
+
+
+# Trials share a store exactly if the store's own record of their image towers is the same.
+
+
+def _with_stores(planned: list[Trial], workdir: Workdir) -> list[Trial]:
+    """Sets each trial's `data.store`."""
+    by_variant: dict[str, str | None] = {}
+    owners: dict[str, tuple[str, Provenance]] = {}  # by store, the first variant to use it and that one's tower
+    for name, config, _ in planned:
+        if name in by_variant:  # a locked tower does not depend on the seed
+            continue
+        sides = features.choose(config, workdir.store)
+        if features.why_nothing_is_stored(sides):
+            by_variant[name] = "off" if config.data.store == "off" else None
+        elif features.why_nothing_is_stored(features.Sides(image=sides.image)):
+            by_variant[name] = config.data.store or str(_store_for_captions(workdir))
+        else:
+            tower = _image_tower(name, config)
+            provenance = stores.image_provenance(tower, config.data.store_dtype)
+            store = config.data.store or str(_store_for_images(tower, provenance, workdir))
+            owner, owners_provenance = owners.setdefault(store, (name, provenance))
+            if owners_provenance != provenance:
+                raise InputError(
+                    f"The variants {owner} and {name} have different image towers, so {store} cannot serve both. "
+                    "Leave data.store out, and each tower gets a store of its own."
+                )
+            by_variant[name] = store
+    return [
+        trial._replace(config=configs.build(trial.config, {"data.store": by_variant[trial.name]})) for trial in planned
     ]
-    files.write_csv(Workdir(workdir).sweep_table, [("variant", "score", "seeds", "mean", "standard_deviation"), *rows])
-    cells = {
-        (variant, name): f"{100 * mean:.1f}" + ("" if spread is None else f" ± {100 * spread:.1f}")
-        for variant, name, _, mean, spread in rows
-        if name.endswith(("1", "auroc")) and is_headline(name)
-    }
-    names = list(dict.fromkeys(name for _, name in cells))
-    lines = [["variant", *map(label, names)], *([v, *(cells.get((v, n), "") for n in names)] for v in table)]
-    print("\nMean ± standard deviation over seeds, in percent\n")
-    summary.show_table(lines)
+
+
+def _image_tower(variant: str, config: Config) -> ImageTower:
+    try:
+        finished = formats.load_model(config.init) if config.init else None
+        return initial_model.image_tower(config, finished)
+    except InputError as error:
+        raise InputError(f"Variant {variant}: {error}") from None
+
+
+def _store_for_images(tower: ImageTower, provenance: Provenance, workdir: Workdir) -> Path:
+    """Returns the store that this tower has made, whatever its name, or else a new folder."""
+    for folder in _stores_in(workdir):
+        if stores.is_made_by(folder, tower, provenance):
+            return folder
+    return workdir.path / f"{STORE}{resuming.fingerprint(provenance)[:12]}"
+
+
+def _store_for_captions(workdir: Workdir) -> Path:
+    """Returns a folder for trials that store only captions. Any will do, since each text tower has its own within."""
+    for folder in _stores_in(workdir):
+        if any(folder.glob(f"{CAPTIONS}*")):
+            return folder
+    return workdir.path / f"{STORE}captions"
+
+
+def _stores_in(workdir: Workdir) -> list[Path]:
+    return sorted(workdir.path.glob(f"{STORE}*"))

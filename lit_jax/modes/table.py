@@ -27,11 +27,11 @@ def embed(config: Config, workdir: Path) -> None:
     run.embed(config, workdir)
 
 
-def sweep(config: Config, workdir: Path, accept_changes: bool = False) -> None:
+def sweep(config: Config, workdir: Path, accept_changes: bool = False, changed: frozenset[str] = frozenset()) -> None:
     """tabulate variants over seeds"""
     from lit_jax.modes import sweep
 
-    sweep.sweep(config, workdir, accept_changes=accept_changes)
+    sweep.sweep(config, workdir, accept_changes=accept_changes, changed=changed)
 
 
 def teach(config: Config, model: str, workdir: Path, accept_changes: bool = False) -> None:

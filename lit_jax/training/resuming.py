@@ -47,16 +47,25 @@ def as_started(workdir: Workdir, config: Config, given: Collection[str] = ()) ->
     if not _has_run(workdir):
         return config
     earlier, _ = _read_earlier(workdir)
-    if _OLDER_THAN in earlier.extra and _OLDER_THAN not in config.extra:
-        config = _with_older_values(config, earlier, given)
+    config = _with_older_values(config, earlier, given)
     if earlier.extra.get(NO_TOKENS):
         config = without_tokens(config)
     size = config.image.size or earlier.image.size
     return dataclasses.replace(config, image=dataclasses.replace(config.image, size=size))
 
 
+def as_in_its_release(workdir: Workdir, config: Config, given: Collection[str] = ()) -> Config:
+    """The config of a new run that is to be compared with the one in `workdir`, and so needs its loss and scores."""
+    if not _has_run(workdir):
+        return config
+    earlier, _ = _read_earlier(workdir)
+    return _with_older_values(config, earlier, given)
+
+
 def _with_older_values(config: Config, earlier: Config, given: Collection[str]) -> Config:
     """The config with the earlier run's values of the fields that came after it, unless the user has set others."""
+    if _OLDER_THAN not in earlier.extra or _OLDER_THAN in config.extra:
+        return config
     there, here = configs.flatten(earlier), configs.flatten(config)
     kept = {}
     for name in earlier.extra[_OLDER_THAN]:

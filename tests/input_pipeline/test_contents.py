@@ -66,7 +66,7 @@ def test_only_new_and_changed_files_are_read_again(tmp_path, reads):
 
 def test_a_lane_on_a_fresh_machine_finds_its_hashes_in_the_workdir(tmp_path, reads, monkeypatch):
     monkeypatch.setenv("LIT_JAX_INDEX", str(tmp_path / "machine"))
-    pairs, lane = table(tmp_path / "data", IMAGES[:4]), Lane(1, Lanes(2, kept=tmp_path / "run"))
+    pairs, lane = table(tmp_path / "data", IMAGES[:4]), Lane(1, Lanes(2, cache=tmp_path / "run"))
     first = contents.of(pairs.pictures, lane=lane)
     shutil.rmtree(tmp_path / "machine")
     np.testing.assert_array_equal(contents.of(pairs.pictures, lane=lane), first)

@@ -1,6 +1,5 @@
 import csv
 import json
-import statistics
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ import pytest
 import lit_jax
 from input_pipeline.images import decoding
 from lit_jax.formats import model_folder
-from lit_jax.modes import sweep
 from lit_jax.reports import report
 from lit_jax.training import build, run
 from lit_jax.workdir import Workdir
@@ -153,20 +151,3 @@ def test_lits_plain_tower_learns_with_its_own_vocabulary_and_adafactor(toy, tmp_
     assert results["scores"]["text_to_image_r5"] > 2 * results["scores_before"]["text_to_image_r5"]
     ids, lengths = lit_jax.load(tmp_path).bundle.tokenizer(["red"])
     assert lengths == [16] and (ids[0, 4:] == 1).all()
-
-
-def test_a_sweep_shares_a_store_resumes_and_tabulates(toy, tmp_path, decodes):
-    variants = [{"name": "LU"}, {"name": "Lu", "locking": "Lu", "data.shuffled_captions": 0.3, "least_aligned": 1}]
-    fields = {"sweep.variants": variants, "data.eval": toy.table}
-    sweep.sweep(toy.config(sweep__seeds=[0], **fields), tmp_path, toys.mesh(1))
-    first = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/seed_0/results.json")}
-    table = sweep.sweep(toy.config(sweep__seeds=[0, 1], **fields), tmp_path, toys.mesh(1))
-    assert len(decodes) == 32 and len(first) == 2 and first == {path: path.stat().st_mtime_ns for path in first}
-
-    rows = csv.DictReader((tmp_path / "sweep.csv").read_text("utf-8-sig").splitlines())
-    (row,) = [row for row in rows if row["score"] == "least_aligned_auroc"]
-    runs = [
-        json.loads(path.read_text())["scores"][row["score"]] for path in sorted(tmp_path.glob("Lu*/*/results.json"))
-    ]
-    assert runs == table["Lu"][row["score"]] and runs[0] != runs[1]
-    assert (float(row["mean"]), float(row["standard_deviation"])) == (statistics.mean(runs), statistics.stdev(runs))

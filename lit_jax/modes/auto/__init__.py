@@ -25,7 +25,7 @@ from lit_jax.config import Config, roles
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.scores import RECALLS
 from lit_jax.models import two_tower
-from lit_jax.modes import sweep
+from lit_jax.modes import trials
 from lit_jax.modes.auto import choice, ladder, sizing
 from lit_jax.modes.auto.ladder import Candidate, Changes, Skip
 from lit_jax.planning import hardware
@@ -211,14 +211,17 @@ class Search:
             lambda config: sizing.work(config, self.sample, ladder.tokenizer_of(config.init or config.text.init))
         )
 
-    def _trial(self, name: str) -> sweep.Trial:
+    def _trial(self, name: str) -> trials.Trial:
         row = self.record["candidates"][name]
         config = self._config(Candidate(*(row[field] for field in Candidate._fields)), row["share"])
-        row.setdefault("folder", f"candidates/{sweep.folder(name)}_{resuming.fingerprint((config, self.digest))[:6]}")
-        return sweep.Trial(name, config, self.workdir / row["folder"])
+        row.setdefault(
+            "folder", f"candidates/{trials.folder_name(name)}_{resuming.fingerprint((config, self.digest))[:6]}"
+        )
+        return trials.Trial(name, config, Workdir(self.workdir / row["folder"]))
 
     def _run(self, name: str, row: Row, callbacks: Sequence[Callback]) -> None:
-        _, config, folder = self._trial(name)
+        _, config, workdir = self._trial(name)
+        folder = workdir.path
         some = f" on {row['share']:.0%} of the pairs" if row["share"] < 1 else ""
         log.info("\nTrying %s%s: about %s.", name, some, tables.duration(self._pace * row["expected"]))
         self._save()
@@ -255,7 +258,8 @@ class Search:
     def finish(self) -> Results:
         """Writes the winner as the workdir's model. The user's test data, which chose nothing, scores it."""
         name = choice.winner({name: self._ranks(name) for name in self.ladder.merits})
-        _, winner, folder = self._trial(name)
+        _, winner, workdir = self._trial(name)
+        folder = workdir.path
         log.info("\nThe winner: %s.", name)
         changes = {field: x for field, x in self.asked.items() if field in _FOR_THE_WINNER or field.startswith("eval.")}
         changes |= {"init": str(Workdir(folder).model), "steps": 0, "locking": "LL", "head_init": "random", "blend": ()}

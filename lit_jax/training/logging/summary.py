@@ -107,7 +107,7 @@ def show_scores(
         cells[title] = {name: scores.show(name, column[name]) for name in names if name in column}
     for title, found in (gains or {}).items():
         if found:
-            cells[f"gain on {title} (95%)"] = {name: _gain(name, *found[name]) for name in names if name in found}
+            cells[f"gain on {title} (95%)"] = {name: gain(name, *found[name]) for name in names if name in found}
 
     labels = ["held-out, %", *map(scores.label, names)]
     label_width = max(22, *map(len, labels)) + 2
@@ -119,8 +119,9 @@ def show_scores(
     print("\n" + "\n".join(lines))
 
 
-def _gain(name: str, gain: float, low: float, high: float) -> str:
-    return f"{scores.show_gain(name, gain)} ({scores.show_gain(name, low)} to {scores.show_gain(name, high)})"
+def gain(name: str, value: float, low: float, high: float) -> str:
+    """Writes a score's gain with its interval."""
+    return f"{scores.show_gain(name, value)} ({scores.show_gain(name, low)} to {scores.show_gain(name, high)})"
 
 
 def show(results: dict[str, Any], workdir: Path) -> None:
