@@ -139,6 +139,8 @@ class TextConfig:
     """The pretrained text tower: a hub id, a folder or an .npz."""
     max_tokens: Annotated[int, Field(gt=0, le=2048)] | None = setting(None, CONSENT, TEXT_TOWER)
     """Longer texts are truncated to this. None: a lit_jax model's own, or at most 64."""
+    change_length: Literal["if_harmless", "if_trained", "always"] = setting("if_harmless", CONSENT, TEXT_TOWER)
+    """When a pretrained tower follows `text.max_tokens`. Overriding that field sets this one to if_trained."""
     prefix: str | None = setting(None, CONSENT, TEXT_TOWER - PLAN)
     """Put before each text, such as `query: `. None: what the model's files ask for."""
     end_token: bool = setting(True, CONSENT, TEXT_TOWER - PLAN)

@@ -42,6 +42,9 @@ def build(base: ConfigDict | Config | Mapping[str, Any], changes: Mapping[str, A
     """
     values = _values(base)
     changes = _typed(changes, values)
+    if changes.get("text.max_tokens") and values["text.change_length"] == "if_harmless":
+        # A recipe's length is meant for any tower. The user's is meant for this one, so it is followed or refused.
+        changes = {"text.change_length": "if_trained"} | changes
     values = values | _followers(base, changes) | changes
     config = _validate(values)
     if config.sweep.variants:

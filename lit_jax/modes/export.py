@@ -79,6 +79,7 @@ def _at_step(workdir: Workdir, step: str) -> tuple[Bundle, int]:
     if not workdir.config.exists():
         raise InputError(f"{workdir} has no checkpoints. With --step, --model names a run's workdir.")
     config, _ = workdir.read_config()
+    config = resuming.as_started(workdir, config)
     with closing(Checkpoints(workdir.checkpoints)) as checkpoints:
         number = _step_number(workdir, checkpoints, step, config.best_score)
         if number == 0:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 ARCHITECTURE = "the architecture"  # the digest of the weights' names and shapes
 
 # What runs did before these fields existed, where that is not the default.
-_BEFORE_THE_FIELD = {"loss.mask_equal_captions": False, "eval.protocol": "papers"}
+_BEFORE_THE_FIELD = {"loss.mask_equal_captions": False, "eval.protocol": "papers", "text.change_length": "always"}
 
 # Keys of `config.extra`, by which config.json remembers how its run began.
 NO_TOKENS = "no_room_for_tokens"
@@ -36,8 +36,8 @@ _OLDER_THAN = "started_before_fields"
 def as_started(workdir: Workdir, config: Config, given: Collection[str] = ()) -> Config:
     """The config with the settings that a started run keeps, although today's defaults and recipes differ.
 
-    A run keeps the loss and the scores of the release that started it, and its image size where the config names
-    none. It also keeps to pooled features if the disk had no room for tokens when it began.
+    A run keeps the loss, the scores and the text length of the release that started it, and its image size where the
+    config names none. It also keeps to pooled features if the disk had no room for tokens when it began.
 
     Args:
         workdir: where the run may have started.

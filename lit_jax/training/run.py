@@ -103,6 +103,8 @@ def check(run: build.Run, workdir: Workdir, accept_changes: bool) -> Digests:
     run.open_stores()
     if config.baseline:
         formats.load_model(config.baseline, weights=False)
+    if not workdir.has_started():
+        initial_model.check_logit_bias(config)
     return digests
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -7,6 +8,8 @@ import scipy.ndimage
 
 import lit_jax
 from input_pipeline.errors import InputError
+from input_pipeline.text.tokenizer import Tokenizer
+from lit_jax import config as configs
 from lit_jax import formats
 from lit_jax.formats import model_folder
 from lit_jax.models import positions, two_tower
@@ -16,8 +19,9 @@ from lit_jax.models.resnet import STATISTICS, ResNetSpec
 from lit_jax.models.text import TextSpec
 from lit_jax.models.transformer import TransformerSpec
 from lit_jax.models.vit import ViTSpec
-from lit_jax.training import data, locked_towers, run
+from lit_jax.training import data, locked_towers, resuming, run
 from lit_jax.training.init import initial_model
+from lit_jax.workdir import Workdir
 from tests import towers, toys
 
 ENCODER = TransformerSpec(16, 2, 2, 32)
@@ -172,3 +176,67 @@ def test_positions_resize_as_each_library_does():
             )
         wanted = interpolate(planes[:, :, 0], old + new, mode="linear")[0].T
         np.testing.assert_allclose(positions.interpolate(grid[0], old + new), wanted, atol=2e-5)
+
+
+@pytest.fixture(scope="module")
+def unmasked(tmp_path_factory):
+    """A model whose text tower reads its padding, as SigLIP's does. It was trained on 12 tokens."""
+    folder, model = tmp_path_factory.mktemp("unmasked") / "model", toys.model()
+    framing = dataclasses.replace(model.tokenizer.framing, fill=0)
+    model_folder.write(dataclasses.replace(model, tokenizer=Tokenizer(model.tokenizer.vocabulary, framing)), folder)
+    return folder
+
+
+def from_a_recipe(toy, max_tokens, **changes):
+    recipe = configs.defaults()
+    recipe.text.max_tokens = max_tokens
+    return configs.build(recipe, toy.fields(**changes))
+
+
+def length_of(config):
+    return initial_model.outline(config).framing.max_tokens
+
+
+@pytest.mark.parametrize("locking", ["LL", "LU"])
+@pytest.mark.parametrize("field", ["init", "text.init"])
+def test_a_recipes_length_leaves_a_tower_without_a_padding_mask_as_it_is(toy, unmasked, locking, field):
+    start = initial_model.assemble(from_a_recipe(toy, 6, locking=locking, **{field: unmasked}), None)
+    assert start.tokenizer.framing == model_folder.read(unmasked).tokenizer.framing
+    assert length_of(from_a_recipe(toy, 6, locking=locking)) == 6  # this tower has a mask
+
+
+def test_the_users_length_is_followed_only_where_such_a_tower_trains(toy, unmasked):
+    fields = {"text.init": unmasked, "text.max_tokens": 6}
+    assert length_of(toy.config(**fields)) == length_of(toy.config(**fields, locking="Lu")) == 6
+    assert length_of(toy.config(**fields | {"text.max_tokens": 12}, locking="LL")) == 12
+    for untrained in ({"locking": "LL"}, {"steps": 0}):
+        with pytest.raises(InputError, match=r"no padding mask.*--config\.text\.max_tokens=12"):
+            length_of(toy.config(**fields, **untrained))
+
+
+def test_positions_are_interpolated_only_where_the_tower_can_relearn_them(toy):
+    assert length_of(from_a_recipe(toy, 30)) == length_of(toy.config(text__max_tokens=30)) == 30
+    assert length_of(from_a_recipe(toy, 30, locking="LL")) == 16
+    with pytest.raises(InputError, match="has 16 positions"):
+        length_of(toy.config(text__max_tokens=30, locking="LL"))
+
+
+def test_a_run_of_the_first_release_keeps_the_length_that_it_recorded(toy, unmasked, tmp_path):
+    fields = {"text.init": unmasked, "locking": "LL"}
+    workdir = Workdir(tmp_path)
+    workdir.write_config(from_a_recipe(toy, 6, **fields), {})
+    settings = workdir.read_settings()
+    del settings["text"]["change_length"]
+    workdir.config.write_text(json.dumps(settings))
+    workdir.write_results({})
+    for config in (from_a_recipe(toy, 6, **fields), toy.config(text__max_tokens=6, **fields)):
+        config = resuming.as_started(workdir, config, ["text.max_tokens"])
+        assert resuming.check(workdir, config, {}) == [] and length_of(config) == 6
+
+
+def test_the_sigmoid_loss_is_refused_for_a_model_without_a_bias_until_one_is_given(toy, tmp_path):
+    fields = {"init": toy.model, "loss.name": "sigmoid", "steps": 0}
+    with pytest.raises(InputError, match="has no logit bias"):
+        run.train(toy.config(**fields), tmp_path, toys.mesh(1))
+    run.train(toy.config(**fields, loss__initial_bias=-3), tmp_path, toys.mesh(1))
+    assert lit_jax.load(tmp_path).weights["logit_bias"] == -3

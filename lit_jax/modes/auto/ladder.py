@@ -132,6 +132,7 @@ class Ladder:
         lengths = sorted(self.sample.lengths(tokenizer_of(name)))
         return {
             "text.init": name,
+            "text.change_length": "if_harmless",
             "text.max_tokens": min(64, max(16, 8 * -(-int(lengths[len(lengths) * 95 // 100] + 2) // 8))),
         }
 
