@@ -3,9 +3,10 @@
 A tower's features are its outputs, before the head. A locked tower always gives the same features for an input, so
 they are computed once and stored, which is what makes LiT cheap. Each case is a class with the methods of `Features`:
 
-    Live       the tower runs each time, because it trains or its inputs change
-    Stored     the tower runs once for each input, before training
-    External   there is no tower: the user brings embeddings in place of images
+    Live           the tower runs each time, because it trains or its inputs change
+    Stored         the tower runs once for each input, before training
+    StoredBlocks   its locked first blocks run once for each input, and the rest of it runs each time
+    External       there is no tower: the user brings embeddings in place of images
 
 `choose` picks one for each tower of a run. Other code calls their methods, and never asks which case it has.
 """
@@ -30,6 +31,7 @@ from input_pipeline.io import files
 from input_pipeline.pairs import ImageSet, Indices
 from lit_jax.config import Config, DataConfig
 from lit_jax.inference.encoders import Encoder
+from lit_jax.models.cut import Cut, States
 from lit_jax.models.two_tower import Weights
 from lit_jax.runtime import hosts, progress
 
@@ -43,7 +45,7 @@ class Features(Protocol):
 
     @property
     def runs_tower(self) -> bool:
-        """Whether `read` and `in_step` take a pass through the tower. If not, they cost next to nothing."""
+        """Whether `read` and `in_step` run any of the tower. If not, they cost next to nothing."""
 
     # Before training.
 
@@ -74,8 +76,8 @@ class Features(Protocol):
 
     # In planning, which has no data and no weights.
 
-    def shape_in_batch(self, live: Shape, as_features: Callable[[str], Shape]) -> Shape:
-        """Returns the shape of what `feed` gives: that of pixels or tokens, or that of features in some dtype."""
+    def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
+        """Returns the shape of what `feed` gives: that of pixels or tokens, or `rows` of some width and dtype."""
 
     def bytes_per_input(self, width: int) -> int:
         """Returns the disk space that one input takes in the store, or 0 if there is no store."""
@@ -109,7 +111,7 @@ class Live:
     def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
         return encoder.run(inputs, chosen)
 
-    def shape_in_batch(self, live: Shape, as_features: Callable[[str], Shape]) -> Shape:
+    def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
         return live
 
     def bytes_per_input(self, width: int) -> int:
@@ -167,11 +169,50 @@ class Stored:
                 found[lacking] = readable
             yield batch, features, found
 
-    def shape_in_batch(self, live: Shape, as_features: Callable[[str], Shape]) -> Shape:
-        return as_features(self.dtype)
+    def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
+        return rows(width, self.dtype)
 
     def bytes_per_input(self, width: int) -> int:
         return width * np.dtype(self.dtype).itemsize + ID_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredBlocks:
+    """A tower is cut after its locked blocks. What comes before the cut is stored, like any locked tower."""
+
+    cut: Cut
+    states: Stored
+    runs_tower = True
+
+    def open(self, encoder: Encoder, wanted: Sequence[Wanted]) -> None:
+        self.states.open(encoder.before(self.cut), wanted)
+
+    def bytes_to_store(self, wanted: Sequence[Wanted]) -> int:
+        return self.states.bytes_to_store(wanted)
+
+    def precompute(self, encoder: Encoder, wanted: Sequence[Wanted], deadline: float | None = None) -> None:
+        self.states.precompute(encoder.before(self.cut), wanted, deadline)
+
+    def feed(self, live: feeds.LiveFeed) -> Any:
+        return self.states.feed(live)
+
+    def weights_in_step(self, weights: Weights) -> Weights:
+        return self.cut.weights_after(weights)
+
+    def in_step(self, tower: Callable[[Any], Array], inputs: Any) -> Float[Array, "n width"]:
+        return tower(States(inputs, self.cut))
+
+    def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+        """Runs the rest of the tower on the stored states, with the weights that the `encoder` has now."""
+        rest = encoder.after(self.cut)
+        for batch, states, found in self.states.read(encoder.before(self.cut), inputs, chosen):
+            yield batch, rest(states), found
+
+    def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
+        return self.states.shape_in_batch(live, self.cut.width, rows)
+
+    def bytes_per_input(self, width: int) -> int:
+        return self.states.bytes_per_input(self.cut.width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,8 +242,8 @@ class External:
     def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
         return _read_store(external.store_of(inputs), inputs, chosen)
 
-    def shape_in_batch(self, live: Shape, as_features: Callable[[str], Shape]) -> Shape:
-        return as_features("float32")
+    def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
+        return rows(width, "float32")
 
     def bytes_per_input(self, width: int) -> int:
         return 0
@@ -233,6 +274,13 @@ class Sides(NamedTuple):
     text: Features = Live()
 
 
+class Cuts(NamedTuple):
+    """Where each tower's locked first blocks end, if it has any whose output can be stored."""
+
+    image: Cut | None = None
+    text: Cut | None = None
+
+
 def store_folder(data: DataConfig, default: Path) -> Path:
     """Returns the folder that `data.store` names, or else the `default`."""
     if data.store in (None, "off"):
@@ -240,9 +288,10 @@ def store_folder(data: DataConfig, default: Path) -> Path:
     return files.path(str(data.store))
 
 
-def choose(config: Config, folder: Path | None) -> Sides:
+def choose(config: Config, folder: Path | None, cuts: Cuts | None = None) -> Sides:
     """Returns the features of the model that `config` trains, with any store in `folder`. None stores nothing."""
-    return Sides(_for_images(config, config.locking[0], folder), _for_texts(config, folder))
+    cuts = cuts or Cuts()
+    return Sides(_for_images(config, config.locking[0], folder, cuts.image), _for_texts(config, folder))
 
 
 def for_teacher(config: Config, folder: Path | None) -> Sides:
@@ -278,18 +327,16 @@ def precomputed(features: Features, encoder: Encoder, sources: Sequence[tuple[Im
     return features
 
 
-def _for_images(config: Config, locking: str, folder: Path | None) -> Features:
+def _for_images(config: Config, locking: str, folder: Path | None, cut: Cut | None = None) -> Features:
     if external.is_external(config.data.train):
         return External()
     if config.data.store == "off":
         return Live("data.store is off")
     if Augmentation(**dataclasses.asdict(config.augment)):
         return Live("augmentation changes the images")
-    if locking != "L":
+    if locking != "L" and cut is None:
         return Live(f"locking={config.locking} trains the image tower")
-    if folder is None:
-        return Live()
-    return Stored(folder, config.data.store_dtype)
+    return _stored(folder, config.data.store_dtype, cut)
 
 
 def _for_texts(config: Config, folder: Path | None) -> Features:
@@ -304,9 +351,22 @@ def _for_texts(config: Config, folder: Path | None) -> Features:
     return Stored(folder, config.data.store_dtype)
 
 
+def _stored(folder: Path | None, dtype: str, cut: Cut | None) -> Features:
+    if folder is None:
+        return Live()
+    if cut is None:
+        return Stored(folder, dtype)
+    return StoredBlocks(cut, Stored(folder, dtype))
+
+
+def has_store(features: Features) -> bool:
+    """Whether `precompute` has anything to do."""
+    return isinstance(features, Stored | StoredBlocks)
+
+
 def why_nothing_is_stored(sides: Sides) -> str | None:
     """Returns the reason why neither tower uses a store, or None if one does."""
-    if any(isinstance(side, Stored) for side in sides):
+    if any(has_store(side) for side in sides):
         return None
     if isinstance(sides.image, Live):
         return sides.image.reason

@@ -37,6 +37,7 @@ from input_pipeline.io.columns import Numbers
 
 FORMAT_VERSION = 1
 CAPTIONS = "captions_"  # begins the name of a text tower's store, which lies within the image tower's
+BLOCKS = "blocks_"  # and that of a store of the tokens after a tower's first blocks, which lies there too
 THREADS = 16  # that fetch from a bucket
 ID_BYTES = 24  # of a row's identity and checksum
 _UNCHECKED = 0  # in place of a row's checksum
@@ -107,7 +108,8 @@ class Store:
 
     def _check(self) -> None:
         # Listed first, because another host may be making the store just now.
-        occupied = self.path.is_file() or any(not file.name.startswith((".", CAPTIONS)) for file in self.path.glob("*"))
+        names = [file.name for file in self.path.glob("*")]
+        occupied = self.path.is_file() or any(not name.startswith((".", CAPTIONS, BLOCKS)) for name in names)
         if (self.path / "store.json").exists():
             if difference := _difference(self.path, self.provenance, self._defaults):
                 raise InputError(

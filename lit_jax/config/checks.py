@@ -28,7 +28,7 @@ def check_together(config: Config) -> None:
 
 def _check_locking(config: Config) -> None:
     image = config.image
-    if (image.unlock_step or image.trained_blocks) and conditions.letter(config, "image") != "U":
+    if (image.unlock_step or image.trained_blocks is not None) and conditions.letter(config, "image") != "U":
         raise InputError("image.unlock_step and image.trained_blocks need a locking that starts with U.")
     for side in SIDES:
         if conditions.tower(config, side).lora_rank and conditions.letter(config, side) != "U":

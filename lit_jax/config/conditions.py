@@ -186,7 +186,7 @@ PATIENCE = Condition("with patience, which always keeps the best model", lambda 
 
 
 def _stores_nothing(config: "Config") -> bool:
-    return "L" not in config.locking and not config.image.trained_blocks and not config.loss.teacher
+    return "L" not in config.locking and config.image.trained_blocks is None and not config.loss.teacher
 
 
 YFCC = Condition("with data.yfcc, whose epochs visit each image once", lambda config: config.data.yfcc)

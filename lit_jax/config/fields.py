@@ -115,8 +115,8 @@ class ImageConfig:
     """A random tower's number of blocks. None: its architecture's own."""
     unlock_step: NonNegativeInt = setting(0, CONSENT, ON_IMAGES, unless=[when.NO_STEPS])
     """The step from which a pretrained tower trains, under a locking that starts with U."""
-    trained_blocks: PositiveInt | None = setting(None, FIXED, ON_IMAGES | PLAN | EMBED, unless=[when.NO_STEPS])
-    """Trains only the last so many blocks, and the final norm. None: the whole tower."""
+    trained_blocks: NonNegativeInt | None = setting(None, FIXED, ON_IMAGES | PLAN | EMBED, unless=[when.NO_STEPS])
+    """Trains only the last so many blocks, the final norm and any attention pool. None: the whole tower."""
     lora_rank: PositiveInt | None = setting(None, FIXED, ON_IMAGES | PLAN, unless=[when.NO_STEPS])
     """Trains only updates of this rank to the blocks' matrices (LoRA)."""
     feature_blocks: tuple[int, ...] = setting((), FIXED, IMAGE_TOWER - DEDUP, unless=[when.BESIDE_INIT, when.EXTERNAL])

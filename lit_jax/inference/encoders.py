@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -21,6 +21,7 @@ from input_pipeline.text.tokenizer import Tokens
 from lit_jax import formats, sharding
 from lit_jax.inference import stores
 from lit_jax.models import two_tower
+from lit_jax.models.cut import Cut, States
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts
 
@@ -34,6 +35,7 @@ _CAPTIONS_AT_ONCE = 1024  # of a source, on each device. They are packed togethe
 
 image_features = jax.jit(two_tower.image_features, static_argnums=(0, 3))
 text_features = jax.jit(two_tower.text_features, static_argnums=(0, 3))
+first_blocks = jax.jit(two_tower.first_blocks, static_argnums=(0, 1, 2, 5))
 head = jax.jit(two_tower.project, static_argnums=(0, 2))
 
 
@@ -54,6 +56,12 @@ class Encoder(Protocol):
 
     def open_store(self, folder: Path, dtype: str, subset: Subset) -> Store:
         """Opens the store of this tower's features in `folder`."""
+
+    def before(self, cut: Cut) -> "Encoder":
+        """Returns the part of this tower before a cut, whose features are the states there."""
+
+    def after(self, cut: Cut) -> Callable[[Features], Features]:
+        """Returns the rest of this tower, which turns those states into its features."""
 
 
 class ImageEncoder:
@@ -78,11 +86,14 @@ class ImageEncoder:
         for pixels, faults in batches:
             size = pad_to or _bucket(len(pixels), self.mesh, self.batch_size)
             pixels = sharding.distribute(hosts.pad(pixels, size), self.mesh)
-            running.append((image_features(self.tower.spec, self._weights, pixels, self.compute), faults))
+            running.append((self._forward(pixels), faults))
             if len(running) > 1:
                 yield _fetch(*running.pop(0))
         for features, faults in running:
             yield _fetch(features, faults)
+
+    def _forward(self, pixels: Array) -> Array:
+        return image_features(self.tower.spec, self._weights, pixels, self.compute)
 
     def run(self, images: ImageSet, chosen: Indices) -> Batches:
         """Runs the tower on a source's images. All batches have one shape, so no image's result depends on another."""
@@ -94,6 +105,27 @@ class ImageEncoder:
 
     def open_store(self, folder: Path, dtype: str, subset: Subset) -> Store:
         return stores.image_store(folder, self.tower, dtype, subset)
+
+    def before(self, cut: Cut) -> Encoder:
+        return _FirstImageBlocks(self, cut)
+
+    def after(self, cut: Cut) -> Callable[[Features], Features]:
+        return _LastBlocks(image_features, self, cut, self.batch_size)
+
+
+class _FirstImageBlocks(ImageEncoder):
+    """An image tower as far as a cut."""
+
+    def __init__(self, whole: ImageEncoder, cut: Cut) -> None:
+        tower = dataclasses.replace(whole.tower, weights=cut.weights_before(whole.tower.weights))
+        super().__init__(tower, whole.compute, whole.mesh)
+        self.cut = cut
+
+    def _forward(self, pixels: Array) -> Array:
+        return first_blocks("image", self.tower.spec, self.cut, self._weights, pixels, self.compute)
+
+    def open_store(self, folder: Path, dtype: str, subset: Subset) -> Store:
+        return stores.states_store(folder, stores.image_provenance(self.tower, dtype), self.cut, subset)
 
 
 class TextEncoder:
@@ -123,6 +155,29 @@ class TextEncoder:
 
     def open_store(self, folder: Path, dtype: str, subset: Subset) -> Store:
         return stores.caption_store(folder, self.tower, dtype, subset)
+
+
+class _LastBlocks:
+    """A tower from a cut onwards. All batches have one shape, so no input's result depends on another."""
+
+    def __init__(
+        self, forward: Callable[..., Array], whole: ImageEncoder | TextEncoder, cut: Cut, batch_size: int
+    ) -> None:
+        self._forward = forward
+        self._whole = whole
+        self._cut = cut
+        self._batch_size = batch_size
+        self._weights = sharding.replicate(cut.weights_after(whole.tower.weights), whole.mesh)
+
+    def __call__(self, states: Features) -> Features:
+        whole = self._whole
+        parts = []
+        for first in range(0, len(states), self._batch_size):
+            batch = states[first : first + self._batch_size]
+            rows = sharding.distribute(hosts.pad(batch, self._batch_size), whole.mesh)
+            features = self._forward(whole.tower.spec, self._weights, States(rows, self._cut), whole.compute)
+            parts.append(_finite(np.asarray(features)[: len(batch)]))
+        return np.concatenate(parts)
 
 
 def _fetch(features: Array, faults: list[str]) -> tuple[Features, list[str]]:

@@ -5,8 +5,9 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from input_pipeline.embeddings.store import CAPTIONS, Provenance, Store, Subset, has_provenance
+from input_pipeline.embeddings.store import BLOCKS, CAPTIONS, Provenance, Store, Subset, has_provenance
 from lit_jax.formats import ImageTower, TextTower, bundle
+from lit_jax.models.cut import Cut
 
 
 def image_provenance(tower: ImageTower, dtype: str) -> Provenance:
@@ -33,18 +34,34 @@ def _image_defaults(tower: ImageTower) -> dict[str, Any]:
     return {"tower": _defaults(tower.spec), "preprocessing": _defaults(tower.preprocessing)}
 
 
-def caption_store(folder: Path, tower: TextTower, dtype: str, subset: Subset | None = None) -> Store:
-    """Opens the store of a text tower's features. Each tower has its own, within the image store's `folder`."""
+def caption_provenance(tower: TextTower, dtype: str) -> Provenance:
     vocabulary = hashlib.sha256(tower.tokenizer.vocabulary.to_bytes()).hexdigest()
-    provenance = Provenance(
+    return Provenance(
         weights=bundle.digest(tower.weights),
         tower=dataclasses.asdict(tower.spec),
         preprocessing=dataclasses.asdict(tower.tokenizer.framing) | {"vocabulary": vocabulary},
         width=tower.spec.width,
         dtype=dtype,
     )
-    name = CAPTIONS + hashlib.sha256(repr(provenance).encode()).hexdigest()[:12]
-    return Store(folder / name, provenance, subset=subset)
+
+
+def caption_store(folder: Path, tower: TextTower, dtype: str, subset: Subset | None = None) -> Store:
+    """Opens the store of a text tower's features. Each tower has its own, within the image store's `folder`."""
+    provenance = caption_provenance(tower, dtype)
+    return Store(folder / (CAPTIONS + _short_digest(provenance)), provenance, subset=subset)
+
+
+def states_store(folder: Path, tower: Provenance, cut: Cut, subset: Subset | None = None) -> Store:
+    """Opens the store of a tower's states at a cut. Each tower and cut has its own, within the image store's `folder`.
+
+    The record of the `tower` holds a digest of only the weights before the cut, so those after it are free to train.
+    """
+    provenance = dataclasses.replace(tower, tower=tower.tower | {"first_blocks": cut.blocks}, width=cut.width)
+    return Store(folder / (BLOCKS + _short_digest(provenance)), provenance, subset=subset)
+
+
+def _short_digest(provenance: Provenance) -> str:
+    return hashlib.sha256(repr(provenance).encode()).hexdigest()[:12]
 
 
 def _defaults(settings: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from lit_jax.models.attention import Bias, Heads, Mask, attend
 from lit_jax.models.blocks import blockwise
+from lit_jax.models.cut import crossing
 from lit_jax.models.layers import Activation, Compute, Dense, Dropout, LayerNorm, RMSNorm, activate, normal
 from lit_jax.models.token_layout import TokenLayout
 
@@ -202,11 +203,16 @@ class Transformer(nnx.Module):
         compute: Compute,
         coordinates: Coordinates | None = None,
         output_blocks: tuple[int, ...] = (),
+        start: int = 0,
+        stop: int | None = None,
     ) -> Tokens:
         """Runs `rows` sequences of equal length, and returns all tokens or `only` these.
 
         With `output_blocks`, a token is its states after each of those blocks, side by side, each through the final
         norm. Blocks count from 1, and 0 is the first one's input.
+
+        With `stop`, the pass ends after that block and returns the states that cross the cut. A second pass takes
+        those as `x`, with the same number as its `start`, and finishes the work.
         """
         layout = TokenLayout.of(x, rows, compute.position_major)
         compute = dataclasses.replace(compute, position_major=layout.position_major)
@@ -224,35 +230,49 @@ class Transformer(nnx.Module):
             return block(x, layout, visible, bias, angles, dropout.fold(number), only, compute)
 
         run = blockwise(run, compute.remat, compute.dtype)
-        input_dropout = dropout.fold(0)
-        if self.input_norm is not None:
-            x = self.input_norm(x)
-        x = input_dropout(x)
+        states = self._first_states(x, dropout, output_blocks, start)
+        blocks = list(enumerate(self.blocks, 1))[start:stop]
         if output_blocks:
-            states = self._unroll(run, x, only)
-            outputs = [states[number] for number in output_blocks]
-        elif compute.scan and len(self.blocks) > 2:
-            outputs = [self._scan(run, x, only)]
+            states |= dict(enumerate(self._unroll(run, blocks, states[start], only), start))
+            wanted = output_blocks if stop is None else crossing(stop, output_blocks)
+            outputs = [states[number] for number in wanted]
+        elif compute.scan and len(blocks) > 2:
+            outputs = [self._scan(run, blocks, states[start], only)]
         else:
-            outputs = [self._unroll(run, x, only)[-1]]
-        if self.output_norm is not None:
+            outputs = [self._unroll(run, blocks, states[start], only)[-1]]
+        if self.output_norm is not None and stop is None:
             outputs = [self.output_norm(output) for output in outputs]
         x = jnp.concatenate(outputs, axis=-1)
         return layout.restore(x) if only is None else x
 
-    def _unroll(self, run: Callable[..., Tokens], x: Tokens, only: Int[Array, " pooled"] | None) -> list[Tokens]:
+    def _first_states(
+        self, x: Tokens, dropout: Dropout, output_blocks: tuple[int, ...], start: int
+    ) -> dict[int, Tokens]:
+        """Returns the states that a pass begins with, by the number of the block that they follow."""
+        if start:
+            numbers = crossing(start, output_blocks)
+            return dict(zip(numbers, jnp.split(x, len(numbers), axis=-1), strict=True))
+        if self.input_norm is not None:
+            x = self.input_norm(x)
+        return {0: dropout.fold(0)(x)}
+
+    def _unroll(
+        self, run: Callable[..., Tokens], blocks: list[tuple[int, Block]], x: Tokens, only: Int[Array, " pooled"] | None
+    ) -> list[Tokens]:
         """Runs the blocks one by one. Returns the input and each block's output, of which the last has `only` those."""
-        if not self.blocks and only is not None:
+        if not blocks and only is not None:
             return [x[only]]
         states = [x]
-        for number, block in enumerate(self.blocks, 1):
+        for number, block in blocks:
             is_last = number == len(self.blocks)
             states.append(run(states[-1], block, number, only if is_last else None))
         return states
 
-    def _scan(self, run: Callable[..., Tokens], x: Tokens, only: Int[Array, " pooled"] | None) -> Tokens:
+    def _scan(
+        self, run: Callable[..., Tokens], blocks: list[tuple[int, Block]], x: Tokens, only: Int[Array, " pooled"] | None
+    ) -> Tokens:
         """Runs the blocks as one compiled loop. The last stays outside it, since it may drop tokens."""
-        *alike, (last_number, last_block) = enumerate(self.blocks, 1)
+        *alike, (last_number, last_block) = blocks
         if not self.spec.first_attention_norm:  # the first block then lacks a weight that the others have
             number, block = alike.pop(0)
             x = run(x, block, number)

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from input_pipeline.errors import InputError
 from input_pipeline.text.packing import PackedText
 from lit_jax.models.custom import CustomImageSpec, CustomTextSpec, ExternalSpec
+from lit_jax.models.cut import Cut, States
 from lit_jax.models.heads import HeadSpec
 from lit_jax.models.layers import Compute, Dropout, unit_length
 from lit_jax.models.mixer import MixerSpec
@@ -42,9 +43,13 @@ class TwoTowerSpec:
     logit_bias: bool = False  # the sigmoid loss learns one
 
 
-def image_features(spec: ImageSpec, weights: Weights, pixels: Array, compute: Compute) -> Float[Array, "n width"]:
+def image_features(
+    spec: ImageSpec, weights: Weights, pixels: Array | States, compute: Compute
+) -> Float[Array, "n width"]:
+    """Runs an image tower. Given the states at a cut in place of pixels, it needs only the weights after that."""
+    bind = _bind_some if isinstance(pixels, States) else _bind
     with compute.products():
-        return _bind("image", spec, weights)(pixels, compute).astype(jnp.float32)
+        return bind("image", spec, weights)(pixels, compute).astype(jnp.float32)
 
 
 def text_features(
@@ -52,6 +57,14 @@ def text_features(
 ) -> Float[Array, "n width"]:
     with compute.products():
         return _bind("text", spec, weights)(text, compute, dropout or Dropout()).astype(jnp.float32)
+
+
+def first_blocks(
+    side: str, spec: Part, cut: Cut, weights: Weights, inputs: Array | PackedText, compute: Compute
+) -> Float[Array, "n states"]:
+    """Runs a transformer tower as far as the cut. It needs only the weights before that."""
+    with compute.products():
+        return _bind_some(side, spec, weights).first_blocks(inputs, compute, cut).astype(jnp.float32)
 
 
 def project(spec: TwoTowerSpec, weights: Weights, side: Literal["image", "text"], features: Array) -> Array:
@@ -129,6 +142,11 @@ def _name(part: str, path: tuple[Any, ...]) -> str:
 
 def _flatten(part: str, state: nnx.State) -> Weights:
     return {_name(part, path): variable.get_value() for path, variable in nnx.to_flat_state(state)}
+
+
+def _bind_some(part: str, spec: Part, weights: Weights) -> Any:
+    """Builds a module of which only some layers will run. The weights that are not given are None."""
+    return _bind(part, spec, dict.fromkeys(part_shapes(part, spec)) | weights)
 
 
 def _bind(part: str, spec: Part, weights: Weights) -> Any:

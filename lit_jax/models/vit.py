@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from lit_jax.models.cut import Cut, States
 from lit_jax.models.layers import Compute, Dense, Dropout, activate, normal
 from lit_jax.models.pixels import Colour, Pixels, cut_patches, normalise
 from lit_jax.models.taps import Taps
-from lit_jax.models.transformer import Coordinates, Transformer, TransformerSpec
+from lit_jax.models.transformer import Coordinates, Tokens, Transformer, TransformerSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,10 @@ class ViTSpec:
         """The number of tokens that have a position: all but the registers."""
         return self.class_tokens + self.grid**2
 
+    @property
+    def tokens(self) -> int:
+        return self.length + self.registers
+
 
 class AttentionPool(nnx.Module):
     """SigLIP's pooling (Zhai et al., 2022): one learned query attends to all tokens, and an MLP follows."""
@@ -92,23 +97,44 @@ class ViT(nnx.Module):
         self.pool = AttentionPool(spec.encoder, rngs) if spec.pooling == "attention" else None
         self.registers = normal(rngs, (spec.registers, width), width**-0.5) if spec.registers else None
 
-    def __call__(self, pixels: Pixels, compute: Compute) -> Float[Array, "n width"]:
+    def __call__(self, inputs: Pixels | States, compute: Compute) -> Float[Array, "n width"]:
+        """Returns the features of images, or of the states that `first_blocks` made of them."""
         spec = self.spec
-        x = self._embed(pixels, compute)
+        if isinstance(inputs, States):
+            x = inputs.rows.reshape(-1, inputs.cut.tokens, inputs.cut.token_width)
+            start = inputs.cut.blocks
+        else:
+            x = self._embed(inputs, compute)
+            start = 0
         count, length, _ = x.shape
-        x = x.reshape(count * length, -1)
-        coordinates = _patch_centres(spec.grid, length) if self.positions is None else None
 
-        if spec.taps is not None:
-            x = self.encoder(x, count, None, Dropout(), None, compute, coordinates, output_blocks=spec.taps.blocks)
-            return self._intermediate_features(x.reshape(count, length, -1), spec.taps)
-        if spec.pooling == "first":
+        if spec.taps is None and spec.pooling == "first":
             first_tokens = jnp.arange(count) * length
-            return self.encoder(x, count, None, Dropout(), first_tokens, compute, coordinates).astype(jnp.float32)
-        x = self.encoder(x, count, None, Dropout(), None, compute, coordinates).reshape(count, length, -1)
+            return self._encode(x, compute, only=first_tokens, start=start).astype(jnp.float32)
+        x = self._encode(x, compute, start=start).reshape(count, length, -1)
+        if spec.taps is not None:
+            return self._intermediate_features(x, spec.taps)
         if self.pool is not None:
             return self.pool(x).astype(jnp.float32)
         return self._mean_patch(x)
+
+    def first_blocks(self, pixels: Pixels, compute: Compute, cut: Cut) -> Float[Array, "n states"]:
+        """Runs the tower as far as the cut."""
+        return self._encode(self._embed(pixels, compute), compute, stop=cut.blocks).reshape(-1, cut.width)
+
+    def _encode(
+        self,
+        x: Float[Array, "n length states"],
+        compute: Compute,
+        only: Int[Array, " n"] | None = None,
+        start: int = 0,
+        stop: int | None = None,
+    ) -> Tokens:
+        count, length, _ = x.shape
+        coordinates = _patch_centres(self.spec.grid, length) if self.positions is None else None
+        output_blocks = () if self.spec.taps is None else self.spec.taps.blocks
+        x = x.reshape(count * length, -1)
+        return self.encoder(x, count, None, Dropout(), only, compute, coordinates, output_blocks, start, stop)
 
     def _embed(self, pixels: Pixels, compute: Compute) -> Float[Array, "n length width"]:
         """Returns each image's tokens: any class token, any registers, and then the patches."""

@@ -143,6 +143,9 @@ class Run:
         try:
             check_room(store_folder(self.config, self.workdir), needed)
         except NoRoom as error:
+            if any(locked_towers.cuts(self.config)):
+                advice = "Or run the locked blocks in every step, and store nothing, with --config.data.store=off."
+                raise NoRoom(f"{error} {advice}") from None
             if self.config.image.head not in TOKEN_HEADS:
                 raise
             advice = "These heads need every token. --config=lit_fast:closed_form stores far less, and scores lower."
@@ -210,7 +213,7 @@ def choose_features(config: Config, workdir: Workdir | None) -> Sides:
     """Returns the features of a run's towers. A `data.store` that can serve neither is an `InputError`."""
     if workdir is None:
         return features.choose(config, None)
-    sides = features.choose(config, store_folder(config, workdir))
+    sides = features.choose(config, store_folder(config, workdir), locked_towers.cuts(config))
     reason = features.why_nothing_is_stored(sides)
     if reason and config.data.store not in (None, "off"):
         raise InputError(f"The embedding store {config.data.store} cannot serve this run: {reason}.")
@@ -257,8 +260,9 @@ def abstract_step(config: Config, mesh: Mesh, stores_features: bool = True) -> A
     without a workdir.
     """
     folder = Path("store") if stores_features else None  # it is never opened
-    outline = initial_model.outline(checks.as_planned(config))
-    student = Network(outline.spec, features.choose(config, folder))
+    planned = checks.as_planned(config)
+    outline = initial_model.outline(planned)
+    student = Network(outline.spec, features.choose(config, folder, locked_towers.cuts(planned)))
     trained, locked = locked_towers.for_run(config, outline.spec, two_tower.shapes(outline.spec))
     frozen = Frozen(_weights_in_step(locked, student.features), {})
     shapes = _BatchShapes(config, mesh)
@@ -294,13 +298,16 @@ class _BatchShapes:
     def rows(self, *shape: int, dtype: Any = np.int32) -> Any:
         return jax.ShapeDtypeStruct((self.batch_size, *shape), dtype, sharding=self.sharding)
 
+    def stored_rows(self, width: int, dtype: str) -> Any:
+        return self.rows(width, dtype=dtype)
+
     def inputs(self, model: initial_model.Outline, sides: Sides) -> Inputs:
         size = model.preprocessing.size
         pixels = self.rows(size, size, 3, dtype=np.uint8)
         ids = self.rows(model.framing.max_tokens)
         tokens = PackedText(ids, ids, self.rows(), self.rows())
-        image = sides.image.shape_in_batch(pixels, lambda dtype: self.rows(model.spec.image.width, dtype=dtype))
-        text = sides.text.shape_in_batch(tokens, lambda dtype: self.rows(model.spec.text.width, dtype=dtype))
+        image = sides.image.shape_in_batch(pixels, model.spec.image.width, self.stored_rows)
+        text = sides.text.shape_in_batch(tokens, model.spec.text.width, self.stored_rows)
         return Inputs(image, text, (text,) * (self.texts - 1))
 
     def batch(self, student: Inputs) -> Batch:

@@ -7,10 +7,14 @@ import re
 
 from input_pipeline.errors import InputError
 from lit_jax.config import Config
+from lit_jax.features import Cuts
 from lit_jax.models import two_tower
+from lit_jax.models.cut import Cut
 from lit_jax.models.resnet import STATISTICS
 from lit_jax.models.two_tower import ImageSpec, TwoTowerSpec, Weights
+from lit_jax.models.vit import ViTSpec
 from lit_jax.training import lora
+from lit_jax.training.init import initial_model
 
 _BLOCK = re.compile(r"image\.(encoder\.blocks|blocks|stages\.\d+)\.\d+\.")
 _AFTER_THE_BLOCKS = ("image.encoder.output_norm.", "image.output_norm.", "image.pool.")
@@ -22,12 +26,12 @@ def lock(
     """The weights as (trained, locked). Heads and the scale always train, and BatchNorm's statistics never do."""
     towers = tuple(f"{side}." for side, letter in zip(("image", "text"), locking, strict=True) if letter == "L")
     spared: tuple[str, ...] = ()
-    if count := trained_blocks:
+    if trained_blocks is not None:
         blocks = _blocks(spec.image)
-        if count > len(blocks):
-            raise InputError(f"image.trained_blocks={count}, but the image tower has {len(blocks)}.")
+        if trained_blocks > len(blocks):
+            raise InputError(f"image.trained_blocks={trained_blocks}, but the image tower has {len(blocks)}.")
         towers += ("image.",)
-        spared = (*blocks[-count:], *_AFTER_THE_BLOCKS)
+        spared = (*blocks[len(blocks) - trained_blocks :], *_AFTER_THE_BLOCKS)
     locked = {
         name: x
         for name, x in weights.items()
@@ -45,6 +49,23 @@ def for_run(config: Config, spec: TwoTowerSpec, weights: Weights) -> tuple[Weigh
             trained = {name: x for name, x in trained.items() if name not in own}
             trained, locked = trained | lora.factors(own, side, rank, config.seed), locked | own
     return trained, locked
+
+
+def cuts(config: Config) -> Cuts:
+    """Returns where the locked first blocks of a config's towers end. Only the towers' settings are read."""
+    if config.image.trained_blocks is None:
+        return Cuts()
+    image = initial_model.outline(config).spec.image
+    if not isinstance(image, ViTSpec):
+        return Cuts()
+    return Cuts(_cut(image, config.image.trained_blocks, image.tokens))
+
+
+def _cut(spec: ViTSpec, trained_blocks: int, tokens: int) -> Cut | None:
+    locked_blocks = spec.encoder.depth - trained_blocks
+    if locked_blocks < 1:
+        return None
+    return Cut.after(locked_blocks, tokens, spec.encoder.width, spec.taps)
 
 
 def _blocks(spec: ImageSpec) -> list[str]:

@@ -15,7 +15,7 @@ from lit_jax.evaluation.results import Evaluation
 from lit_jax.inference.encoders import ImageEncoder, TextEncoder
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts
-from lit_jax.training import blend, build, divergence, finish, held_out, least_aligned, resuming
+from lit_jax.training import blend, build, divergence, finish, held_out, least_aligned, locked_towers, resuming
 from lit_jax.training.callbacks import Callback
 from lit_jax.training.data import Data, open_data
 from lit_jax.training.init import initial_model
@@ -206,18 +206,18 @@ def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
     folder = Workdir(workdir)
     config = resuming.as_started(folder, config)
     store = build.store_folder(config, folder)
-    sides = features.choose(config, store)
+    sides = features.choose(config, store, locked_towers.cuts(config))
     if reason := features.why_nothing_is_stored(sides):
         raise InputError(f"This config uses no embedding store: {reason}.")
     data = open_data(config, folder)
     mesh = mesh or sharding.make_mesh()
     compute = Compute.choose(config.precision, kernels=config.kernels)
     finished = formats.load_model(config.init) if config.init else None
-    # A tower that will run in the step is not even loaded.
-    if not sides.image.runs_tower:
+    # A tower that has no store is not even loaded.
+    if features.has_store(sides.image):
         image_encoder = ImageEncoder(initial_model.image_tower(config, finished), compute, mesh)
         sides.image.precompute(image_encoder, [data.training.images, *data.evaluation_images])
-    if not sides.text.runs_tower:
+    if features.has_store(sides.text):
         text_encoder = TextEncoder(initial_model.text_tower(config, data.sample, finished), compute, mesh)
         sides.text.precompute(text_encoder, [data.training.captions, *data.evaluation_captions])
     data.training.check_unreadable()
