@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
-from input_pipeline.embeddings.store import CAPTIONS, Provenance
+from input_pipeline.embeddings.store import BLOCKS, CAPTIONS, Provenance
 from input_pipeline.errors import InputError
 from lit_jax import config as configs
 from lit_jax import features, formats, sharding
@@ -16,7 +16,7 @@ from lit_jax.inference import stores
 from lit_jax.modes import sweep_table, trials
 from lit_jax.modes.trials import Trial
 from lit_jax.runtime import hosts
-from lit_jax.training import resuming
+from lit_jax.training import locked_towers, resuming
 from lit_jax.training.gradient_cache import count_microbatches
 from lit_jax.training.init import initial_model
 from lit_jax.workdir import Kind, Workdir
@@ -141,11 +141,11 @@ def _with_stores(planned: list[Trial], workdir: Workdir) -> list[Trial]:
     for name, config, _ in planned:
         if name in by_variant:  # a locked tower does not depend on the seed
             continue
-        sides = features.choose(config, workdir.store)
+        sides = features.choose(config, workdir.store, locked_towers.cuts(config))
         if features.why_nothing_is_stored(sides):
             by_variant[name] = "off" if config.data.store == "off" else None
-        elif features.why_nothing_is_stored(features.Sides(image=sides.image)):
-            by_variant[name] = config.data.store or str(_store_for_captions(workdir))
+        elif not isinstance(sides.image, features.Stored):
+            by_variant[name] = config.data.store or str(_any_store(workdir))
         else:
             tower = _image_tower(name, config)
             provenance = stores.image_provenance(tower, config.data.store_dtype)
@@ -178,10 +178,10 @@ def _store_for_images(tower: ImageTower, provenance: Provenance, workdir: Workdi
     return workdir.path / f"{STORE}{resuming.fingerprint(provenance)[:12]}"
 
 
-def _store_for_captions(workdir: Workdir) -> Path:
-    """Returns a folder for trials that store only captions. Any will do, since each text tower has its own within."""
+def _any_store(workdir: Workdir) -> Path:
+    """Returns a folder for trials that store only captions or first blocks. Any will do: each has its own within."""
     for folder in _stores_in(workdir):
-        if any(folder.glob(f"{CAPTIONS}*")):
+        if any(inner.name.startswith((CAPTIONS, BLOCKS)) for inner in folder.glob("*")):
             return folder
     return workdir.path / f"{STORE}captions"
 
