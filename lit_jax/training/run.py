@@ -176,7 +176,7 @@ def _course_of_training(workdir: Workdir, outcome: Outcome) -> Results:
     hosts.wait_for_all_hosts("metrics written")
     by_step = {line["step"]: line for line in workdir.read_metrics()}
     last = by_step.get(outcome.step, {})
-    warnings = []
+    warnings = list(outcome.warnings)
     if outcome.decline:
         warning = f"The run ended worse than it began: {outcome.decline}."
         if outcome.model_step != outcome.step:

@@ -125,8 +125,9 @@ def test_repeated_steps_that_are_not_finite_stop_at_the_last_good_checkpoint(toy
 def test_collapse_raises_a_warning(tmp_path, caplog):
     toy = toys.Toy(tmp_path)
     toy.write([(name, "a cat") for name, _ in toy.rows])
-    train(toy.config(), tmp_path / "run")
-    assert caplog.text.count("collapsed") == caplog.text.count("text embeddings have collapsed") == 1
+    (warning,) = [text for text in train(toy.config(), tmp_path / "run")["warnings"] if "collapsed" in text]
+    assert "text embeddings have collapsed: at step 6" in warning
+    assert caplog.text.count("collapsed: at step 1") == caplog.text.count("collapsed") - 1 == 1
 
 
 def test_the_least_aligned_list_has_the_models_lowest_cosines_and_stays_text(tmp_path):

@@ -23,14 +23,16 @@ from lit_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
-MANY_UNKNOWN = 0.05
+MANY_UNKNOWN = 0.05  # the fraction of unknown tokens from which a tokenizer does not suit the captions
 
 Gains = Mapping[str, Sequence[float]]  # each score's gain, and the two ends of its interval
 
 
 def announce(trainer: Trainer, pairs: int, trained: Weights, locking: str, loss: str, batch_size: int) -> None:
+    """Logs what is about to train, for how long, and on which devices."""
+    millions = sum(weight.size for weight in trained.values()) / 1e6
     log.info(
-        f"Training {sum(weight.size for weight in trained.values()) / 1e6:.1f}M weights (locking {locking}, "
+        f"Training {millions:.1f}M weights (locking {locking}, "
         f"{loss} loss) on {pairs:,} pairs: {trainer.steps:,} steps of {batch_size:,}, "
         f"on {trainer.mesh.size} x {jax.devices()[0].device_kind}."
     )
@@ -39,7 +41,8 @@ def announce(trainer: Trainer, pairs: int, trained: Weights, locking: str, loss:
 def describe(data: Data, texts: LiveTexts) -> int:
     """Logs the training data in two lines, warns if the tokenizer does not suit it, and returns its number of pairs."""
     framing, unknown = texts.tokenizer.framing, texts.unknown
-    median, most, longest = np.searchsorted(texts.histogram.cumsum(), texts.histogram.sum() * np.array([0.5, 0.95, 1]))
+    up_to_length = texts.histogram.cumsum()  # how many captions have at most each number of tokens
+    median, most, longest = np.searchsorted(up_to_length, up_to_length[-1] * np.array([0.5, 0.95, 1]))
     log.info("Data: %s.", data.training.describe())
     log.info(
         f"Captions: median {median} tokens, 95% within {most}, longest {longest}. "
