@@ -146,6 +146,19 @@ def test_the_kinds_of_released_workdirs_and_the_runs_that_trained_their_models(t
     assert [workdir.for_evaluation().path.name for workdir in workdirs] == ["eval", "eval", "eval", "d"]
 
 
+def test_a_workdir_in_a_bucket_is_claimed_and_guarded_alike(bucket, toy):
+    workdir, config = Workdir(f"{bucket.url}/run"), toy.config()
+    with workdir.claim(Kind.TRAIN, config):
+        workdir.write_config(config, {})
+        assert not workdir.has_started()
+        bucket.put("run/checkpoints/3/checkpoint.json", b"{}")
+    assert workdir.has_weights() and workdir.read_config() == (config, {})
+    assert sorted(bucket.objects) == ["run/checkpoints/3/checkpoint.json", "run/config.json", "run/workdir.json"]
+    bucket.put("run/model/notes.txt", b"the user's")
+    with pytest.raises(lit_jax.InputError, match="holds a model that"):
+        workdir.check(Kind.TRAIN, config)
+
+
 def test_a_models_name_leads_to_its_workdir(toy, tmp_path):
     (tmp_path / "link").symlink_to(RELEASED / "model")
     for name in RELEASED, RELEASED / "model", tmp_path / "link":

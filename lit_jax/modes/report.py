@@ -31,7 +31,7 @@ def _finished(folders: Sequence[str | Path]) -> list[Workdir]:
     """The finished runs in the folders, each of them once."""
     if not folders:
         raise InputError("Name the runs to compare with --runs DIR DIR ...")
-    by_path = {}
+    by_path: dict[Path, Workdir] = {}
     for folder in folders:
         found = Workdir(folder).finished_runs()
         if not found:

@@ -30,9 +30,9 @@ class Callbacks:
             raise
         except BaseException as error:
             self.error = error
-        stop, failed = hosts.from_all_hosts(np.array([stop, self.error is not None])).any(axis=0)
-        self.asked_to_stop |= bool(stop)
-        if failed and self.error is None:
+        stops, failures = hosts.from_all_hosts(np.array([stop, self.error is not None])).T
+        self.asked_to_stop |= bool(stops.any())
+        if failures.any() and self.error is None:
             self.error = InputError(f"A callback failed on another host, at step {step}.")
 
 
