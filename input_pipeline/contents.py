@@ -26,6 +26,8 @@ from input_pipeline.sources.mixture import Joined
 # The first 128 bits of the SHA-256 of an image's bytes, or zeros if they cannot be read. Splits and models store them.
 Contents = UInt64[np.ndarray, "images 2"]
 
+IMAGE_OF = "an image of "  # and then a field: what a workdir calls the `digest` of that field's images
+
 THREADS = 16  # that read files
 FILES_A_TASK = 64
 

@@ -23,7 +23,7 @@ from input_pipeline.contents import Contents
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import InputError
 from input_pipeline.near_copies import Clusters
-from input_pipeline.pairs import Pairs
+from input_pipeline.pairs import ImageSet, Pairs
 
 FORMAT_VERSION = 2  # of a split's record. See holdout_by_name.py for format 1.
 FEWEST = 2  # groups on each side
@@ -68,7 +68,7 @@ class Groups:
 
     def __init__(self, pairs: Pairs) -> None:
         self.pairs = pairs
-        self.contents: Contents = contents.of(pairs.pictures)
+        self.contents = _contents_of_all(pairs.pictures)
         _, self.of_image = np.unique(pairs.group, return_inverse=True)
         self.of_pair = self.of_image[pairs.picture]
 
@@ -92,6 +92,11 @@ class Groups:
         if record is None or record["share"] != fraction:
             return held
         return held ^ np.isin(self.hashes, np.array(record["moved"], np.uint64))
+
+    def tied_hashes(self, near: Clusters | None = None) -> UInt64[np.ndarray, " pairs"]:
+        """Returns a uniform hash for each pair, which is the same for all pairs that must stay on one side."""
+        tie = self._ties(near)
+        return self.hashes[self._leaders(tie)][tie][self.of_pair]
 
     def again(self, record: Record, fraction: float) -> Split | None:
         """Returns the recorded split, or None if it was of other images, groups or another fraction."""
@@ -186,6 +191,15 @@ class Groups:
         highest_first = order[held[order]][::-1]
         held[highest_first[: max(0, FEWEST - (~held).sum())]] = False
         return held
+
+
+def _contents_of_all(images: ImageSet) -> Contents:
+    """Missing files stop nothing here. `data.exclude` may yet take them out, and those that stay are counted later."""
+    unreadable = images.unreadable
+    slack, unreadable.slack = unreadable.slack, len(images)
+    hashes = contents.of(images)
+    unreadable.slack = slack
+    return hashes
 
 
 def _count_parted(near: Clusters, held: ImageMask) -> int:

@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
-from input_pipeline import holdout
+from input_pipeline import contents, holdout
 from input_pipeline.batches import HostSampler
+from input_pipeline.contents import Contents
 from input_pipeline.embeddings import captions
+from input_pipeline.embeddings.identities import Index
 from input_pipeline.embeddings.wanted import Wanted
 from input_pipeline.errors import InputError
 from input_pipeline.host import Host
@@ -20,6 +23,7 @@ from input_pipeline.io.disk_cache import DiskCache
 from input_pipeline.lanes import Lane, Lanes
 from input_pipeline.pairs import ImageFiles, Indices, Pairs, sources_in
 from input_pipeline.sampler import LaneSampler, MixtureSampler, Purpose, Sampler, generator
+from input_pipeline.seen import Seen
 from input_pipeline.sources import dividing, exclusion, mixture
 from input_pipeline.sources.image_files import BucketFiles
 from input_pipeline.text import corpus
@@ -182,7 +186,33 @@ class HostData:
             digest = digests[0]  # as runs from before lanes recorded it
         else:
             digest = hashlib.sha256(repr(digests).encode()).hexdigest()
-        return {"data.train": digest, "data.lanes": str(self.lanes.count)}
+        images = "".join(self.lanes.gather([contents.digest(hashes) for hashes in self._contents]))
+        return {
+            "data.train": digest,
+            "data.lanes": str(self.lanes.count),
+            f"{contents.IMAGE_OF}data.train": hashlib.sha256(images.encode()).hexdigest(),
+        }
+
+    @functools.cached_property
+    def _contents(self) -> list[Contents]:
+        return [contents.of(pairs.pictures, lane=lane) for lane, pairs in zip(self.lanes.mine, self.parts, strict=True)]
+
+    def holds(self, hashes: Contents) -> Bool[np.ndarray, " images"]:
+        """Says which of these images, which every host must name alike, are among the training images of any host."""
+        found = np.zeros(len(hashes), bool)
+        index = Index(hashes)
+        mine = [np.unique(index.find(part)) for part in self._contents]
+        for rows in self.lanes.gather([rows[rows >= 0].tolist() for rows in mine]):
+            found[rows] = True
+        return found[index.find(hashes)] & hashes.any(axis=1)  # the index knows the first of several copies
+
+    def seen(self) -> Seen:
+        """Returns what a model remembers of all these images."""
+        if self.lanes.count == 1:
+            return Seen.of(self._contents[0])
+        total = sum(self.lanes.gather([len(hashes) for hashes in self._contents]))
+        sent = self.lanes.gather([Seen.of(hashes, total).to_bytes().tobytes().hex() for hashes in self._contents])
+        return Seen.union(Seen.from_bytes(np.frombuffer(bytes.fromhex(text), np.uint8), "a lane") for text in sent)
 
     @functools.cached_property
     def _digests(self) -> list[str]:

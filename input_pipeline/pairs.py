@@ -241,10 +241,16 @@ class Pairs:
                 taken[name] = column[rows]
         return dataclasses.replace(self, pictures=images, picture=image, group=group, **taken)
 
-    def subset(self, fraction: float, seed: int) -> "Pairs":
-        """Draws a fraction of the images, with their captions. Under one seed, a larger subset holds every smaller."""
-        rank = generator(seed, Purpose.SHARE).permutation(len(self.pictures))
-        drawn = rank < max(1, round(fraction * len(rank)))
+    def subset(self, fraction: float, seed: int, among: Bool[np.ndarray, " images"] | None = None) -> "Pairs":
+        """Draws a fraction of the images, or of those `among` them, with their captions.
+
+        Under one seed, a larger subset holds every smaller.
+        """
+        order = np.argsort(generator(seed, Purpose.SHARE).permutation(len(self.pictures)))
+        if among is not None:
+            order = order[among[order]]
+        drawn = np.zeros(len(self.pictures), bool)
+        drawn[order[: max(1, round(fraction * len(order)))]] = True
         return self.filter(drawn[self.picture])
 
     def with_noise(self, fraction: float, seed: int) -> tuple["Pairs", Bool[np.ndarray, " pairs"]]:

@@ -31,8 +31,10 @@ class Seen:
     limit: int = HIGHEST
 
     @classmethod
-    def of(cls, contents: Contents) -> "Seen":
-        return _sample(_hashes(contents[contents.any(axis=1)]), HIGHEST)
+    def of(cls, contents: Contents, total: int = 0) -> "Seen":
+        """Remembers these images. Of one part of a set of `total`, it keeps only what the whole has room for."""
+        limit = HIGHEST * MOST // max(total, MOST)
+        return _sample(_hashes(contents[contents.any(axis=1)]), limit)
 
     @classmethod
     def union(cls, sets: Iterable["Seen"]) -> "Seen":

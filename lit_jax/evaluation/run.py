@@ -7,9 +7,11 @@ from typing import Any
 
 from input_pipeline import sources
 from input_pipeline.errors import InputError
+from input_pipeline.seen import Seen
 from input_pipeline.sources import mixture
 from lit_jax import config as configs
 from lit_jax.config import Config, DataConfig, EvalConfig
+from lit_jax.evaluation import unseen
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.tasks.task_set import Tasks, open_tasks
 from lit_jax.model import Model
@@ -32,6 +34,7 @@ def evaluate(
 
     `templates` are those for `classes` or, as a `Path`, a file of them for every task.
     Other keywords are fields of the config's `eval` section or, failing that, of its `data` section.
+    Images that the model was trained on are left out, unless `include_trained=True`.
     Returns the scores with their 95% intervals. Raises `InputError` for data or settings that cannot be scored.
     """
     changes: dict[str, Any] = {"eval.tasks": tasks, "data.eval": pairs, "data.zero_shot": classes}
@@ -40,7 +43,8 @@ def evaluate(
         section = "eval" if hasattr(Config().eval, name) else "data"
         changes[f"{section}.{name}"] = value
     config = configs.build(Config(), changes)
-    return open_alone(config.data, config.eval).evaluate(model, None)
+    seen = Seen.from_bytes(model.bundle.seen, "the model")
+    return unseen.only(open_alone(config.data, config.eval), seen, config.eval.include_trained).evaluate(model, None)
 
 
 def open_alone(data: DataConfig, settings: EvalConfig) -> Tasks:

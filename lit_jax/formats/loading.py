@@ -6,6 +6,9 @@ where it can, and what it returns may have no weights.
 
 from pathlib import Path
 
+import numpy as np
+from jaxtyping import UInt8
+
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.text import vocabulary
@@ -83,6 +86,13 @@ def load_vocabulary(name: str) -> vocabulary.Vocabulary:
     if path.is_file():
         return vocabulary.read(files.local(path))
     return read_vocabulary(hub.locate(name, weights=False))
+
+
+def load_seen(name: str) -> UInt8[np.ndarray, " bytes"] | None:
+    """Returns the `Bundle.seen` of whatever model or tower has this name. Only our own format has one."""
+    if published.is_npz(name):
+        return None
+    return model_folder.read_seen(hub.locate(name, weights=False))
 
 
 def _read_ours(folder: Path, weights: bool) -> Bundle:

@@ -138,14 +138,14 @@ def _replace(staged: Path, folder: Path, card: str) -> None:
 def _only_weights_differ(staged: Path, folder: Path) -> bool:
     try:
         old_settings = _read_settings(folder / SETTINGS)
-        old_seen = _read_seen(folder)
+        old_seen = read_seen(folder)
     except StorageError:
         raise
     except InputError:
         return False
     if dataclasses.replace(old_settings, format_version=FORMAT_VERSION) != _read_settings(staged / SETTINGS):
         return False
-    new_seen = _read_seen(staged)
+    new_seen = read_seen(staged)
     if old_seen is None or new_seen is None:
         return old_seen is new_seen
     return np.array_equal(old_seen, new_seen)
@@ -191,7 +191,7 @@ def read(folder: Path, weights: bool = True) -> Bundle:
         expected = two_tower.shapes(settings.architecture)  # first, as it may need code that the user must import
         found = _read_weights(folder)
         check_weights(folder, found, expected)
-    return Bundle(settings.architecture, found, settings.preprocessing, tokenizer, _read_seen(folder))
+    return Bundle(settings.architecture, found, settings.preprocessing, tokenizer, read_seen(folder))
 
 
 def _read_settings(path: Path) -> Settings:
@@ -218,7 +218,7 @@ def _read_weights(folder: Path) -> two_tower.Weights:
     return weights
 
 
-def _read_seen(folder: Path) -> UInt8[np.ndarray, " bytes"] | None:
+def read_seen(folder: Path) -> UInt8[np.ndarray, " bytes"] | None:
     if not (folder / SEEN).is_file():
         return None
     path = files.local(folder / SEEN)

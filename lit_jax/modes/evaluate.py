@@ -9,9 +9,10 @@ from typing import Any
 from input_pipeline.embeddings.wanted import subset_of
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
+from input_pipeline.seen import Seen
 from lit_jax import __version__, features, formats, sharding
 from lit_jax.config import Config, DataConfig
-from lit_jax.evaluation import gains
+from lit_jax.evaluation import gains, unseen
 from lit_jax.evaluation.run import open_alone
 from lit_jax.evaluation.tasks.task_set import Tasks
 from lit_jax.formats import Bundle, bundle
@@ -27,7 +28,9 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-_TABLE = ("train", "format", "split", "image_folder", "image_column", "caption_column", "group_column", "yfcc")
+# The fields of `data` that say how the training pairs are read, and how they are split.
+_TABLE = ("train", "format", "split", "image_folder", "image_column", "caption_column", "yfcc")
+_SPLIT = ("eval_share", "group_column", "near_copy_cosine")
 
 
 def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
@@ -39,8 +42,8 @@ def run(config: Config, model: str, workdir: Path) -> dict[str, Any]:
 
 def _run(config: Config, model: str, workdir: Path, output: Workdir) -> dict[str, Any]:
     earlier = output.read_results() if output.results.exists() else None
-    tasks = _open_held_out(config, model, workdir) if config.data.eval_share else open_alone(config.data, config.eval)
     loaded = formats.load_model(model)
+    tasks = _open_tasks(config, model, Seen.from_bytes(loaded.seen, model), workdir)
     digest = bundle.digest(loaded.weights)
     if earlier and earlier["weights"] != digest:
         raise InputError(f"{output} holds the results of another model, {earlier['model']}. Choose another --workdir.")
@@ -63,20 +66,40 @@ def _run(config: Config, model: str, workdir: Path, output: Workdir) -> dict[str
     return results
 
 
-def _open_held_out(config: Config, model: str, workdir: Path) -> Tasks:
-    """Tasks with data.eval_share. Of a run that made `model`, or else lies in `workdir`, it takes that run's split."""
-    homes = (Workdir.of_model(model), Workdir(workdir))
-    runs = [home.training_run() for home in homes if home and home.kind() in (Kind.TRAIN, Kind.AUTO)]
-    home = next((run for run in runs if run.has_weights()), None)
-    if home is None:
-        return open_data(config).tasks
-    trained, data = home.read_config()[0], config.data
-    if data.train in (None, trained.data.train):
-        data = dataclasses.replace(data, **{x: getattr(data, x) or getattr(trained.data, x) for x in _TABLE})
-    for field in ("eval_share", "group_column"):
-        if getattr(data, field) != (own := getattr(trained.data, field)):
-            log.warning("The run in %s had data.%s=%s, so it may have trained on these pairs.", home, field, own)
-    return open_data(dataclasses.replace(config, seed=trained.seed, data=data), home, keep=False).tasks
+def _open_tasks(config: Config, model: str, seen: Seen, workdir: Path) -> Tasks:
+    """Opens the config's tasks, without the images that the model has `seen`."""
+    if not config.data.eval_share:
+        return unseen.only(open_alone(config.data, config.eval), seen, config.eval.include_trained)
+    home = _run_with_a_split(model, workdir)
+    if home is not None:
+        config = _as_it_split(config, home)
+    data = open_data(config, home, keep=False, seen=seen)
+    assert data.draw is not None
+    return unseen.only(data.tasks, Seen.union([seen, data.draw.recovered]), config.eval.include_trained)
+
+
+def _run_with_a_split(model: str, workdir: Path) -> Workdir | None:
+    """Returns the run that made `model`, or else the one in `workdir`, if there is either."""
+    for home in (Workdir.of_model(model), Workdir(workdir)):
+        if home is not None and home.kind() in (Kind.TRAIN, Kind.AUTO) and home.training_run().has_weights():
+            return home.training_run()
+    return None
+
+
+def _as_it_split(config: Config, run: Workdir) -> Config:
+    """Returns the config with the settings that give a run's own held-out pairs. It may have trained on any others."""
+    trained, _ = run.read_config()
+    changes = {}
+    if config.data.train in (None, trained.data.train):
+        for field in _TABLE:
+            changes[field] = getattr(config.data, field) or getattr(trained.data, field)
+    if trained.data.eval_share:
+        for field in _SPLIT:
+            asked, own = getattr(config.data, field), getattr(trained.data, field)
+            if asked not in (own, getattr(DataConfig(), field)):
+                log.warning("data.%s=%s has no effect: the run in %s held its pairs out by %s.", field, asked, run, own)
+            changes[field] = own
+    return dataclasses.replace(config, seed=trained.seed, data=dataclasses.replace(config.data, **changes))
 
 
 def _set_aside(output: Workdir) -> None:

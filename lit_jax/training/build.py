@@ -16,10 +16,12 @@ from input_pipeline.embeddings.store import NoRoom, check_room
 from input_pipeline.embeddings.wanted import Wanted
 from input_pipeline.errors import InputError
 from input_pipeline.feeds import LiveImages, LiveTexts
+from input_pipeline.seen import Seen
 from input_pipeline.text.packing import PackedText
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax import features, formats, sharding
 from lit_jax.config import TOKEN_HEADS, Config, checks
+from lit_jax.evaluation import unseen
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.features import Features, Sides
 from lit_jax.inference import stores
@@ -29,7 +31,7 @@ from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.models.two_tower import Weights, part_of
 from lit_jax.planning.abstract_step import AbstractStep, largest_microbatch
-from lit_jax.training import locked_towers, lora, prefetch
+from lit_jax.training import locked_towers, lora, prefetch, seen_images
 from lit_jax.training.data import Data, augmentation, make_sampler, open_data
 from lit_jax.training.gradient_cache import count_microbatches
 from lit_jax.training.init import head_fit, initial_model
@@ -53,6 +55,7 @@ class Run:
         locked: Those that do not.
         features: Where its towers' features come from.
         teacher: The model of `loss.teacher`, if there is one, whose features are `teacher_features`.
+        seen: The images that the model will have been trained on, here and before.
     """
 
     def __init__(
@@ -89,6 +92,31 @@ class Run:
             teacher = Network(self.teacher.spec, self.teacher_features)
         student = Network(self.start.spec, self.features)
         self.trainer = make_trainer(config, steps, self.mesh, compute, student, teacher, microbatches)
+        self.seen = self._keep_scores_unseen()
+
+    @property
+    def trains(self) -> bool:
+        """Whether the run learns from its training pairs. If not, it only scores its starting model."""
+        return bool(self.trainer.steps or self.fits_heads)
+
+    @property
+    def compares_images(self) -> bool:
+        """Whether the held-out split is still to be drawn again, by the embeddings of all images."""
+        draw = self.data.draw
+        return draw is not None and draw.awaits_near_copies and not isinstance(self.features.image, features.Live)
+
+    def _keep_scores_unseen(self) -> Seen:
+        """Leaves the images that the model is trained on out of the tasks, and returns them."""
+        data = self.data
+        seen = seen_images.before(self.config, self.workdir)
+        if data.draw is not None:
+            seen = Seen.union([seen, data.draw.recovered])
+        in_training = data.training.holds if self.trains else None
+        tasks = unseen.only(data.tasks, seen, self.config.eval.include_trained, in_training)
+        self.data = dataclasses.replace(data, tasks=tasks)
+        if self.trains:
+            return Seen.union([seen, data.training.seen()])
+        return seen
 
     def _teacher_store(self, teacher: formats.Bundle) -> Path | None:
         """Returns the folder of the teacher's store. It is the student's if both have the same locked image tower."""
@@ -105,8 +133,10 @@ class Run:
         data = self.data
         compute = Compute.choose(self.config.precision, kernels=self.config.kernels)
         images, captions = [], []
-        if self.trainer.steps or self.fits_heads:  # or else the run only scores its starting model
-            images, captions = [data.training.images], [data.training.captions]
+        if self.trains or self.compares_images:
+            images = [data.training.images]
+        if self.trains:
+            captions = [data.training.captions]
         image_encoder = ImageEncoder(self.start.image, compute, self.mesh)
         text_encoder = TextEncoder(self.start.text, compute, self.mesh)
         towers: list[tuple[Features, Encoder, list[Wanted]]] = [
@@ -197,6 +227,8 @@ class Run:
     def model(self, trained: Weights) -> Model:
         """Returns the whole model with these trained weights."""
         whole = dataclasses.replace(self.start, weights=self.locked | self.merged(trained))
+        if self.seen:
+            whole = dataclasses.replace(whole, seen=self.seen.to_bytes())
         return Model(whole, self.trainer.compute, self.mesh)
 
     def evaluate(self, trained: Weights, full: bool = True) -> Evaluation:

@@ -18,6 +18,7 @@ from input_pipeline.host import Host
 from input_pipeline.host_data import HostData, Sampling
 from input_pipeline.images.augment import Augmentation
 from input_pipeline.pairs import Pairs
+from input_pipeline.seen import Seen
 from input_pipeline.sources import dividing, memory, mixture
 from input_pipeline.text import yfcc
 from input_pipeline.text.learn_vocabulary import LEARNERS
@@ -25,7 +26,7 @@ from lit_jax.config import Config, DataConfig
 from lit_jax.evaluation.tasks.retrieval import Retrieval
 from lit_jax.evaluation.tasks.task_set import Tasks, open_tasks
 from lit_jax.runtime import hosts
-from lit_jax.training import held_out, resuming
+from lit_jax.training import held_out, resuming, seen_images
 from lit_jax.workdir import Workdir
 
 
@@ -36,7 +37,7 @@ class Data:
     training: HostData
     tasks: Tasks
     shuffled: Bool[np.ndarray, " pairs"] | None = None  # the pairs that data.shuffled_captions made wrong
-    split: held_out.Split | None = None  # what data.eval_share drew
+    draw: held_out.Draw | None = None  # under data.eval_share
 
     @property
     def train(self) -> Pairs:
@@ -71,6 +72,7 @@ def open_data(
     in_memory: Mapping[str, Any] = {},
     host: Host | None = None,
     keep: bool = True,
+    seen: Seen | None = None,
 ) -> Data:
     """Opens this host's training pairs and the evaluation tasks.
 
@@ -80,6 +82,7 @@ def open_data(
         in_memory: May hold the `train` and `eval` pairs.
         host: Stands in for this process.
         keep: Whether to cache in `workdir` what a restart can reuse.
+        seen: The images that must not be held out. By default, those that the run's model has been trained on.
     """
     data = config.data
     _check_mixture(data)
@@ -91,22 +94,34 @@ def open_data(
     if data.yfcc:
         training = training.map(lambda pairs: yfcc.prepare(pairs, config.seed))
 
-    split = None
     if data.eval_share:
-        split = held_out.split(training.pairs, data.eval_share, config.seed, workdir.path if workdir else None)
-        training = HostData([split.train], division)
-        tested = split.held_out
+        if seen is None:
+            seen = seen_images.before(config, workdir)
+        return of_draw(config, held_out.draw(training.pairs, config, workdir, seen), division)
     if data.share < 1:
         training = training.map(lambda pairs: pairs.subset(data.share, config.seed))
+    return _complete(config, training, tested)
+
+
+def of_draw(config: Config, draw: held_out.Draw, division: lanes.Lanes) -> Data:
+    """Returns the data of a run that trains on one side of a split, and is scored on the other."""
+    training = HostData([draw.training_pairs(config.data.share, config.seed)], division)
+    data = _complete(config, training, draw.split.held_out)
+    data.training.check_unreadable()
+    data.tasks.caveats.extend(draw.caveats())
+    return dataclasses.replace(data, draw=draw)
+
+
+def _complete(config: Config, training: HostData, tested: Pairs | None) -> Data:
+    data = config.data
     if data.exclude:  # after the draws, which would otherwise differ from those that --mode=dedup checked
         training = training.without(data.exclude)
     shuffled = None
     if data.shuffled_captions:
         noisy, shuffled = training.pairs.with_noise(data.shuffled_captions, config.seed)
-        training = HostData([noisy], division)
-
+        training = HostData([noisy], training.lanes)
     training.look_for_missing_images()
-    return Data(training, open_tasks(data, config.eval, tested), shuffled, split)
+    return Data(training, open_tasks(data, config.eval, tested), shuffled)
 
 
 def make_sampler(config: Config, data: Data, microbatches: int = 1) -> HostSampler:

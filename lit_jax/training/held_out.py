@@ -1,159 +1,258 @@
-"""`data.eval_share`: which groups are held out of training, and the workdir's record of them.
+"""A run's split under `data.eval_share`: the one that it has recorded, or else a new one that respects its past.
 
-A group is held out if its hash is below the share. So it stays on its side whatever the seed and the table's order, and
-as the table grows or moves: a run that goes on from an earlier model is not scored on what that model was trained on.
+`input_pipeline.holdout` decides the sides. This module finds what earlier runs have settled, and keeps the record.
 """
 
 import dataclasses
-import hashlib
 import json
-import unicodedata
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import UInt64
+import pydantic
 
-from input_pipeline.embeddings.external import ExternalEmbeddings
+from input_pipeline import holdout, holdout_by_name, near_copies
+from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import InputError
+from input_pipeline.holdout import GroupMask, Groups, ImageMask, Record, Split
 from input_pipeline.io import files
-from input_pipeline.pairs import ImageFiles, ImageSet, Pairs, Selected, strings
-from input_pipeline.sampler import Purpose, generator
-from input_pipeline.sources.image_files import BucketFiles
-from input_pipeline.sources.mixture import Joined
-from lit_jax.config import DataConfig
-from lit_jax.workdir import Workdir
+from input_pipeline.near_copies import Clusters
+from input_pipeline.pairs import ImageSet, Indices, Pairs, location, strings
+from input_pipeline.seen import Seen
+from lit_jax.config import Config, DataConfig
+from lit_jax.features import Features
+from lit_jax.inference.encoders import ImageEncoder
+from lit_jax.models.vit import ViTSpec
+from lit_jax.workdir import Digests, Workdir
 
-FORMAT_VERSION = 1
+_Hash = Annotated[int, pydantic.Field(strict=True, ge=0, lt=2**64)]
 
-Hashes = UInt64[np.ndarray, " n"]
+
+class _ByContent(pydantic.BaseModel):
+    share: float
+    groups: str
+    moved: list[_Hash]
+    near_copy_cosine: float | None
+    trained_before: int
+    parted: int
+
+
+class _ByName(pydantic.BaseModel):
+    share: float
+    up_to: _Hash
+
+
+class _BySeed(pydantic.BaseModel):
+    share: float
+    digest: str
+    hashes: list[_Hash]
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
-    train: Pairs
-    held_out: Pairs
-    record: dict[str, Any]  # what gives the same split again
+class Draw:
+    """A split, with what is needed to draw it again once the near-copies are known.
+
+    Attributes:
+        split: The pairs' sides.
+        groups: None if the split was recorded, and so must stay as it is.
+        start: The groups that an earlier split held out.
+        trained: The images that must not be held out, because the model has seen them.
+        recovered: What a starting model was trained on that is too old to remember it.
+    """
+
+    split: Split
+    groups: Groups | None = None
+    start: GroupMask | None = None
+    trained: ImageMask | None = None
+    recovered: Seen = dataclasses.field(default_factory=Seen)
+
+    @property
+    def awaits_near_copies(self) -> bool:
+        return self.groups is not None and self.split.record["near_copy_cosine"] is not None
+
+    def settled(self) -> "Draw":
+        """Returns the same split, which will not be drawn again."""
+        return Draw(self.split, recovered=self.recovered)
+
+    def with_near_copies(
+        self, embedded: Sequence[tuple[ImageSet, Indices]], features: Features, encoder: ImageEncoder
+    ) -> "Draw":
+        """Returns the settled split that keeps near-copies on one side.
+
+        Args:
+            embedded: The parts of the table whose features are ready, such as the two sides of this split.
+            features: Where those are.
+            encoder: The tower that made them.
+        """
+        assert self.groups is not None
+        fraction, cosine = self.split.record["share"], self.split.record["near_copy_cosine"]
+        near = _find_near_copies(self.split.pairs.pictures, embedded, features, encoder, cosine)
+        split = self.groups.split(fraction, self.start, self.trained, near)
+        split.record["near_copy_cosine"] = cosine
+        return Draw(split, recovered=self.recovered)
+
+    def training_pairs(self, fraction: float, seed: int) -> Pairs:
+        """Returns a fraction of the training side, which near-copies change no more than they change that side."""
+        if fraction == 1:
+            return self.split.train
+        if self.split.record["format_version"] == holdout_by_name.FORMAT_VERSION:
+            return self.split.train.subset(fraction, seed)
+        return self.split.pairs.subset(fraction, seed, among=~self.split.held_images)
+
+    def caveats(self) -> list[str]:
+        caveats = []
+        if count := self.split.record.get("trained_before"):
+            caveats.append(
+                f"The model had been trained on {count:,} images of data.train that would have been held out, or on "
+                "copies of them or their groups, so they are not scored."
+            )
+        if count := self.split.record.get("parted"):
+            caveats.append(
+                f"At least {count:,} held-out images are nearly the same as training images, and too many are alike "
+                "to keep them on one side. If they are shots of one thing, name the things with data.group_column."
+            )
+        return caveats
 
 
-def split(pairs: Pairs, share: float, seed: int, workdir: Path | None = None) -> Split:
-    """Holds out about `share` of the groups, and at least two.
+class _Earlier(NamedTuple):
+    """A run that has started. Its `record` is empty if it held nothing out, or drew by the seed and kept none."""
+
+    config: Config
+    digests: Digests
+    record: Record
+
+    @property
+    def splits_by_content(self) -> bool:
+        return self.record.get("format_version") == holdout.FORMAT_VERSION
+
+    def split_by_name(self, pairs: Pairs) -> Split:
+        return holdout_by_name.split(pairs, self.config.data.eval_share, self.config.seed, self.record)
+
+
+def draw(pairs: Pairs, config: Config, workdir: Workdir | None, seen: Seen) -> Draw:
+    """Holds out about `data.eval_share` of the groups.
 
     Args:
         pairs: All of `data.train`.
-        share: `data.eval_share`.
-        seed: Only for a run that was started before there was a record, and drew its split by the seed.
+        config: The run's settings.
         workdir: A run that has started there keeps its split.
+        seen: The images that the model has been trained on so far.
 
     Raises:
-        InputError: If either side would have fewer than two groups.
+        InputError: if either side would have fewer than two groups.
     """
-    groups, group = np.unique(pairs.group[pairs.picture], return_inverse=True)
-    count, hashes = round(share * len(groups)), group_hashes(pairs, group, _image_hashes(pairs.pictures))
-    record = _recorded(workdir, share) if workdir else None
-    if record is None:
-        record = {"share": share, "up_to": _highest_held(hashes, share)}
-    if "up_to" in record:
-        held = hashes <= np.uint64(record["up_to"])
-    elif record.get("digest", digest := pairs.digest()) == digest:
-        held = np.isin(groups, generator(seed, Purpose.HOLD_OUT).permutation(groups)[:count])
-        record = {"share": share, "digest": digest, "hashes": hashes[held].tolist()}
-    else:  # the table has changed, and a new draw would take groups that were trained on
-        held = np.isin(hashes, np.array(record["hashes"], np.uint64))
-    for size in count, int(held.sum()):
-        if not 2 <= size <= len(groups) - 2:
-            raise InputError(
-                f"data.eval_share={share:g} holds out {size:,} of the {len(groups):,} images or groups of "
-                f"{pairs.pictures.unreadable.source}. Training and evaluation each need two or more."
-            )
-    return Split(pairs.filter(~held[group]), pairs.filter(held[group]), record)
+    fraction, cosine = config.data.eval_share, config.data.near_copy_cosine
+    own = _read_earlier(workdir)
+    if own and not own.splits_by_content and own.config.data.eval_share == fraction:
+        return Draw(own.split_by_name(pairs))
+    groups = Groups(pairs)
+    if own and own.splits_by_content and own.record["near_copy_cosine"] == cosine:
+        recorded = groups.again(own.record, fraction)
+        if recorded is not None:
+            return Draw(recorded)
+
+    start, recovered = None, Seen()
+    earlier = own or _run_that_made(config.init)
+    if earlier and earlier.splits_by_content:
+        start = groups.sides(fraction, earlier.record)
+    elif earlier and not seen:
+        held = _held_by_release(earlier, pairs, config)
+        if held is not None:
+            recovered = Seen.of(groups.contents[~held])
+            if earlier.config.data.eval_share == fraction:
+                start = groups.holding(held)
+
+    # Moving only a sample of the seen images would hide from the evaluation that the others are held out.
+    seen, trained = Seen.union([seen, recovered]), None
+    if seen.is_complete and not config.eval.include_trained:
+        trained = seen.holds(groups.contents)
+    split = groups.split(fraction, start, trained)
+    split.record["near_copy_cosine"] = cosine
+    return Draw(split, groups, start, trained, recovered)
 
 
-def write(split: Split, workdir: Path, data: DataConfig) -> None:
+def _held_by_release(earlier: _Earlier, pairs: Pairs, config: Config) -> ImageMask | None:
+    """Returns the images that a run of an earlier release held out, or None if it trained on another table."""
+    if not earlier.config.data.eval_share:
+        is_same = earlier.digests.get("data.train") == pairs.digest()
+        return np.zeros(len(pairs.pictures), bool) if is_same else None
+    try:
+        split = earlier.split_by_name(pairs)
+    except InputError:  # none of the groups that it held out is here
+        return None
+    if earlier.config.data.train == config.data.train or earlier.digests.get("data.train") == split.train.digest():
+        return split.held_images
+    return None
+
+
+def _run_that_made(model: str | None) -> _Earlier | None:
+    if model is None or not files.path(model).exists():
+        return None
+    workdir = Workdir.of_model(model)
+    return _read_earlier(workdir.training_run()) if workdir else None
+
+
+def _read_earlier(workdir: Workdir | None) -> _Earlier | None:
+    if workdir is None or not (workdir.config.exists() and workdir.has_started()):
+        return None
+    config, digests = workdir.read_config()
+    if not (config.data.eval_share and workdir.held_out_split.exists()):
+        return _Earlier(config, digests, {})
+    record = files.read_versioned(workdir.held_out_split, holdout.FORMAT_VERSION)
+    layout: Any = _ByContent if record["format_version"] == holdout.FORMAT_VERSION else _ByName | _BySeed
+    try:
+        pydantic.TypeAdapter(layout).validate_python(record)
+    except pydantic.ValidationError:
+        raise InputError(
+            f"{workdir.held_out_split} is damaged, so the run's split is unknown. Restore it, or start a new run."
+        ) from None
+    return _Earlier(config, digests, record)
+
+
+def _find_near_copies(
+    images: ImageSet,
+    embedded: Sequence[tuple[ImageSet, Indices]],
+    features: Features,
+    encoder: ImageEncoder,
+    cosine: float,
+) -> Clusters:
+    """Clusters those of a table's `images` whose features are ready."""
+    identities = []
+    for part, chosen in embedded:
+        readable = chosen[~np.isin(chosen, list(part.unreadable.reasons))]
+        identities.append(part.identities[readable])
+    ready = np.flatnonzero(Index(np.concatenate(identities)).find(images.identities) >= 0)
+    width = _pooled_width(encoder)
+
+    def read(chosen: Indices) -> np.ndarray:
+        return np.concatenate([rows[:, :width] for _, rows, _ in features.read(encoder, images, chosen)])
+
+    return near_copies.find(read, ready, len(images), cosine)
+
+
+def _pooled_width(encoder: ImageEncoder) -> int:
+    """Leaves out any tokens that follow the pooled features. They would compare patch with patch, and miss a crop."""
+    spec = encoder.tower.spec
+    if isinstance(spec, ViTSpec) and spec.taps is not None:
+        spec = dataclasses.replace(spec, taps=dataclasses.replace(spec.taps, tokens=0))
+    return spec.width
+
+
+def write(split: Split, workdir: Workdir, data: DataConfig) -> None:
     """Records the split, and lists the held-out pairs under the column names that `data` reads.
 
     Where the images are files, `data.eval` can name the list. Other images appear under their names.
     """
     pairs = split.held_out
-    columns: dict[str | None, Any] = {data.group_column: pairs.group_labels, data.language_column: pairs.languages}
-    columns = {name: strings(texts) for name, texts in columns.items() if name and texts is not None}
-    columns[data.image_column or "filepath"] = (_location(pairs.pictures, image) for image in pairs.picture)
+    columns: dict[str, Any] = {}
+    if data.group_column and pairs.group_labels is not None:
+        columns[data.group_column] = strings(pairs.group_labels)
+    if data.language_column and pairs.languages is not None:
+        columns[data.language_column] = strings(pairs.languages)
+    columns[data.image_column or "filepath"] = (location(pairs.pictures, image) for image in pairs.picture)
     columns[data.caption_column or "caption"] = strings(pairs.captions)
-    with files.atomic_write(Workdir(workdir).held_out_pairs, "the held-out pairs") as file:
+    with files.atomic_write(workdir.held_out_pairs, "the held-out pairs") as file:
         for row in zip(*columns.values(), strict=True):
             line = json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False)
             file.write(f"{line}\n".encode(errors="backslashreplace"))
-    files.write_json(Workdir(workdir).held_out_split, {"format_version": FORMAT_VERSION} | split.record)
-
-
-def _recorded(workdir: Path, share: float) -> dict[str, Any] | None:
-    """The record of a started run, which is empty if it drew by the seed and kept none."""
-    if not Workdir(workdir).has_weights():
-        return None
-    if not Workdir(workdir).held_out_split.exists():
-        return {}
-    record = files.read_versioned(Workdir(workdir).held_out_split, FORMAT_VERSION)
-    hashes = [record["up_to"]] if "up_to" in record else record.get("hashes")
-    if not isinstance(hashes, list) or not all(isinstance(each, int) and 0 <= each < 2**64 for each in hashes):
-        raise InputError(
-            f"{Workdir(workdir).held_out_split} is damaged, so the run's split is unknown. Choose another --workdir."
-        )
-    if record.get("share") != share:
-        return None if "up_to" in record else {}
-    return record
-
-
-def _highest_held(hashes: Hashes, share: float) -> int:
-    """The share of all hashes, moved just so far that a small table has two groups on each side."""
-    distinct, highest = np.unique(hashes).tolist(), int(share * 2**64)
-    return min(max(highest, distinct[1]), distinct[-2] - 1) if len(distinct) >= 4 else highest
-
-
-def group_hashes(pairs: Pairs, group: np.ndarray, of_images: Hashes, salt: np.ndarray | int = 0) -> Hashes:
-    """Each group's, from its label plus `salt` or, where it has none, from its image."""
-    hashes = of_images[pairs.picture]
-    lowest = np.full(group.max() + 1, np.iinfo(np.uint64).max)
-    rows = np.ones(len(pairs), bool)
-    if pairs.group_labels is not None:
-        labels = pairs.group_labels.dictionary_encode()
-        names, label = labels.dictionary.to_pylist(), labels.indices.to_numpy()
-        labelled = np.array(list(map(bool, names)))[label]
-        of_labels = _hash(unicodedata.normalize("NFD", name) for name in names)
-        hashes = np.where(labelled, of_labels[label] + np.asarray(salt, np.uint64), hashes)
-        rows = labelled | ~np.isin(group, group[labelled])
-    np.minimum.at(lowest, group[rows], hashes[rows])
-    return lowest * np.uint64(0x9E3779B97F4A7C15)  # scatters them again, as the least of several is small
-
-
-def _image_hashes(images: ImageSet) -> Hashes:
-    """Of a file's name without its folder. Images in shards or in memory have no lasting name, and go by content."""
-    if isinstance(images, Selected):
-        return _image_hashes(images.wrapped[0])[images.chosen]
-    if isinstance(images, Joined):
-        return np.concatenate(list(map(_image_hashes, images.wrapped)))
-    if isinstance(images, ExternalEmbeddings) and images.name(0).startswith("row "):
-        return _hash(images.matrix[row].tobytes().hex() for row in images.identities[:, 1])
-    if not isinstance(images, ImageFiles | BucketFiles | ExternalEmbeddings):
-        return images.identities[:, 0]
-    for parts in range(1, 9):  # as in 17/photo.jpg, folders count where the files' names are nearly all alike
-        hashes = _hash("/".join(name.split("/")[-parts:]) for name in strings(images.names))
-        if 10 * len(distinct := np.unique(hashes)) > len(hashes) and len(distinct) >= min(8, len(hashes)):
-            break
-    return hashes
-
-
-def _hash(texts: Iterable[str]) -> Hashes:
-    digests = (hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts)
-    return np.fromiter((int.from_bytes(digest, "little") for digest in digests), np.uint64)
-
-
-def _location(images: ImageSet, index: int) -> str:
-    """An image's absolute path or URL, or else its name."""
-    if isinstance(images, Selected):
-        return _location(images.wrapped[0], images.chosen[index])
-    if isinstance(images, Joined):
-        return _location(*images.locate(index))
-    if isinstance(images, BucketFiles):
-        return images.url(images.paths[index].as_py())
-    return images.open(index) if isinstance(images, ImageFiles) else images.name(index)
+    files.write_json(workdir.held_out_split, split.record)

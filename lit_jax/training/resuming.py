@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from input_pipeline import contents
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from lit_jax import config as configs
@@ -26,7 +27,12 @@ log = logging.getLogger(__name__)
 ARCHITECTURE = "the architecture"  # the digest of the weights' names and shapes
 
 # What runs did before these fields existed, where that is not the default.
-_BEFORE_THE_FIELD = {"loss.mask_equal_captions": False, "eval.protocol": "papers", "text.change_length": "always"}
+_BEFORE_THE_FIELD = {
+    "loss.mask_equal_captions": False,
+    "eval.protocol": "papers",
+    "eval.include_trained": True,
+    "text.change_length": "always",
+}
 
 # Keys of `config.extra`, by which config.json remembers how its run began.
 NO_TOKENS = "no_room_for_tokens"
@@ -141,7 +147,7 @@ def _changed_fields(earlier: Config, config: Config) -> dict[str, str]:
 
 def _is_fixed(name: str, config: Config) -> bool:
     """Whether no consent can change this field or digest."""
-    role = roles.ALL.get(name)
+    role = roles.ALL.get(name.removeprefix(contents.IMAGE_OF))
     if role is None:
         return name == ARCHITECTURE
     if role.resume in (Resume.FIXED, Resume.FIXED_DIGEST):

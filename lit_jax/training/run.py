@@ -15,9 +15,19 @@ from lit_jax.evaluation.results import Evaluation
 from lit_jax.inference.encoders import ImageEncoder, TextEncoder
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts
-from lit_jax.training import blend, build, divergence, finish, held_out, least_aligned, locked_towers, resuming
+from lit_jax.training import (
+    blend,
+    build,
+    divergence,
+    finish,
+    held_out,
+    least_aligned,
+    locked_towers,
+    resuming,
+    seen_images,
+)
 from lit_jax.training.callbacks import Callback
-from lit_jax.training.data import Data, open_data
+from lit_jax.training.data import Data, of_draw, open_data
 from lit_jax.training.init import initial_model
 from lit_jax.training.logging import summary
 from lit_jax.training.logging.trackers import check_installed, tracking
@@ -82,6 +92,10 @@ def train(
             results = folder.read_results()
         else:
             with tracking(config.tracker, flatten(config), folder.path) as trackers:
+                draw = settle_split(run, deadline)
+                if draw and run.data.draw and draw.split.record != run.data.draw.split.record:
+                    run = build.Run(config, mesh, folder, of_draw(config, draw, run.data.training.lanes))
+                    digests = check(run, folder, accept_changes)
                 prepare(run, folder, digests, deadline)
                 outcome = fit(run, folder, [*trackers, *callbacks], deadline)
                 results = conclude(run, folder, outcome)
@@ -108,11 +122,31 @@ def check(run: build.Run, workdir: Workdir, accept_changes: bool) -> Digests:
     return digests
 
 
+def settle_split(run: build.Run, deadline: float | None = None) -> held_out.Draw | None:
+    """Returns the final split of a run under `data.eval_share`, in which near-copies are on one side.
+
+    That fills the store. A recorded split stays as it is, and so does that of a run which has no embeddings to compare.
+    Runs that are given `data=of_draw(config, draw, lanes)` all keep this split, whatever their towers.
+    """
+    data = run.data
+    if data.draw is None:
+        return None
+    if not run.compares_images:
+        return data.draw.settled()
+    run.precompute(deadline)
+    data.training.check_unreadable()
+    encoder = ImageEncoder(run.start.image, run.trainer.compute, run.mesh)
+    sides = [(data.train.pictures, np.arange(len(data.train.pictures))), data.tasks.tasks["data.eval"].scored]
+    draw = data.draw.with_near_copies(sides, run.features.image, encoder)
+    if moved := np.count_nonzero(draw.split.held_images != data.draw.split.held_images):
+        log.info("%d images change sides of the held-out split, to stay with their near-copies.", moved)
+    return draw
+
+
 def prepare(run: build.Run, workdir: Workdir, digests: Digests, deadline: float | None = None) -> None:
     """Says what the run will do, fills its stores, and records it in the workdir."""
     config = run.config
     pairs = summary.describe(run.data, run.texts)
-    summary.warn_of_leaks(run.data)
     run.data.training.check_unreadable()  # missing files
     run.precompute(deadline)
     run.data.training.check_unreadable()  # and now those that cannot be decoded
@@ -121,8 +155,9 @@ def prepare(run: build.Run, workdir: Workdir, digests: Digests, deadline: float 
         summary.announce(run.trainer, pairs, run.trained, config.locking, config.loss.name, config.batch_size)
     hosts.wait_for_all_hosts("checked")
     if hosts.is_lead():
-        if run.data.split:
-            held_out.write(run.data.split, workdir.path, config.data)
+        if run.data.draw:
+            held_out.write(run.data.draw.split, workdir, config.data)
+        seen_images.write(run.seen, workdir)
         workdir.write_config(config, digests)
         summary.write_parameters(workdir.parameters, run.trained, run.locked)
     hosts.wait_for_all_hosts("recorded")

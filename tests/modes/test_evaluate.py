@@ -10,8 +10,6 @@ import pytest
 from input_pipeline.errors import InputError
 from lit_jax.inference.encoders import ImageEncoder
 from lit_jax.modes import evaluate
-from lit_jax.training.data import open_data
-from lit_jax.workdir import Workdir
 from tests import toys
 
 
@@ -60,25 +58,6 @@ def test_a_share_of_the_training_pairs_or_given_embeddings_can_be_scored(toy, tm
     np.save(tmp_path / "pairs.npy", np.load(shard).repeat(2, axis=0))
     shutil.copy(toy.table, tmp_path / "pairs.tsv")
     assert run(toy, tmp_path / "given", data__eval=tmp_path / "pairs.npy")["scores"] == pytest.approx(wanted)
-
-
-def test_eval_share_scores_the_pairs_that_the_models_run_held_out(toy, tmp_path, caplog):
-    """Of a run that drew its split by its seed, and its groups by a column."""
-    rows = [f"{toy.folder / name}\t{caption}\t{n // 4}\n" for n, (name, caption) in enumerate(toy.rows)]
-    (table := tmp_path / "pairs.tsv").write_text("filepath\ttitle\tscene\n" + "".join(rows))
-    trained = toy.config(seed=5, data__train=table, data__eval_share=0.25, data__group_column="scene")
-    shutil.copytree(toy.model, tmp_path / "run/model")
-    (tmp_path / "run/checkpoints/6").mkdir(parents=True)
-    Workdir(tmp_path / "run").write_config(trained, {})
-    wanted = open_data(trained, Workdir(tmp_path / "run")).tasks.digests()
-
-    def opened(model, output, share=0.25):
-        config = toy.config(data__train=None, data__eval_share=share)
-        return evaluate._open_held_out(config, str(model), output).digests()
-
-    assert opened(tmp_path / "run/model", tmp_path / "new") == opened(toy.model, tmp_path / "run") == wanted
-    assert not caplog.messages
-    assert opened(tmp_path / "run", tmp_path / "new", 0.5) != wanted and "may have trained on these" in caplog.text
 
 
 HOST = """

@@ -57,7 +57,8 @@ def test_a_group_column_reaches_the_batch_the_held_out_share_and_recall(toy, tmp
 def test_excluding_an_image_changes_no_draw(toy, tmp_path):
     def names(**changes):
         opened = data.open_data(toy.config(data__eval_share=0.25, data__share=0.5, **changes))
-        return [[pictures.name(index) for index in used] for pictures, used in opened.images()]
+        sides = (opened.train, opened.draw.split.held_out)
+        return [[pairs.pictures.name(image) for image in range(len(pairs.pictures))] for pairs in sides]
 
     train, held = names()
     (tmp_path / "out.csv").write_text(f"filepath\n{train[0]}\n")
@@ -76,13 +77,6 @@ def test_the_summary_counts_what_the_tokenizer_does(toy, tmp_path, caplog):
     assert "4 pairs of 2 images." in caplog.text and "median 2 tokens, 95% within 14, longest 14" in caplog.text
     assert "25.0% are truncated (text.max_tokens=12 has room for 10), and 10.0% of tokens are unknown" in caplog.text
     assert "does not know" in caplog.text
-
-
-def test_evaluation_images_that_are_trained_on_are_counted(toy, caplog):
-    summary.warn_of_leaks(data.open_data(toy.config(data__eval_share=0.25)))
-    assert not caplog.text
-    summary.warn_of_leaks(data.open_data(toy.config(data__eval=toy.table, data__share=0.25)))
-    assert "8 of the 32 images" in caplog.text
 
 
 def test_augmentation_reaches_the_batch_and_rules_out_the_store(toy, tmp_path):

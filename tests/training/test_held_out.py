@@ -1,97 +1,237 @@
-"""`data.eval_share`."""
+"""A held-out score is of unseen images: from the split, through the model's memory, to the results."""
+
+import json
+import shutil
 
 import numpy as np
 import pytest
 
+import lit_jax
+from input_pipeline import seen
 from input_pipeline.errors import InputError
-from input_pipeline.sampler import Purpose, generator
-from input_pipeline.sources import Options, memory, mixture, read_pairs
-from lit_jax.config import DataConfig
-from lit_jax.training import held_out
-from lit_jax.training.checkpoints import manager as checkpoints
+from input_pipeline.sources import Options, mixture
+from lit_jax import config as configs
+from lit_jax.modes import evaluate, sweep
+from lit_jax.training import held_out, run, seen_images
+from lit_jax.training.data import open_data
+from lit_jax.workdir import Workdir
+from tests import markup, toys
+
+# Heads in closed form learn from every training pair, and need no step to be compiled.
+FITTED = {"locking": "LL", "head_init": "closed_form", "image__head": "linear", "text__head": "linear", "steps": 0}
 
 
-@pytest.fixture
-def table(tmp_path):
-    def table(numbers, path="{}.jpg", name="pairs.csv", **options):
-        """Two captions an image, and two images an item. A caption starts with its image's number."""
-        rows = (f"{path.format(n)},{n} {side},item {n // 2}\n" for n in numbers for side in ("front", "back"))
-        (tmp_path / name).write_text("file,words,item\n" + "".join(rows))
-        return read_pairs(str(tmp_path / name), Options(caption_column="words", **options))
+def table(folder, numbers, seed=int, name="pairs.csv"):
+    """Image n is n.png, and shows `toys.picture(seed(n))`. Two images are an item."""
+    for number in numbers:
+        toys.picture(seed(number)).save(folder / f"{number}.png")
+    rows = (f"{n}.png,{toys.COLOURS[n % 4]} {toys.THINGS[n // 4 % 8]},item {n // 2}\n" for n in numbers)
+    (folder / name).write_text("filepath,caption,item\n" + "".join(rows))
+    return folder / name
 
-    return table
+
+def train(toy, workdir, accept_changes=False, **fields):
+    return run.train(toy.config(**FITTED | fields), workdir, toys.mesh(1), accept_changes=accept_changes, show=False)
+
+
+def listed(workdir):
+    lines = (workdir / "held_out.jsonl").read_text().splitlines()
+    return {int(json.loads(line)["filepath"].rpartition("/")[2].removesuffix(".png")) for line in lines}
 
 
 def numbers(pairs):
-    return {int(caption.split()[0]) for caption in pairs.captions.to_pylist()}
+    return {int(pairs.pictures.name(image).removesuffix(".png")) for image in pairs.picture}
 
 
-def held(pairs, share=0.2, seed=0, workdir=None):
-    split = held_out.split(pairs, share, seed, workdir)
-    assert numbers(split.train) == numbers(pairs) - numbers(split.held_out)
-    return numbers(split.held_out)
+def scored(results):
+    return results["tasks"]["retrieval"]["pictures"]
 
 
-def start(workdir):
-    (workdir / "checkpoints/3").mkdir(parents=True)
-    (workdir / "checkpoints/3" / checkpoints.MANIFEST).touch()
-    (workdir / "config.json").write_text("{}")
+def assert_told_everywhere(workdir, words):
+    [caveat] = [each for each in Workdir(workdir).read_results()["caveats"] if words in each]
+    assert caveat in markup.Page(workdir / "report.html").texts
+    assert words in (workdir / "model/README.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def trained(toy, tmp_path_factory):
+    """A run on the images 0 to 39, whose own training table is its data.eval."""
+    folder = tmp_path_factory.mktemp("trained")
+    train(toy, folder / "run", data__train=table(folder, range(40)), data__eval=folder / "pairs.csv")
+    return folder / "run"
+
+
+@pytest.fixture
+def shots(tmp_path):
+    """Embeddings of 60 products in three shots each, of which row n shows product n % 60."""
+    rng = np.random.default_rng(0)
+    rows = 5 + np.tile(rng.normal(size=(60, 32)), (3, 1)) + 0.05 * rng.normal(size=(180, 32))
+    np.save(tmp_path / "shots.npy", rows.astype(np.float32))
+    lines = (f"/{n}.png,{toys.THINGS[n % 60 % 8]}\n" for n in range(180))
+    (tmp_path / "shots.csv").write_text("filepath,caption\n" + "".join(lines))
+    return tmp_path / "shots.npy"
+
+
+def test_copies_and_near_copies_in_the_store_stay_on_one_side_also_on_resuming(toy, tmp_path):
+    pairs = table(tmp_path, range(90), seed=lambda number: number % 30)
+    for number in range(60, 90):  # the same shot, in other bytes
+        image = toys.picture(number % 30)
+        image.putpixel((0, 0), tuple(value ^ 1 for value in image.getpixel((0, 0))))
+        image.save(tmp_path / f"{number}.png")
+    fields = {"data__train": pairs, "data__eval_share": 0.3, "data__near_copy_cosine": 0.999}
+    by_content = numbers(open_data(toy.config(**fields)).draw.split.held_out)
+    assert all((n in by_content) == (n + 30 in by_content) for n in range(30))
+    assert any((n in by_content) != (n + 60 in by_content) for n in range(30))
+
+    results = train(toy, tmp_path / "run", **fields)
+    held = listed(tmp_path / "run")
+    assert held == {(number + 30) % 90 for number in held} and scored(results) >= 10 and not results["caveats"]
+    assert numbers(open_data(toy.config(**fields), Workdir(tmp_path / "run")).train) == set(range(90)) - held
+    assert train(toy, tmp_path / "run", **fields) == results
+
+
+def test_near_copies_among_given_embeddings_stay_on_one_side_in_every_trial_of_a_sweep(toy, tmp_path, shots):
+    variants = ({"name": "fitted"}, {"name": "untrained", "head_init": "random"})
+    config = toy.config(**FITTED, data__train=shots, data__eval_share=0.2, sweep__variants=variants, sweep__seeds=(0,))
+    sweep.sweep(config, tmp_path / "sweep", toys.mesh(1))
+    held = listed(tmp_path / "sweep/fitted/seed_0")
+    assert 15 < len(held) < 60 and held == {(number + 60) % 180 for number in held}
+    assert listed(tmp_path / "sweep/untrained/seed_0") == held
+
+
+def test_scores_of_the_training_data_say_so_in_the_results_the_report_and_the_card(trained):
+    assert scored(Workdir(trained).read_results()) == 40
+    assert_told_everywhere(trained, "trained on 40 of the 40 images")
+
+
+def test_copies_of_training_images_are_left_out_of_a_runs_score(toy, tmp_path):
+    tested = table(tmp_path, range(100, 120), seed=lambda number: number - 65, name="val.csv")
+    assert scored(train(toy, tmp_path / "run", data__train=table(tmp_path, range(40)), data__eval=tested)) == 15
+    assert_told_everywhere(tmp_path / "run", "trained on 5 of the 20 images")
+
+
+@pytest.mark.parametrize("field", ["init", "image__init", "text__init"])
+def test_a_later_run_holds_out_nothing_that_its_start_was_trained_on(toy, trained, tmp_path, field):
+    fields = {field: trained / "model", "data__eval_share": 0.4, "data__near_copy_cosine": None}
+    with pytest.raises(InputError, match=r"none is left to hold out.*include_trained"):
+        train(toy, tmp_path / "run", data__train=table(tmp_path, range(40)), **fields)
+    train(toy, tmp_path / "run", data__train=table(tmp_path, range(20, 70)), **fields)
+    assert min(listed(tmp_path / "run")) >= 40
+    assert_told_everywhere(tmp_path / "run", "would have been held out")
+    learned = 0 if field == "init" else 30 - len(listed(tmp_path / "run"))  # init keeps its heads, and takes no step
+    assert len(seen_images.of_model(str(tmp_path / "run"))) == 40 + learned
+
+
+def test_a_student_remembers_what_its_teacher_saw(toy, trained):
+    config = configs.build(toy.config(loss__name="distill"), {"loss.teacher": str(trained / "model")})
+    assert len(seen_images.before(config)) == 40
+
+
+def test_an_evaluation_leaves_out_what_the_model_saw_or_refuses(toy, trained, tmp_path):
+    model = lit_jax.load(trained / "model")
+    found = lit_jax.evaluate(model, pairs=table(tmp_path, range(30, 50)))
+    assert found.scores == lit_jax.evaluate(model, pairs=table(tmp_path, range(40, 50))).scores
+    assert found.caveats == ["The model was trained on 10 of the 20 images of data.eval, so only 10 are scored."]
+
+    fields = {"data__train": None, "data__eval": table(tmp_path, range(20))}
+    with pytest.raises(InputError, match=r"nothing is left to score.*include_trained"):
+        evaluate.run(toy.config(**fields), str(trained), tmp_path / "eval")
+    results = evaluate.run(toy.config(**fields, eval__include_trained=True), str(trained), tmp_path / "eval")
+    assert scored(results) == 20 and "trained on 20 of the 20" in results["caveats"][0]
+
+
+def test_overlap_that_only_a_sample_shows_is_refused(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(seen, "MOST", 20)
+    model = lit_jax.load(trained / "model")
+    with pytest.raises(InputError, match=r"about \d+ of the 40 images.*only a sample"):
+        lit_jax.evaluate(model, pairs=table(tmp_path, range(20, 60)))
+    assert not lit_jax.evaluate(model, pairs=table(tmp_path, range(40, 60))).caveats
+
+
+def test_a_baseline_that_saw_the_held_out_images_is_named(toy, trained, tmp_path):
+    train(toy, tmp_path / "run", data__train=table(tmp_path, range(40)), data__eval_share=0.25, baseline=trained)
+    assert_told_everywhere(tmp_path / "run", "The baseline was trained on")
+
+
+def test_eval_mode_takes_the_runs_own_fraction_and_groups(toy, tmp_path, caplog):
+    fields = {"data__train": table(tmp_path, range(60)), "data__eval_share": 0.25, "data__group_column": "item"}
+    wanted = train(toy, tmp_path / "run", **fields)["scores"]
+    config = toy.config(data__train=None, data__eval_share=0.5)
+    again = evaluate.run(config, str(tmp_path / "run/model"), tmp_path / "eval")["scores"]
+    assert again == pytest.approx(wanted, rel=1e-3)  # the run read its captions' features in float16
+    assert "data.eval_share=0.5 has no effect" in caplog.text
+    assert scored(evaluate.run(config, str(toy.model), tmp_path / "run")) == len(listed(tmp_path / "run"))
+
+    again = mixture.read_evaluation(str(tmp_path / "run/held_out.jsonl"), Options(group_column="item"))
+    assert len(again) == len(listed(tmp_path / "run")) == 2 * len(set(again.group))
+
+
+def test_replaced_images_are_noticed_and_stay_remembered(toy, tmp_path):
+    fields = {"data__train": table(tmp_path, range(20)), "data__eval": table(tmp_path, range(50, 60), name="val.csv")}
+    results = train(toy, tmp_path / "run", **fields)
+    table(tmp_path, range(20))  # the same images, saved again
+    assert train(toy, tmp_path / "run", **fields) == results
+
+    table(tmp_path, range(20), seed=lambda number: number + 100)
+    with pytest.raises(InputError, match=r"an image of data\.train has changed"):
+        train(toy, tmp_path / "run", **fields)
+    assert train(toy, tmp_path / "run", accept_changes=True, **fields) != results
+    assert len(seen_images.of_model(str(tmp_path / "run"))) == 40
+
+    toys.picture(200).save(tmp_path / "55.png")
+    with pytest.raises(InputError, match=r"an image of data\.eval has changed"):
+        train(toy, tmp_path / "run", **fields)
+
+
+def test_missing_files_that_are_excluded_do_not_stop_a_split(toy, tmp_path):
+    config = toy.config(data__train=table(tmp_path, range(40)), data__eval_share=0.25)
+    for number in range(10):
+        (tmp_path / f"{number}.png").unlink()
+    with pytest.raises(InputError, match="cannot be read"):
+        open_data(config)
+    (tmp_path / "dead.csv").write_text("filepath\n" + "".join(f"{number}.png\n" for number in range(10)))
+    config = toy.config(data__train=config.data.train, data__eval_share=0.25, data__exclude=tmp_path / "dead.csv")
+    assert min(numbers(open_data(config).train)) >= 10
+
+
+def released(toy, folder, config, record=None, digest=None):
+    """A finished workdir as an earlier release left it, whose model remembers nothing."""
+    shutil.copytree(toy.model, folder / "model")
+    workdir = Workdir(folder)
+    workdir.write_config(config, {"data.train": digest})
+    if record:
+        workdir.held_out_split.write_text(json.dumps(record))
     return workdir
 
 
-@pytest.mark.parametrize("options", [{}, {"group_column": "item"}])
-def test_the_split_ignores_seed_order_growth_and_place(table, options, tmp_path):
-    first = held(table(range(400), **options))
-    assert 50 < len(first) < 110 and (not options or first == {n ^ 1 for n in first})
-    grown = table(np.random.default_rng(0).permutation(1000), "/elsewhere/{}.jpg", **options)
-    assert held(grown, seed=1) & set(range(400)) == first < held(table(range(400), **options), 0.4)
-    for n in range(400):
-        (tmp_path / f"{n}.jpg").touch()
-    assert held(mixture.join([table(range(200, 400), **options), table(range(200), **options)])) == first
+BY_NAME = {"format_version": 1, "share": 0.2, "up_to": int(0.2 * 2**64)}
 
 
-def test_files_of_one_name_go_by_their_folders(table):
-    first = held(table(range(200), "a/{}/photo.jpg"))
-    assert 20 < len(first) < 60 and held(table(range(300), "b/{}/photo.jpg")) & set(range(200)) == first
+@pytest.mark.parametrize("record", [BY_NAME, None])
+def test_a_released_run_keeps_its_split_and_hands_it_on(toy, tmp_path, record):
+    fields = {"data__train": table(tmp_path, range(60)), "data__eval_share": 0.2}
+    config = toy.config(**fields)
+    workdir = released(toy, tmp_path / "old", config, record)
+    split = open_data(config, workdir).draw.split
+    held = numbers(split.held_out)
+    assert split.record["format_version"] == 1 and held != numbers(open_data(config).draw.split.held_out)
+    held_out.write(split, workdir, config.data)
+    assert numbers(open_data(config, workdir).draw.split.held_out) == held
+
+    train(toy, tmp_path / "new", init=workdir.model, data__near_copy_cosine=None, **fields)
+    assert listed(tmp_path / "new") == held
+    smaller = toy.config(init=workdir.model, **fields | {"data__eval_share": 0.1})
+    assert numbers(open_data(smaller).draw.split.held_out) <= held
 
 
-def test_images_in_memory_go_by_content():
-    rows = [(b"image %d" % n, f"{n} a") for n in range(200)]
-    first = held(memory.read(rows[:100], Options()))
-    assert 10 < len(first) < 30 and held(memory.read(rows[::-1], Options())) & set(range(100)) == first
+def test_nothing_is_held_out_of_a_table_that_a_released_run_trained_on_whole(toy, tmp_path):
+    whole = toy.config(data__train=table(tmp_path, range(20)))
+    workdir = released(toy, tmp_path / "old", whole, digest=open_data(whole).digests()["data.train"])
+    with pytest.raises(InputError, match="none is left to hold out"):
+        open_data(toy.config(data__train=whole.data.train, data__eval_share=0.25, init=workdir.model))
 
 
-def test_small_tables_have_two_groups_on_each_side(table):
-    assert all(len(held(table(range(first, first + 4)), 0.5)) == 2 for first in range(20))
-    with pytest.raises(InputError, match="holds out 0 of the 50"):
-        held(table(range(50)), 0.001)
-
-
-def test_the_workdirs_list_is_a_source(table, tmp_path):
-    data = DataConfig(caption_column="words", group_column="item")
-    split = held_out.split(table(range(40), group_column="item"), 0.3, 0)
-    held_out.write(split, start(tmp_path / "run"), data)
-    again = mixture.read_evaluation(str(tmp_path / "run/held_out.jsonl"), Options.of(data))
-    assert again.captions == split.held_out.captions and again.group.max() == len(again.pictures) // 2 - 1
-    assert [again.pictures.open(image) for image in again.picture] == [
-        str(tmp_path / f"{caption.split()[0]}.jpg") for caption in again.captions.to_pylist()
-    ]
-
-
-def test_a_started_run_keeps_its_split_as_the_table_grows(table, tmp_path):
-    for first in range(0, 100, 10):  # so small that the share alone would often hold out fewer than two
-        split = held_out.split(table(range(first, first + 10)), 0.2, 0)
-        held_out.write(split, workdir := start(tmp_path / str(first)), DataConfig())
-        assert held(table(range(100)), workdir=workdir) & set(range(first, first + 10)) == numbers(split.held_out)
-    (workdir / "held_out.json").write_text('{"format_version": 1, "share": 0.2, "up_to": "x"}')
+def test_a_damaged_record_is_refused(toy, tmp_path):
+    config = toy.config(data__eval_share=0.2)
     with pytest.raises(InputError, match="damaged"):
-        held(table(range(100)), workdir=workdir)
-
-
-def test_a_run_without_a_record_keeps_its_seeded_draw(table, tmp_path):
-    workdir, drawn = start(tmp_path / "run"), set(generator(7, Purpose.HOLD_OUT).permutation(50)[:10].tolist())
-    for _ in range(2):
-        split = held_out.split(table(range(50)), 0.2, 7, workdir)
-        assert numbers(split.held_out) == drawn != held(table(range(50)), seed=7)
-        held_out.write(split, workdir, DataConfig())
-    assert held(table(range(80)), seed=7, workdir=workdir) == drawn
+        open_data(config, released(toy, tmp_path, config, BY_NAME | {"up_to": "x"}))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Bool
 
+from input_pipeline import contents
 from input_pipeline.errors import InputError
 from input_pipeline.pairs import ImageSet, Indices, Pairs
 from lit_jax.config import DataConfig, EvalConfig
@@ -57,21 +58,28 @@ class Tasks:
     def digests(self) -> dict[str, str | None]:
         """A digest of each task's data as the user gave it, whatever `without` has left out."""
         found = {field: task.digest() for field, task in self._opened.items()}
+        for field in ("data.eval", "data.queries", "data.zero_shot"):
+            if field in self._opened:
+                found[contents.IMAGE_OF + field] = contents.digest(contents.of(*self._opened[field].scored))
         return {"data.eval": None, "data.zero_shot": None} | found
 
-    def without(self, is_seen: IsSeen, trained: str = "the model was trained on") -> "Tasks":
+    def without(
+        self, is_seen: IsSeen, trained: str = "the model was trained on", fields: Sequence[str] | None = None
+    ) -> "Tasks":
         """Leaves the images that a model has seen out of every score, with a caveat that says how many.
 
         Args:
             is_seen: Takes a task's images and the numbers of those that it scores. Says which of those were seen.
             trained: Who saw them, as in "... 3 of the 80 images". It reaches the model card, and so must hold no path.
+            fields: Those whose tasks to look at, if not all.
 
         Raises:
             InputError: If a task is left with nothing to score.
         """
         reduced = Tasks(dict(self.tasks))
         reduced.caveats, reduced._opened = list(self.caveats), self._opened
-        for field, task in self.tasks.items():
+        for field in self.tasks if fields is None else fields:
+            task = self.tasks[field]
             images, chosen = task.scored
             seen = chosen[is_seen(images, chosen)]
             if not len(seen):

@@ -67,7 +67,6 @@ def train(
     data = open_data(whole, None, in_memory)
     models = {"init": config.init, "image.init": config.image.init, "text.init": config.text.init}
     digests = data.digests() | {f"the name in {field}": name for field, name in models.items()}
-    summary.warn_of_leaks(data)
     with Workdir(workdir).claim(Kind.AUTO, config):
         changed = resuming.check(Workdir(workdir), config, digests, accept_changes)
         search = Search(config, workdir, mesh or sharding.make_mesh(fsdp=config.fsdp), data, in_memory)

@@ -9,14 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import printable
 from input_pipeline.feeds import LiveTexts
 from input_pipeline.io import files
 from lit_jax.evaluation import scores
 from lit_jax.models.two_tower import Weights
 from lit_jax.reports import tables
-from lit_jax.runtime import hosts
 from lit_jax.training.data import Data
 from lit_jax.training.step import Trainer
 from lit_jax.workdir import Workdir
@@ -55,18 +53,6 @@ def describe(data: Data, texts: LiveTexts) -> int:
             "language with --config.text.init, or learn a vocabulary for a random one (text.tokenizer=wordpiece)."
         )
     return data.training.count_pairs()
-
-
-def warn_of_leaks(data: Data) -> None:
-    """Of the very same images. Copies of them are for --mode=dedup."""
-    for images, wanted in data.tasks.tested:
-        tested = images.identities[wanted]
-        rows = Index(tested[tested.any(axis=1)]).find(data.train.pictures.identities)
-        if count := len(hosts.union_over_hosts(np.unique(rows[rows >= 0]))):
-            log.warning(
-                f"{count:,} of the {len(wanted):,} images of {images.unreadable.source} are trained on too, so its "
-                "scores will flatter the model. --mode=dedup lists them for data.exclude."
-            )
 
 
 def write_parameters(path: Path, trained: Weights, locked: Weights) -> None:
