@@ -16,7 +16,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import columns
 from input_pipeline.io.tf import cores, without_autotune
 from input_pipeline.pairs import Pairs
-from input_pipeline.text import word_cache
+from input_pipeline.text import cleaning, word_cache
 from input_pipeline.text.tf_tokenizer import GraphTokenizer
 from input_pipeline.text.tokenizer import RaggedTokens, Tokenizer
 
@@ -28,7 +28,7 @@ CHECKED = 64  # captions of each such batch that are compared with the model's o
 
 def tokenize(tokenizer: Tokenizer, pairs: Pairs) -> RaggedTokens:
     """Returns the tokens of every caption, and then those of an empty one, which stands in for a missing text."""
-    if pairs.in_graph:
+    if pairs.in_graph and not cleaning.repairs(tokenizer.framing.cleaning):
         try:
             return _join(tokenizer, _graph_chunks(tokenizer, pairs.captions))
         except InputError as error:
@@ -45,7 +45,7 @@ def end_to_end(tokenizer: Tokenizer, parts: Sequence[RaggedTokens]) -> RaggedTok
 
 def _plain_chunks(tokenizer: Tokenizer, captions: pa.Array) -> Iterator[RaggedTokens]:
     chunks = (captions[rows] for rows in columns.chunks(len(captions)))
-    if word_cache.suits(tokenizer.vocabulary):
+    if word_cache.suits(tokenizer):
         return map(word_cache.WordCache(tokenizer).tokenize, chunks)
     return (tokenizer.tokenize(chunk.to_pylist()) for chunk in chunks)
 

@@ -4,7 +4,7 @@ tensorflow-text's ready-made BERT tokenizers normalise by other rules than ours.
 translated one by one, and only the splitting of words is left to tensorflow-text.
 
 Known differences, all with Unigram models: a literal `<unk>` beside unknown letters, NUL, and a choice between
-two splits of equal score, as in a run of dashes.
+two splits of equal score, as in a run of dashes. Of open_clip's repairs of a text, it makes only the common ones.
 """
 
 import base64
@@ -16,6 +16,7 @@ from typing import Any
 
 from input_pipeline.errors import InputError
 from input_pipeline.io.tf import tensorflow
+from input_pipeline.text import cleaning
 from input_pipeline.text.tokenizer import MAX_CHARACTERS, Tokenizer
 from input_pipeline.text.vocabulary import steps_of
 
@@ -92,17 +93,13 @@ class GraphTokenizer:
         return framed.to_tensor(framing.fill or 0, shape=[None, framing.max_tokens]), lengths
 
     def _cleaning(self) -> list[Step]:
-        """Returns the steps of the tokenizer's `CLEANINGS`."""
-        if self.framing.cleaning == "none":
-            return []
-        if self.framing.cleaning == "lower":
-            return [self._lower]
-        return [
-            self._lower,
-            self._replace("[[:punct:]]", ""),
-            self._replace(rf"[{_SPACE}\x1c-\x1f]+", " "),
-            self._replace("^ | $", ""),
-        ]
+        steps: list[Step] = []
+        for name in cleaning.STEPS[self.framing.cleaning]:
+            if name == "lower":
+                steps.append(self._lower)
+            else:
+                steps += [self._replace(pattern, replacement) for pattern, replacement in cleaning.PATTERNS[name]]
+        return steps
 
     def _lower(self, texts: Any) -> Any:
         return self.tf.strings.lower(texts, "utf-8")

@@ -8,25 +8,19 @@ import dataclasses
 import functools
 import itertools
 import re
-import string
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from input_pipeline.errors import InputError
+from input_pipeline.text.cleaning import Cleaning, clean
 from input_pipeline.text.vocabulary import Placeholder, Vocabulary
 
 MAX_CHARACTERS = 100_000  # of a text that are read. The longest text.max_tokens holds far fewer.
 _CHUNK = 1 << 20  # characters tokenized at once: the library takes some hundred bytes for each
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-CLEANINGS: dict[str, Callable[[str], str]] = {
-    "none": str,
-    "lower": str.lower,  # the LiT models with a SentencePiece vocabulary
-    "canonical": lambda text: " ".join(text.lower().translate(_NO_PUNCTUATION).split()),  # SigLIP
-}
 
 
 class RaggedTokens(NamedTuple):
@@ -56,7 +50,7 @@ class Framing:
     start: tuple[int, ...] = ()
     end: tuple[int, ...] = ()
     fill: int | None = None  # a tower without a padding mask reads this id in every remaining slot
-    cleaning: Literal["none", "lower", "canonical"] = "none"  # of the text, before it is tokenized
+    cleaning: Cleaning = "none"  # of the text, before it is tokenized
     prefix: str = ""  # put before each text, such as `query: `
 
     @property
@@ -111,7 +105,7 @@ class Tokenizer:
     def _clean(self, text: str) -> str:
         if not text.isascii():
             text = _SURROGATE.sub("\ufffd", text)
-        return CLEANINGS[self.framing.cleaning](text)
+        return clean(text, self.framing.cleaning)
 
     def frame(
         self, tokens: RaggedTokens, captions: Int[np.ndarray, " n"], shift: Float[np.ndarray, " n"] | None = None

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from jaxtyping import Int
 
 from input_pipeline.io import columns
+from input_pipeline.text import cleaning
 from input_pipeline.text.tokenizer import MAX_CHARACTERS, RaggedTokens, Tokenizer
-from input_pipeline.text.vocabulary import Vocabulary, steps_of
+from input_pipeline.text.vocabulary import steps_of
 
 MOST_WORDS = 1_000_000  # that are remembered: the first to appear, which include the common ones
 
@@ -20,9 +21,10 @@ MOST_WORDS = 1_000_000  # that are remembered: the first to appear, which includ
 _WORD_BY_WORD = {"BertNormalizer", "Lowercase", "StripAccents", "NFC", "NFD", "NFKC", "NFKD"}
 
 
-def suits(vocabulary: Vocabulary) -> bool:
+def suits(tokenizer: Tokenizer) -> bool:
     """Returns True if a caption's tokens are always those of its words, one after another, as in BERT."""
-    if vocabulary.file_name != "tokenizer.json":
+    vocabulary = tokenizer.vocabulary
+    if vocabulary.file_name != "tokenizer.json" or cleaning.repairs(tokenizer.framing.cleaning):
         return False
     settings = json.loads(vocabulary.to_bytes())
     return (

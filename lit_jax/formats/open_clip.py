@@ -9,6 +9,7 @@ from pydantic import Field
 
 from input_pipeline.errors import InputError
 from input_pipeline.images.decoding import Preprocessing
+from input_pipeline.text import cleaning
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.formats import hub, layout, timm
 from lit_jax.formats.bundle import Bundle
@@ -60,7 +61,8 @@ TIMM_VIT = Layout(
     timm.VIT.names | within("pool.", "attn_pool.", _POOL | {"up": "mlp.fc1", "down": "mlp.fc2"}),
     timm.VIT.forms | {"pool.probe": leading_ones(2)},
 )
-_CLEANINGS: dict[str, Any] = {"whitespace": "none", "lower": "lower", "canonicalize": "canonical"}
+# By the value of `clean`.
+CLEANINGS = {name.removeprefix("open_clip_"): name for name in cleaning.STEPS if name.startswith("open_clip_")}
 
 
 class Side(NamedTuple):
@@ -297,17 +299,28 @@ def _tokenizer(folder: Path, config: Settings, model: Settings) -> tuple[Tokeniz
     length = config.get("context_length", Width, 77)
     found = tokenizer.read(source, model, length, most=length)
 
-    framing = found.framing
-    clean = config.section("tokenizer_kwargs").one_of("clean", _CLEANINGS, "whitespace")
-    if clean != "whitespace":
-        framing = dataclasses.replace(framing, cleaning=_CLEANINGS[clean])
     pad_id = 0
     if name:
         pad_token = tokenizer.pad_token(source)
         tokens = found.vocabulary.pieces()
         if pad_token in tokens:
             pad_id = tokens.index(pad_token)
-    return Tokenizer(found.vocabulary, framing), pad_id
+    return _with_cleaning(found, config), pad_id
+
+
+def cleaned_as_in_training(reader: Tokenizer, folder: Path) -> Tokenizer:
+    """Gives a tokenizer from Transformers' files open_clip's cleaning, if the folder is open_clip's as well."""
+    if not (folder / SETTINGS).is_file():
+        return reader
+    return _with_cleaning(reader, Settings.read(folder / SETTINGS).section("model_cfg").section("text_cfg"))
+
+
+def _with_cleaning(reader: Tokenizer, config: Settings) -> Tokenizer:
+    usual = "whitespace" if config.get("hf_tokenizer_name", str, "") else "lower"
+    clean = config.section("tokenizer_kwargs").one_of("clean", CLEANINGS, usual)
+    if reader.framing.cleaning != "none" and clean != "canonicalize":  # SigLIP's tokenizers do more by themselves
+        return reader
+    return Tokenizer(reader.vocabulary, dataclasses.replace(reader.framing, cleaning=CLEANINGS[clean]))
 
 
 def _head(config: Settings, key: str, linear: bool, width: int, embed_dim: int, bias: bool) -> HeadSpec:

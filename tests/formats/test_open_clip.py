@@ -12,7 +12,7 @@ from lit_jax.formats.export import export, fast_tokenizer
 from lit_jax.training.init import initial_model
 from tests import exported, towers
 
-TEXTS = ["the dog", "", "A Dog, the dog."]
+TEXTS = ["the dog", "", "A Dog, the dog.", "dog\u2019s &amp; the_dog"]
 VIT = {"image_size": 16, "patch_size": 8, "width": 16, "head_width": 8, "layers": 1}
 TEXT = {"context_length": 12, "vocab_size": 600, "width": 16, "heads": 2, "layers": 1, "hf_tokenizer_name": "."}
 TIMM = {"img_size": 16, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}

@@ -1,7 +1,5 @@
 """Our tokenizer as the files that Transformers' AutoTokenizer reads: cleaning, vocabulary and framing in one."""
 
-import re
-import string
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +7,7 @@ import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
 
 from input_pipeline.io import files
+from input_pipeline.text import cleaning
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import require
@@ -94,12 +93,14 @@ def _prefix_ids(tokenizer: Tokenizer) -> list[int]:
     return tokenizer.tokenize([""]).ids[: tokenizer.prefix_length].tolist()
 
 
-def _cleaning(name: str) -> list[normalizers.Normalizer]:
-    # Python gives the sigma that ends a word its final form.
-    lower = [normalizers.Replace(Regex("(?<=\\p{L})\u03a3(?!\\p{L})"), "\u03c2"), normalizers.Lowercase()]
-    punctuation = normalizers.Replace(Regex(f"[{re.escape(string.punctuation)}]"), "")
-    spaces = [normalizers.Replace(Regex(r"\s+"), " "), normalizers.Strip()]
-    return {"lower": lower, "canonical": [*lower, punctuation, *spaces]}[name]
+def _cleaning(name: cleaning.Cleaning) -> list[normalizers.Normalizer]:
+    steps: list[normalizers.Normalizer] = []
+    for step in cleaning.STEPS[name]:
+        if step == "lower":  # Python gives the sigma that ends a word its final form
+            steps += [normalizers.Replace(Regex("(?<=\\p{L})\u03a3(?!\\p{L})"), "\u03c2"), normalizers.Lowercase()]
+        else:
+            steps += [normalizers.Replace(Regex(pattern), new) for pattern, new in cleaning.PATTERNS[step]]
+    return steps
 
 
 def _unigram(proto: Any) -> tokenizers.Tokenizer:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from input_pipeline.errors import InputError
 from input_pipeline.images import decoding
+from input_pipeline.text import cleaning
 from input_pipeline.text.packing import PackedText
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export.settings import require_known
@@ -28,7 +29,8 @@ INTERFACE = """| Tower | Takes | Gives |
 | image | `pixels`: uint8 [batch, size, size, 3], RGB | float32 [batch, width], of unit length |
 | text | `ids`: int32 [batch, max_tokens]; `lengths`: int32 [batch] | the same |
 
-`export.json` holds the settings, and `prepare.py` makes these inputs by them, with `preprocessing.py`."""
+`export.json` holds the settings, and `prepare.py` makes these inputs by them, with `preprocessing.py`
+and `cleaning.py`."""
 
 
 class Graph(NamedTuple):
@@ -108,6 +110,7 @@ def write_companions(model: Bundle, folder: Path, example: str) -> None:
     examples = importlib.resources.files("lit_jax.formats.export.examples")
     (folder / "prepare.py").write_bytes((examples / "prepare.py").read_bytes())
     (folder / "example.py").write_bytes((examples / example).read_bytes())
+    (folder / "cleaning.py").write_bytes(inspect.getsource(cleaning).encode())
     # The one definition of preprocessing, freed of the two imports that an export lacks.
     code = inspect.getsource(decoding)
     code = code.replace("from input_pipeline.errors import InputError", "InputError = ValueError")

@@ -6,7 +6,7 @@ from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export import graphs
 
 USAGE = f"""```sh
-pip install onnxruntime pillow "tokenizers<1" sentencepiece
+pip install onnxruntime pillow "tokenizers<1" sentencepiece ftfy
 python example.py photo.jpg "a dog on a beach" "a cat"
 ```
 

@@ -19,7 +19,7 @@ from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import Notes, Unrepresentable, require, require_traits
 from lit_jax.formats.export.transformers_towers import Config
 from lit_jax.formats.layout import Layout
-from lit_jax.formats.open_clip import IMAGE, SETTINGS, TEXT, TIMM_VIT, WEIGHTS
+from lit_jax.formats.open_clip import CLEANINGS, IMAGE, SETTINGS, TEXT, TIMM_VIT, WEIGHTS
 from lit_jax.models import sizes
 from lit_jax.models.mixer import MixerSpec
 from lit_jax.models.resnet import ResNetSpec
@@ -70,6 +70,9 @@ def write(model: Bundle, folder: Path, hub_id: str | None) -> Notes:
     image, text, quick_gelu = _towers(model)
     text_config: Config = text.config | {"context_length": model.tokenizer.framing.max_tokens}
     text_config["hf_tokenizer_name"] = hub_id or "."  # under local-dir:, open_clip reads the folder's own
+    for clean, cleaning in CLEANINGS.items():
+        if cleaning == model.tokenizer.framing.cleaning:
+            text_config["tokenizer_kwargs"] = {"clean": clean}
     if text.transformers_config:
         text_config["hf_model_name"] = hub_id or _PUBLIC_CONFIGS[text.transformers_config["model_type"]]
         text_config["hf_model_config"] = text.transformers_config

@@ -11,6 +11,7 @@ from dataclasses import MISSING
 from typing import Any
 
 from input_pipeline.images.decoding import Preprocessing
+from input_pipeline.text import cleaning
 from input_pipeline.text.tokenizer import Framing
 from lit_jax.formats.export.target import require
 from lit_jax.models.mixer import MixerSpec
@@ -48,7 +49,7 @@ KNOWN = {
         pooling=("first", "last", "mean"),
         unpooled_prefix=(None, 0),
     ),
-    Framing: _fields("max_tokens", "start", "end", "fill", "prefix", cleaning=("none", "lower", "canonical")),
+    Framing: _fields("max_tokens", "start", "end", "fill", "prefix", cleaning=cleaning.STEPS),
     Preprocessing: _fields(
         *("size", "interpolation", "crop_share", "aspect"),
         resize=("squash", "crop", "pad", "squash_crop"),

@@ -9,7 +9,7 @@ from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.export import graphs
 
 USAGE = f"""```sh
-pip install jax flatbuffers safetensors pillow "tokenizers<1" sentencepiece
+pip install jax flatbuffers safetensors pillow "tokenizers<1" sentencepiece ftfy
 python example.py photo.jpg "a dog on a beach" "a cat"
 ```
 

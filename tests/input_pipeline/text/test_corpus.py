@@ -12,7 +12,7 @@ from input_pipeline.text import corpus, tf_tokenizer, vocabulary, word_cache
 from input_pipeline.text.learn_vocabulary import learn_sentencepiece, learn_wordpiece
 from input_pipeline.text.tokenizer import MAX_CHARACTERS, Framing, Tokenizer
 
-BITS = [*"abcdeé,!猫Σ\t\n\u0301\u00a0\u200b¨", "A", "[SEP]", "x" * 60, "dog", " ", " ", " ", "  "]
+BITS = [*"abcdeé,!猫Σ\t\n\u0301\u00a0\u200b¨", "A", "[SEP]", "x" * 60, "dog", "&amp;", "<", "Ã", " ", " ", " ", "  "]
 RNG = np.random.default_rng(0)
 CAPTIONS = ["".join(RNG.choice(BITS, RNG.integers(12))) for _ in range(250)]
 
@@ -34,7 +34,7 @@ def test_a_source_is_tokenized_as_its_captions_are_one_by_one(monkeypatch, learn
     monkeypatch.setattr(columns, "IN_MEMORY", 500)
     monkeypatch.setattr(word_cache, "MOST_WORDS", 40)
     learned = learn(CAPTIONS[:50], 100)
-    for cleaning, prefix in ("none", ""), ("lower", "A b"), ("canonical", "b: "):
+    for cleaning, prefix in ("none", ""), ("lower", "A b"), ("canonical", "b: "), ("open_clip_lower", ""):
         tokenizer = Tokenizer(learned, Framing(8, cleaning=cleaning, prefix=prefix))
         np.testing.assert_equal(corpus.tokenize(tokenizer, pairs_of(CAPTIONS)), tokenizer.tokenize([*CAPTIONS, ""]))
 

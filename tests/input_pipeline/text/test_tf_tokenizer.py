@@ -88,7 +88,7 @@ def assert_twins(tokenizer, texts):
     expected = [ids.tolist() for ids in np.split(cut.ids, cut.offsets[1:-1])]
     assert [text for text, one, other in zip(texts, pieces.to_list(), expected, strict=True) if one != other] == []
     tokens = tokenizer(texts)
-    np.testing.assert_array_equal(ids, tokens.ids)
+    np.testing.assert_array_equal(ids[:, : tokens.ids.shape[1]], tokens.ids)
     np.testing.assert_array_equal(lengths, tokens.lengths)
 
 
@@ -96,6 +96,13 @@ def assert_twins(tokenizer, texts):
 @pytest.mark.parametrize("case", CASES)
 def test_the_twin_gives_the_tokenizers_pieces_and_frames(case):
     assert_twins(Tokenizer(*CASES[case]()), mixed(200))
+
+
+@pytest.mark.heavy
+def test_the_twin_makes_open_clips_common_repairs():
+    texts = ["men\u2019s \u201cdog\u201d", "a &amp;amp; dog&#39;s", " golden_retriever&nbsp;&lt;3 "]
+    for cleaning in ("open_clip_whitespace", "open_clip_canonicalize"):
+        assert_twins(Tokenizer(bert(), Framing(12, cleaning=cleaning)), texts)
 
 
 @pytest.mark.heavy

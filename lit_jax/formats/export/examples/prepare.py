@@ -2,12 +2,12 @@
 
 import functools
 import json
-import string
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import cleaning
 import numpy as np
 from preprocessing import Preprocessing
 
@@ -50,10 +50,7 @@ def demonstrate(encode_images: Callable[..., np.ndarray], encode_texts: Callable
 
 
 def _clean(text: str) -> str:
-    cleaning = SETTINGS["framing"]["cleaning"]
-    if cleaning == "canonical":
-        return " ".join(text.lower().translate(str.maketrans("", "", string.punctuation)).split())
-    return text.lower() if cleaning == "lower" else text
+    return cleaning.clean(text, SETTINGS["framing"]["cleaning"])
 
 
 @functools.cache
