@@ -138,7 +138,8 @@ class Model:
         templates = arguments.texts(templates, "Templates")
         if not templates or not all("{}" in template for template in templates):
             raise InputError("Each template needs a {} for the class's name.")
-        prompts = self.encode_texts(template.replace("{}", name) for name in names for template in templates)
+        tokenizer = self.bundle.tokenizer
+        prompts = self.encode_texts(tokenizer.prompt(template, name) for name in names for template in templates)
         means = prompts.reshape(len(names), len(templates), -1).mean(axis=1)
         return means / np.linalg.norm(means, axis=1, keepdims=True).clip(1e-8)
 

@@ -203,7 +203,7 @@ def run_example(folder):
         try:
             return runpy.run_path(folder / "example.py")
         finally:
-            for name in ("prepare", "preprocessing"):
+            for name in ("prepare", "preprocessing", "cleaning"):
                 sys.modules.pop(name, None)
 
 

@@ -42,6 +42,10 @@ def repairs(cleaning: Cleaning) -> bool:
     return "repair" in STEPS[cleaning]
 
 
+def without_punctuation(text: str) -> str:
+    return text.translate(_NO_PUNCTUATION)
+
+
 def _repair(text: str) -> str:
     """Straightens quotes, undoes wrong decodings and unescapes HTML."""
     if text.isascii() and text.isprintable() and "&" not in text:
@@ -55,7 +59,7 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _FUNCTIONS: dict[Step, Callable[[str], str]] = {
     "repair": _repair,
     "underscores": lambda text: text.replace("_", " "),
-    "punctuation": lambda text: text.translate(_NO_PUNCTUATION),
+    "punctuation": without_punctuation,
     "lower": str.lower,
     "spaces": lambda text: " ".join(text.split()),
 }

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from input_pipeline.errors import InputError
-from input_pipeline.text.cleaning import Cleaning, clean
+from input_pipeline.text.cleaning import Cleaning, clean, without_punctuation
 from input_pipeline.text.vocabulary import Placeholder, Vocabulary
 
 MAX_CHARACTERS = 100_000  # of a text that are read. The longest text.max_tokens holds far fewer.
@@ -58,6 +58,11 @@ class Framing:
         """The most tokens that a caption keeps, its prefix's included."""
         return self.max_tokens - len(self.start) - len(self.end)
 
+    @property
+    def is_big_visions(self) -> bool:
+        """True for SigLIP, SigLIP 2 and LiT's plain towers, which read lower case and their padding."""
+        return self.fill is not None and self.cleaning in ("lower", "canonical")
+
     def lengths(self, counts: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
         """Returns the framed lengths of captions with these counts of tokens."""
         if self.fill is not None:
@@ -86,6 +91,18 @@ class Tokenizer:
 
     def __call__(self, texts: Sequence[str]) -> Tokens:
         return self.frame(self.tokenize(texts), np.arange(len(texts)))
+
+    def prompt(self, template: str, name: str) -> str:
+        """Puts a class's name in a template, as the model's makers did for zero-shot classification.
+
+        big_vision scores its models on templates without punctuation, and on names without underscores. It also
+        drops the names' punctuation, which stays here: it may be all that tells C from C++.
+        """
+        parts = template.split("{}")
+        if self.framing.is_big_visions:
+            parts = [without_punctuation(part.replace("_", " ")) for part in parts]
+            return " ".join(name.replace("_", " ").join(parts).split())
+        return name.join(parts)
 
     def with_prefix(self, prefix: str) -> "Tokenizer":
         return Tokenizer(self.vocabulary, dataclasses.replace(self.framing, prefix=prefix))

@@ -86,7 +86,7 @@ class ZeroShot:
         """A caveat if the model cannot tell two classes apart. Names that are spelled alike got theirs when read."""
         names = list({prompts.plain(name): name for name in self.class_names}.values())
         template = min(self.templates, key=lambda template: template.index("{}"))
-        ids = tokenizer([template.replace("{}", name) for name in names]).ids
+        ids = tokenizer([tokenizer.prompt(template, name) for name in names]).ids
         same = prompts.alike(names, map(bytes, ids))
         if not same:
             return []

@@ -5,6 +5,8 @@ import pytest
 from tokenizers import normalizers
 
 from input_pipeline.text.cleaning import STEPS, clean, repairs
+from input_pipeline.text.tokenizer import Framing, Tokenizer
+from input_pipeline.text.vocabulary import Placeholder
 from lit_jax.formats.export import fast_tokenizer
 
 COMMON = ["Dog", "é", "猫", " ", "  ", "\t", "\u00a0", *"_.-[]`~", "\u2019", "\u201c", "&amp; ", "&#39;", "&quot;"]
@@ -45,3 +47,17 @@ def test_a_tokenizer_file_cleans_common_texts_alike(cleaning):
     normaliser = normalizers.Sequence(fast_tokenizer._cleaning(cleaning))
     for text in texts(COMMON):
         assert normaliser.normalize_str(text) == clean(text, cleaning)
+
+
+@pytest.mark.parametrize(
+    ("framing", "expected"),
+    [
+        (Framing(64, fill=0, cleaning="lower"), "a closeup of golden retriever (c++) a pet"),
+        (Framing(64, fill=1, cleaning="canonical"), "a closeup of golden retriever (c++) a pet"),
+        (Framing(64, cleaning="lower"), "a close-up of golden_retriever (c++), a pet ."),
+        (Framing(64, fill=0), "a close-up of golden_retriever (c++), a pet ."),
+    ],
+)
+def test_only_big_visions_models_get_its_prompts(framing, expected):
+    tokenizer = Tokenizer(Placeholder(10), framing)
+    assert tokenizer.prompt("a close-up of {}, a pet .", "golden_retriever (c++)") == expected
