@@ -72,8 +72,8 @@ def by_source(images: ImageSet, chosen: Indices) -> Iterator[tuple[ImageSet, Ind
 
 def _of_embeddings(source: ExternalEmbeddings, numbers: Indices) -> Contents:
     digests = bytearray()
-    for row in source.identities[numbers, 1]:
-        digests += hashlib.sha256(source.matrix[row].astype("<f4").data).digest()[:16]
+    for number in numbers.tolist():
+        digests += hashlib.sha256(source.content(number)).digest()[:16]
     return _as_contents(digests)
 
 

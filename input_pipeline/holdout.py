@@ -23,7 +23,7 @@ from input_pipeline.contents import Contents
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import InputError
 from input_pipeline.near_copies import Clusters
-from input_pipeline.pairs import ImageSet, Pairs
+from input_pipeline.pairs import ImageSet, Pairs, noun_of
 
 FORMAT_VERSION = 2  # of a split's record. See holdout_by_name.py for format 1.
 FEWEST = 2  # groups on each side
@@ -212,8 +212,8 @@ def check_sizes(pairs: Pairs, fraction: float, held: int, groups: int) -> None:
     """Refuses a split that leaves either side too small."""
     if not FEWEST <= held <= groups - FEWEST:
         raise InputError(
-            f"data.eval_share={fraction:g} holds out {held:,} of the {groups:,} images or groups of "
-            f"{pairs.pictures.unreadable.source}. Training and evaluation each need two or more."
+            f"data.eval_share={fraction:g} holds out {held:,} of the {groups:,} {noun_of(pairs.pictures)} or groups "
+            f"of {pairs.pictures.unreadable.source}. Training and evaluation each need two or more."
         )
 
 

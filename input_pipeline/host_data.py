@@ -21,7 +21,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.host import Host
 from input_pipeline.io.disk_cache import DiskCache
 from input_pipeline.lanes import Lane, Lanes
-from input_pipeline.pairs import ImageFiles, Indices, Pairs, sources_in
+from input_pipeline.pairs import ImageFiles, Indices, Pairs, noun_of, sources_in
 from input_pipeline.sampler import LaneSampler, MixtureSampler, Purpose, Sampler, generator
 from input_pipeline.seen import Seen
 from input_pipeline.sources import dividing, exclusion, mixture
@@ -225,7 +225,7 @@ class HostData:
         """Returns the size of all the data in words, such as "450 pairs of 226 images"."""
         by_lane = self.lanes.gather([list(_counts(pairs)) for pairs in self.parts])
         pairs, images, groups, *by_source = map(sum, itertools.zip_longest(*by_lane, fillvalue=0))
-        words = f"{pairs:,} pairs of {images:,} images"
+        words = f"{pairs:,} pairs of {images:,} {noun_of(self.pairs.pictures)}"
         if groups < images:
             words += f" in {groups:,} groups"
         if by_source:

@@ -71,6 +71,11 @@ def sources_in(images: ImageSet) -> list[ImageSet]:
     return [source for each in getattr(images, "wrapped", ()) for source in sources_in(each)] or [images]
 
 
+def noun_of(images: ImageSet) -> str:
+    """What messages call a source's items. They are "images", unless the source has a `noun` of its own."""
+    return getattr(sources_in(images)[0], "noun", "images")
+
+
 class NamedImages:
     """The part of an `ImageSet` that every source has: a column of names, and a count of the unreadable images."""
 

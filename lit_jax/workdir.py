@@ -314,7 +314,7 @@ class Workdir:
         if kind is Kind.EVAL:
             return [self.results, self.report, self.outcomes]
         if kind is Kind.TEACH:
-            return [self.model, self.results]
+            return [self.model, self.results, self.outcomes]
         outputs = [self.config, self.model, self.checkpoints, self.metrics, self.results, self.report, self.outcomes]
         outputs += [self.seen, self.kernels]
         if config.baseline:

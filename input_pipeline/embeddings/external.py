@@ -84,6 +84,11 @@ class ExternalEmbeddings(NamedImages):
     def open(self, index: int) -> ImageLike:
         raise InputError(f"{self.unreadable.source} holds embeddings, and no images")
 
+    def content(self, index: int) -> bytes:
+        """Returns the bytes by which copies of an embedding are known, in any array and dtype."""
+        row = self.identities[index, 1]
+        return self.matrix[row].astype("<f4").tobytes()
+
 
 def arrays_in(images: ImageSet) -> list[ExternalEmbeddings]:
     """Returns the arrays of embeddings behind a selection or mixture. One of real images has none."""

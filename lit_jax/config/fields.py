@@ -349,7 +349,7 @@ class EvalConfig:
         "relevant", FINISH, SCORING | TEACH, unless=[when.NO_HELD_OUT_PAIRS], scoring=True, in_auto=WINNER
     )
     """Whether an equal caption of another image counts as a hit (relevant) or, as in the papers, as a miss."""
-    include_trained: bool = setting(False, CONSENT, SCORING, unless=[when.NO_HELD_OUT_DATA], scoring=True)
+    include_trained: bool = setting(False, CONSENT, SCORING | TEACH, unless=[when.NO_HELD_OUT_DATA], scoring=True)
     """Also scores the images that the model was trained on. By default they are left out."""
     tasks: tuple[str, ...] = setting((), FINISH, HELD_OUT, scoring=True, in_auto=WINNER)
     """Named benchmarks, such as `cifar10` or `imagenet_a=FOLDER`."""

@@ -9,7 +9,7 @@ from jaxtyping import Bool
 from input_pipeline import contents
 from input_pipeline.contents import Contents
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import ImageSet, Indices
+from input_pipeline.pairs import ImageSet, Indices, noun_of
 from input_pipeline.seen import Seen
 from lit_jax.evaluation.tasks.task_set import Tasks
 
@@ -48,10 +48,10 @@ def only(tasks: Tasks, seen: Seen, include_trained: bool, in_training: Holds | N
         count = f"{int((now | before).sum()):,}"
         if not is_exact:
             count = f"about {min(len(chosen), now.sum() + before.sum() / seen.fraction):,.0f}"
-        overlap = f"The model was trained on {count} of the {len(chosen):,} images of {field}"
+        overlap = f"The model was trained on {count} of the {len(chosen):,} {noun_of(images)} of {field}"
 
         if include_trained or (now.any() and task.without(chosen[now | unreadable]) is None):
-            caveats.append(f"{overlap}, so these scores say little about new images.")
+            caveats.append(f"{overlap}, so these scores say little about new {noun_of(images)}.")
         elif not is_exact:
             raise InputError(f"{overlap}. It remembers only a sample of them, so they cannot be left out. {_ADVICE}")
         elif task.without(chosen[now | before | unreadable]) is None:

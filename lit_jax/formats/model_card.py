@@ -23,7 +23,7 @@ config      the run's settings, as a dict of sections
 step        the step that the weights are from
 scores      {name: score}
 intervals   {name: [low, high]}, at 95%
-gains       {"before" or "baseline": {name: [gain, low, high]}}, paired and at 95%
+gains       {"before", "baseline" or "teacher": {name: [gain, low, high]}}, paired and at 95%
 caveats     whole sentences that qualify the scores
 """
 
@@ -52,7 +52,7 @@ _SOURCES = {
     "data.zero_shot": "Zero-shot classes",
 }
 _SETTINGS = {"locking": "Locking", "loss.name": "Loss", "batch_size": "Batch size", "seed": "Seed"}
-_GAINS = {"before": "Gain over the start", "baseline": "Gain over the baseline"}
+_GAINS = {"before": "Gain over the start", "baseline": "Gain over the baseline", "teacher": "Gain over the teacher"}
 _OPTIMISTIC = "These scores are optimistic: they come from the same pairs that chose this model."
 
 _CHECKSUM = "\n<!-- checksum {} -->\n"  # ends a card, and shows whether anyone has edited it

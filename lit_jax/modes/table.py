@@ -17,7 +17,10 @@ def train(config: Config, workdir: Path, accept_changes: bool = False, changed: 
     from lit_jax.workdir import Workdir
 
     config = resuming.as_started(Workdir(workdir), config, changed)
-    (auto.train if config.auto.minutes else run.train)(config, workdir, accept_changes=accept_changes)
+    if config.auto.minutes:
+        auto.train(config, workdir, accept_changes=accept_changes)
+    else:
+        run.train(config, workdir, accept_changes=accept_changes)
 
 
 def embed(config: Config, workdir: Path) -> None:
@@ -34,11 +37,13 @@ def sweep(config: Config, workdir: Path, accept_changes: bool = False, changed: 
     sweep.sweep(config, workdir, accept_changes=accept_changes, changed=changed)
 
 
-def teach(config: Config, model: str, workdir: Path, accept_changes: bool = False) -> None:
+def teach(
+    config: Config, model: str, workdir: Path, accept_changes: bool = False, changed: frozenset[str] = frozenset()
+) -> None:
     """give a model a new language, from parallel sentences"""
     from lit_jax.modes import teach
 
-    teach.run(config, model, workdir, accept_changes)
+    teach.run(config, model, workdir, accept_changes, changed=changed)
 
 
 def plan(config: Config, topology: str | None = None, pictures: int | None = None, hosts: int | None = None) -> None:
@@ -110,6 +115,15 @@ def report(runs: list[Path], output: Path) -> None:
 
 
 MODES: dict[str, Callable[..., None]] = {
-    "eval" if mode is evaluate else mode.__name__: mode
-    for mode in (train, embed, sweep, teach, plan, dedup, evaluate, encode, search, export, report)
+    "train": train,
+    "embed": embed,
+    "sweep": sweep,
+    "teach": teach,
+    "plan": plan,
+    "dedup": dedup,
+    "eval": evaluate,
+    "encode": encode,
+    "search": search,
+    "export": export,
+    "report": report,
 }

@@ -7,10 +7,11 @@ from lit_jax.evaluation import scores
 
 Results = Mapping[str, Any]
 
-REFERENCES = ("baseline", "before")  # what a run's model is compared with
+REFERENCES = ("baseline", "teacher", "before")  # what a run's model is compared with
 
 _COUNTS = {  # a task's key in results.json, and the word for it
     "pictures": "images",
+    "source_sentences": "source sentences",
     "captions": "captions",
     "queries": "queries",
     "classes": "classes",
@@ -48,7 +49,11 @@ class Score(NamedTuple):
 
 def by_task(results: Results) -> dict[str, dict[str, Score]]:
     """The scores of each task, by their labels."""
-    earlier = {"baseline": results.get("baseline", {}).get("scores", {}), "before": results.get("scores_before", {})}
+    earlier = {
+        "baseline": results.get("baseline", {}).get("scores", {}),
+        "teacher": results.get("scores_teacher", {}),
+        "before": results.get("scores_before", {}),
+    }
     intervals, gains = results.get("intervals", {}), results.get("gains", {})
     tasks: dict[str, dict[str, Score]] = {}
     for name, value in scores.informative(results["scores"], results.get("tasks", {})).items():

@@ -17,7 +17,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.holdout import GroupMask, Groups, ImageMask, Record, Split
 from input_pipeline.io import files
 from input_pipeline.near_copies import Clusters
-from input_pipeline.pairs import ImageSet, Indices, Pairs, location, strings
+from input_pipeline.pairs import ImageSet, Indices, Pairs, location, noun_of, strings
 from input_pipeline.seen import Seen
 from lit_jax.config import Config, DataConfig
 from lit_jax.features import Features
@@ -101,9 +101,10 @@ class Draw:
 
     def caveats(self) -> list[str]:
         caveats = []
+        noun = noun_of(self.split.pairs.pictures)
         if count := self.split.record.get("trained_before"):
             caveats.append(
-                f"The model had been trained on {count:,} images of data.train that would have been held out, or on "
+                f"The model had been trained on {count:,} {noun} of data.train that would have been held out, or on "
                 "copies of them or their groups, so they are not scored."
             )
         if count := self.split.record.get("parted"):

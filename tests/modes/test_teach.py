@@ -1,17 +1,22 @@
 import dataclasses
 import itertools
 import json
+import logging
+import shutil
 import socket
 
 import numpy as np
 import pytest
 
 import lit_jax
+from input_pipeline import contents
+from input_pipeline.seen import Seen
+from input_pipeline.sources import Options, read_pairs
 from lit_jax import config as configs
 from lit_jax import main
 from lit_jax.formats import model_folder
 from lit_jax.models import two_tower
-from lit_jax.modes import encode, teach
+from lit_jax.modes import encode, teach, teach_data
 from lit_jax.training import loop
 from tests import toys
 
@@ -23,15 +28,16 @@ HELD_OUT = SENTENCES[::15]  # new combinations of known words
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Tables, and a teacher with all that a student must leave alone: an image head, a scale and a bias."""
+def folder(tmp_path_factory, toy):
+    """Tables, and a teacher with all that a student must leave alone: an image head, a scale, a bias and a record."""
     folder, model = tmp_path_factory.mktemp("teach"), toys.model()
     heads = dict.fromkeys(("image_head", "text_head"), two_tower.HeadSpec("linear", 16, 12))
     spec, rng = dataclasses.replace(model.spec, logit_bias=True, **heads), np.random.default_rng(0)
     weights = {name: np.asarray(rng.normal(size=x.shape), np.float32) for name, x in two_tower.shapes(spec).items()}
     weights |= {name: x for name, x in model.weights.items() if name.startswith(("image.", "text."))}
     weights["text.tokens"] = 10 * weights["text.tokens"]  # so that its sentences lie well apart
-    model_folder.write(dataclasses.replace(model, spec=spec, weights=weights), folder / "teacher")
+    seen = Seen.of(contents.of(read_pairs(str(toy.table), Options()).pictures)[:5]).to_bytes()
+    model_folder.write(dataclasses.replace(model, spec=spec, weights=weights, seen=seen), folder / "teacher")
     for name, rows in {"train": [row for row in SENTENCES if row not in HELD_OUT], "val": HELD_OUT}.items():
         (folder / f"{name}.tsv").write_text("".join(f"{en}\t{de}\n" for en, de in [("en", "de"), *rows]))
     return folder
@@ -49,9 +55,9 @@ def flags(folder, workdir, **changes):
     return ["--mode=teach", "--config=new_language", f"--model={folder}/teacher", f"--workdir={workdir}", *given]
 
 
-def run(folder, workdir, **changes):
+def run(folder, workdir, teacher=None, **changes):
     config = configs.build(configs.recipe("new_language"), fields(folder, **changes))
-    return teach.run(config, str(folder / "teacher"), workdir, mesh=toys.mesh(2, 2))
+    return teach.run(config, str(teacher or folder / "teacher"), workdir, mesh=toys.mesh(2, 2))
 
 
 @pytest.fixture(scope="module")
@@ -71,10 +77,19 @@ def test_held_out_translations_land_on_the_teachers_embeddings(folder, taught):
     assert taught["scores_teacher"]["de/finds_source_r1"] == untaught < 0.7
     assert student.results == taught
 
+    gain, low, high = taught["gains"]["teacher"]["de/finds_source_r1"]
+    assert gain == pytest.approx(taught["scores"]["de/finds_source_r1"] - untaught) and low < gain <= high
+    gain, _, _ = taught["gains"]["before"]["de/finds_source_r1"]
+    assert gain == pytest.approx(taught["scores"]["de/finds_source_r1"] - taught["scores_before"]["de/finds_source_r1"])
+    report = (folder / "run/student/report.html").read_text().partition("<body")[2]
+    assert "gain over teacher" in report and "8 source sentences" in report
+    assert "image" not in report.lower() and "image" not in json.dumps(taught)
+
 
 def test_the_student_keeps_the_teachers_image_side_and_searches_its_index(folder, taught, toy, caplog):
     teacher, student = lit_jax.load(folder / "teacher"), lit_jax.load(folder / "run/model")
     assert student.digest("image") == teacher.digest("image") and student.scale == teacher.scale
+    assert teacher.bundle.seen is not None and np.array_equal(student.bundle.seen, teacher.bundle.seen)
     assert student.weights["logit_bias"] == teacher.weights["logit_bias"]
     encode.run(configs.Config(), str(folder / "teacher"), str(toy.table), "images", index := str(folder / "i.parquet"))
     english, german = SENTENCES[1]
@@ -91,15 +106,45 @@ def test_a_stopped_run_resumes_to_the_same_model_and_a_changed_table_is_refused(
         run(folder, tmp_path)
     assert (tmp_path / "student/checkpoints/100").exists() and not (tmp_path / "model").exists()
     with monkeypatch.context() as patch:
-        patch.setattr(teach, "Embedder", None)  # the teacher embeds nothing again
+        patch.setattr(teach_data, "Embedder", None)  # the teacher embeds nothing again
         assert run(folder, tmp_path) == taught
     assert lit_jax.load(tmp_path).digest("text") == lit_jax.load(folder / "run").digest("text")
-    with pytest.raises(lit_jax.InputError, match=r"data\.eval has changed"):
+    with pytest.raises(lit_jax.InputError, match=r"another run: data\.eval has changed\. "):
         run(folder, tmp_path, **{"data.eval": folder / "train.tsv"})
+
+
+def test_another_teacher_does_not_replace_the_model(folder, taught, tmp_path):
+    workdir, teacher = shutil.copytree(folder / "run", tmp_path / "run"), model_folder.read(folder / "teacher")
+    written = (workdir / "model" / model_folder.WEIGHTS).stat().st_mtime_ns
+    for side, message in {"image": "image side of another teacher", "text": r"data\.train has changed"}.items():
+        name = next(name for name in teacher.weights if name.startswith(f"{side}_head."))
+        weights = teacher.weights | {name: teacher.weights[name] + 1}
+        model_folder.write(dataclasses.replace(teacher, weights=weights), tmp_path / side)
+        with pytest.raises(lit_jax.InputError, match=message):
+            run(folder, workdir, tmp_path / side)
+    assert run(folder, workdir) == taught
+    assert (workdir / "model" / model_folder.WEIGHTS).stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize(("include_trained", "scored"), [(False, 8), (True, 11)])
+def test_sentences_that_are_trained_on_are_not_scored(folder, tmp_path, caplog, include_trained, scored):
+    (one, _), (other, _), (_, german) = SENTENCES[1:4]
+    rows = [("en", "de"), *HELD_OUT, (one, "neu"), (other.upper(), "anders"), (toys.THINGS[0], german.lower())]
+    (tmp_path / "val.tsv").write_text("".join(f"{en}\t{de}\n" for en, de in rows))
+    changes = {"data.eval": tmp_path / "val.tsv", "steps": 0, "eval.include_trained": include_trained}
+    with caplog.at_level(logging.INFO):
+        results = run(folder, tmp_path / "run", **changes)
+    assert results["tasks"]["retrieval"]["source_sentences"] == scored
+    sources, translations = results["caveats"]
+    assert "trained on 2 of the 11 source sentences" in sources and "trained on a translation of 1 of" in translations
+    for page in "model/README.md", "student/report.html":
+        assert translations in (tmp_path / "run" / page).read_text()
+    assert not [message for message in caplog.messages if "image" in message]
 
 
 def test_the_command_fits_only_the_head_and_holds_out_sentences_by_itself(folder, tmp_path, capsys):
     changes = {"data.eval": None, "steps": 0, "locking": "LL", "text.tokenizer": None}
+    changes |= {"augment.flip": True, "image.size": 64}  # which teaching does not read
     assert main.main(flags(folder, tmp_path, **changes)) == 0
     assert "de: finds source R@1" in capsys.readouterr().out
     held = [json.loads(line)["caption"] for line in (tmp_path / "student/held_out.jsonl").read_text().splitlines()]

@@ -9,7 +9,7 @@ from jaxtyping import Bool
 
 from input_pipeline import contents
 from input_pipeline.errors import InputError
-from input_pipeline.pairs import ImageSet, Indices, Pairs
+from input_pipeline.pairs import ImageSet, Indices, Pairs, noun_of
 from lit_jax.config import DataConfig, EvalConfig
 from lit_jax.evaluation import hub_reference, judgments
 from lit_jax.evaluation.benchmarks.catalogue import SUITES
@@ -63,6 +63,12 @@ class Tasks:
                 found[contents.IMAGE_OF + field] = contents.digest(contents.of(*self._opened[field].scored))
         return {"data.eval": None, "data.zero_shot": None} | found
 
+    def replacing(self, field: str, task: Task) -> "Tasks":
+        """Returns these tasks with one of them scored in another way. The caveats and digests stay."""
+        changed = Tasks(self.tasks | {field: task})
+        changed.caveats, changed._opened = list(self.caveats), self._opened
+        return changed
+
     def without(
         self, is_seen: IsSeen, trained: str = "the model was trained on", fields: Sequence[str] | None = None
     ) -> "Tasks":
@@ -92,9 +98,8 @@ class Tasks:
                     "--config.data.eval_share."
                 )
             _, left = rest.scored
-            caveat = (
-                f"{trained} {len(seen):,} of the {len(chosen):,} images of {field}, so only {len(left):,} are scored."
-            )
+            overlap = f"{len(seen):,} of the {len(chosen):,} {noun_of(images)} of {field}"
+            caveat = f"{trained} {overlap}, so only {len(left):,} are scored."
             caveat = caveat[0].upper() + caveat[1:]
             log.warning("%s", caveat)
             reduced.tasks[field] = rest
