@@ -251,7 +251,7 @@ class Pairs:
 
         Under one seed, a larger subset holds every smaller.
         """
-        order = np.argsort(generator(seed, Purpose.SHARE).permutation(len(self.pictures)))
+        order = np.argsort(generator(seed, Purpose.SUBSET).permutation(len(self.pictures)))
         if among is not None:
             order = order[among[order]]
         drawn = np.zeros(len(self.pictures), bool)

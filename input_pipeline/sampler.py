@@ -1,7 +1,8 @@
-"""(seed, step) -> which examples. Nothing is iterated, so nothing has to be checkpointed."""
+"""Says which examples a step gets, from the seed alone. Nothing is iterated, so nothing has to be checkpointed."""
 
 import enum
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from input_pipeline.io.columns import index_type
 BLOCK = 1024  # neighbours on disk stay together in blocks,
 WINDOW = 1024  # and this many blocks are shuffled together, so that reads stay nearly sequential
 STREAMED_WINDOW = 128  # where blocks are fetched into a bounded cache
-STRETCHES = 64  # of a batch's rows. In a streamed lane each has its own blocks, so a host fetches only its share.
+ROW_RANGES = 64  # of a batch. In a streamed lane each has its own blocks, so a host fetches only those of its rows.
 
 
 class Purpose(enum.IntEnum):
@@ -24,7 +25,7 @@ class Purpose(enum.IntEnum):
     CAPTION = 3
     SUBSEQUENCE = 4
     AUGMENTATION = 5
-    SHARE = 6
+    SUBSET = 6
     NOISE = 7
     SAMPLE = 8
     HOLD_OUT = 9
@@ -32,6 +33,7 @@ class Purpose(enum.IntEnum):
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:
+    """Returns the random stream of one purpose at one place, such as an epoch or a step."""
     return np.random.default_rng([seed, purpose, *place])
 
 
@@ -44,7 +46,18 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    """Epochs follow each other without a gap, so a batch may span two, and no example is dropped."""
+    """Draws the batches of one source. Epochs follow each other without a gap, so no example is dropped.
+
+    Args:
+        image: Each pair's image.
+        batch_size: The rows of a step.
+        seed: The run's seed.
+        by_image: Whether an epoch visits each image once, with one of its captions, and not each pair.
+        streamed: Whether the source is read through a bounded cache.
+        place: Keeps the random streams of sources and of lanes apart.
+        fraction: The part of a batch's rows that this source fills.
+        lanes: How many lanes the data has, of which this is one.
+    """
 
     first_row = 0  # of the global batch, in what a call returns
 
@@ -56,75 +69,104 @@ class Sampler:
         by_image: bool,
         streamed: bool = False,
         place: tuple[int, ...] = (),
-        share: float = 1.0,
+        fraction: float = 1.0,
         lanes: int = 1,
     ) -> None:
-        """`place` keeps the random streams of sources and of lanes apart. `share` is a source's part of the rows."""
-        self.batch_size, self.seed, self.by_image = batch_size, seed, by_image
-        self.examples, self._place, self._share = len(image), place, share
+        self.batch_size = batch_size
+        self.seed = seed
+        self.by_image = by_image
+        self.examples = len(image)
+        self._place = place
+        self._fraction = fraction
         if by_image:
-            self._pairs = np.argsort(image, kind="stable").astype(index := index_type(len(image)))
+            index = index_type(len(image))
             counts = np.bincount(image).astype(index)
-            self._captions = counts[counts > 0]
-            self._first = self._captions.cumsum(dtype=index) - self._captions
-            self.examples = len(self._first)
-        streamed = streamed and self.examples * lanes > STREAMED_WINDOW * BLOCK
-        self._most = max(2, (STREAMED_WINDOW if streamed else WINDOW) // lanes)  # blocks in a window
-        self._in_stretches = streamed and lanes == 1
-        self._blocks = functools.lru_cache(2)(self._permute_blocks)
+            self._pairs_by_image = np.argsort(image, kind="stable").astype(index)
+            self._caption_counts = counts[counts > 0]
+            self._first_caption = self._caption_counts.cumsum(dtype=index) - self._caption_counts
+            self.examples = len(self._first_caption)
+
+        outgrows_cache = streamed and self.examples * lanes > STREAMED_WINDOW * BLOCK
+        window = STREAMED_WINDOW if outgrows_cache else WINDOW
+        self._blocks_a_window = max(2, window // lanes)
+        self._by_row_range = outgrows_cache and lanes == 1
+        # A batch may span two epochs, or two windows.
+        self._windows = functools.lru_cache(2)(self._draw_windows)
         self._window = functools.lru_cache(2)(self._shuffle_window)
 
     def __call__(self, step: int) -> Sample:
         return self.at(step * self.batch_size + np.arange(self.batch_size), step)
 
     def at(self, positions: Int[np.ndarray, " n"], step: int) -> Sample:
-        """The examples at these rising positions in the endless run of epochs."""
+        """Returns the examples at these rising positions in the endless run of epochs."""
         epoch, position = np.divmod(positions, self.examples)
-        example = np.concatenate([self._look_up(e, position[epoch == e]) for e in range(epoch[0], epoch[-1] + 1)])
+        parts = []
+        for number in range(epoch[0], epoch[-1] + 1):
+            parts.append(self._look_up(number, position[epoch == number]))
+        example = np.concatenate(parts)
         if not self.by_image:
             return Sample(example, example, epoch)
-        drawn = self._generator(Purpose.CAPTION, step).integers(self._captions[example], dtype=np.int64)
-        return Sample(self._pairs[self._first[example] + drawn], example, epoch)
+        rng = self._generator(Purpose.CAPTION, step)
+        caption = rng.integers(self._caption_counts[example], dtype=np.int64)
+        pair = self._pairs_by_image[self._first_caption[example] + caption]
+        return Sample(pair, example, epoch)
 
     def _generator(self, purpose: Purpose, *place: int) -> np.random.Generator:
         return generator(self.seed, purpose, *place, *self._place)
 
     def _look_up(self, epoch: int, position: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-        _, starts = self._blocks(epoch)
+        """Returns the examples at these rising positions of one epoch."""
+        _, starts = self._windows(epoch)
         window = np.searchsorted(starts, position, side="right") - 1
-        return np.concatenate([self._window(epoch, w)[position[window == w] - starts[w]] for w in np.unique(window)])
+        parts = []
+        for number in np.unique(window):
+            within = position[window == number] - starts[number]
+            parts.append(self._window(epoch, number)[within])
+        return np.concatenate(parts)
 
-    def _permute_blocks(self, epoch: int) -> tuple[list[np.ndarray], Int[np.ndarray, " windows"]]:
-        """Each window's blocks, by their first example, and the position at which each window starts."""
+    def _draw_windows(self, epoch: int) -> tuple[list[np.ndarray], Int[np.ndarray, " windows"]]:
+        """Returns each window's blocks, by their first example, and the position at which each window starts."""
         blocks = self._generator(Purpose.BLOCKS, epoch).permutation(np.arange(0, self.examples, BLOCK))
-        windows = np.array_split(blocks, -(-len(blocks) // self._most))  # evenly: a short last window would mix badly
+        count = math.ceil(len(blocks) / self._blocks_a_window)
+        windows = np.array_split(blocks, count)  # evenly, since a short last window would mix badly
         sizes = [np.minimum(BLOCK, self.examples - window).sum() for window in windows]
         return windows, np.cumsum(sizes) - sizes
 
     def _shuffle_window(self, epoch: int, window: int) -> Int[np.ndarray, " n"]:
-        windows, starts = self._blocks(epoch)
-        examples, rng = (
-            (windows[window][:, None] + np.arange(BLOCK)).ravel(),
-            self._generator(Purpose.WINDOW, epoch, window),
-        )
-        examples = examples[examples < self.examples]
-        if not self._in_stretches:
+        """Returns a window's examples in the order in which they are drawn."""
+        windows, starts = self._windows(epoch)
+        examples = (windows[window][:, None] + np.arange(BLOCK)).ravel()
+        examples = examples[examples < self.examples]  # the last block may be short
+        rng = self._generator(Purpose.WINDOW, epoch, window)
+        if not self._by_row_range:
             return rng.permutation(examples)
-        row = (epoch * self.examples + starts[window] + np.arange(len(examples))) // self._share % self.batch_size
+
+        # The first blocks go to the positions that fall in a batch's first range of rows, at random, and so on.
+        position = epoch * self.examples + starts[window] + np.arange(len(examples))
+        row = position // self._fraction % self.batch_size
+        row_range = row * ROW_RANGES // self.batch_size
+        by_range = np.lexsort((rng.random(len(examples)), row_range))
         shuffled = np.empty_like(examples)
-        shuffled[np.lexsort((rng.random(len(examples)), row * STRETCHES // self.batch_size))] = examples
+        shuffled[by_range] = examples
         return shuffled
 
 
 class MixtureSampler:
-    """Sources in turn, by weight: row by row or, with `alternate`, batch by batch. Each has epochs of its own.
+    """Draws from several sources in turn, by weight. Each source has epochs of its own.
 
-    The first source takes its share of all turns, spread evenly, the second its share of those that are left, and so
-    on. How many turns a source has had is then a formula, and no earlier step has to be replayed.
+    The first source takes its fraction of all turns, spread evenly, the second its fraction of those that are left,
+    and so on. How many turns a source has had is then a formula, and no earlier step has to be replayed.
+
+    Args:
+        images: For each source, each pair's image. The sources' pairs are numbered end to end.
+        weights: Each source's weight.
+        alternate: Whether a turn is a whole batch, and not a row.
+
+    The other arguments are those of `Sampler`.
     """
 
     first_row = 0
-    _ONE = 1 << 24  # shares are fractions of this
+    _ONE = 1 << 24  # quotas are integers out of this, so that the formula is exact
 
     def __init__(
         self,
@@ -138,45 +180,69 @@ class MixtureSampler:
         place: tuple[int, ...] = (),
         lanes: int = 1,
     ) -> None:
-        """`images` has each source's pairs, which are numbered end to end."""
-        self.batch_size, self.seed, self._turn = batch_size, seed, batch_size if alternate else 1
-        self._shares = [round(self._ONE * weight / sum(weights[source:])) for source, weight in enumerate(weights)]
-        self.sources, left = [], 1.0
-        for source, (image, share) in enumerate(zip(images, self._shares, strict=True)):
-            rows = 1.0 if alternate or not left * share else left * share / self._ONE
-            self.sources.append(Sampler(image, batch_size, seed, by_image, streamed, (source + 1, *place), rows, lanes))
-            left *= 1 - share / self._ONE
+        self.batch_size = batch_size
+        self.seed = seed
+        self._rows_a_turn = batch_size if alternate else 1
+        self._quotas = [round(self._ONE * weight / sum(weights[source:])) for source, weight in enumerate(weights)]
+
+        self.sources: list[Sampler] = []
+        left = 1.0  # the fraction of the turns that the earlier sources leave
+        for source, (image, quota) in enumerate(zip(images, self._quotas, strict=True)):
+            fraction = left * quota / self._ONE
+            if alternate or fraction == 0:  # it fills whole batches, or is never drawn
+                fraction = 1.0
+            its_place = (source + 1, *place)
+            self.sources.append(Sampler(image, batch_size, seed, by_image, streamed, its_place, fraction, lanes))
+            left *= 1 - quota / self._ONE
         self._first_pair = np.cumsum([0, *map(len, images)])
-        self._first_example = np.cumsum([0, *(order.examples for order in self.sources)])
+        self._first_example = np.cumsum([0, *(sampler.examples for sampler in self.sources)])
         self.examples = int(self._first_example[-1])
 
     def __call__(self, step: int) -> Sample:
-        rows, drawn = np.arange(self.batch_size), np.zeros((3, self.batch_size), np.int64)
-        turn, within = np.divmod(step * self.batch_size + rows, self._turn)
-        for source, (order, share) in enumerate(zip(self.sources, self._shares, strict=True)):
-            had = turn * share // self._ONE
-            mine = (turn + 1) * share // self._ONE > had
-            if mine.any():
-                pair, example, epoch = order.at((had * self._turn + within)[mine], step)
-                drawn[:, rows[mine]] = pair + self._first_pair[source], example + self._first_example[source], epoch
-            rows, turn, within = rows[~mine], (turn - had)[~mine], within[~mine]
-        return Sample(*drawn)
+        batch = Sample(*np.zeros((3, self.batch_size), np.int64))
+        rows = np.arange(self.batch_size)  # those that no source has taken yet
+        turn, within_turn = np.divmod(step * self.batch_size + rows, self._rows_a_turn)
+        for source, (sampler, quota) in enumerate(zip(self.sources, self._quotas, strict=True)):
+            turns_had = turn * quota // self._ONE
+            takes = (turn + 1) * quota // self._ONE > turns_had
+            if takes.any():
+                positions = turns_had * self._rows_a_turn + within_turn
+                drawn = sampler.at(positions[takes], step)
+                batch.pair[rows[takes]] = drawn.pair + self._first_pair[source]
+                batch.example[rows[takes]] = drawn.example + self._first_example[source]
+                batch.epoch[rows[takes]] = drawn.epoch
+            # The next source counts only the turns that are left.
+            rows = rows[~takes]
+            turn = (turn - turns_had)[~takes]
+            within_turn = within_turn[~takes]
+        return batch
 
 
 class LaneSampler:
-    """The rows of one host's lanes. Each lane has a sampler, and so epochs, of its own."""
+    """Draws the rows of one host's lanes. Each lane has a sampler, and so epochs, of its own.
+
+    Args:
+        samplers: Those of this host's lanes.
+        pairs: How many pairs each of those lanes has.
+        first: The number of this host's first lane.
+        lanes: How many lanes all hosts have.
+        examples: How many examples all hosts have.
+    """
 
     def __init__(
         self, samplers: Sequence[Sampler | MixtureSampler], pairs: Sequence[int], first: int, lanes: int, examples: int
     ) -> None:
-        """`samplers` and `pairs` are those of the lanes from `first` on. `lanes` and `examples` count all hosts'."""
-        rows, self.seed, self.examples = samplers[0].batch_size, samplers[0].seed, examples
-        self.batch_size, self.first_row = lanes * rows, first * rows
-        self._samplers, self._lanes = samplers, lanes
-        self._lane = np.repeat(first + np.arange(len(samplers)), rows)
-        self._first_pair = np.repeat(np.cumsum([0, *pairs[:-1]]), rows)
+        rows_a_lane = samplers[0].batch_size
+        self.seed = samplers[0].seed
+        self.examples = examples
+        self.batch_size = lanes * rows_a_lane
+        self.first_row = first * rows_a_lane
+        self._samplers = samplers
+        self._lanes = lanes
+        self._lane_of_row = np.repeat(first + np.arange(len(samplers)), rows_a_lane)
+        self._first_pair = np.repeat(np.cumsum([0, *pairs[:-1]]), rows_a_lane)
 
     def __call__(self, step: int) -> Sample:
         """Pairs are numbered through this host's lanes. An example has one number on any host."""
         pair, example, epoch = np.concatenate([sampler(step) for sampler in self._samplers], axis=1)
-        return Sample(pair + self._first_pair, example * self._lanes + self._lane, epoch)
+        return Sample(pair + self._first_pair, example * self._lanes + self._lane_of_row, epoch)

@@ -13,7 +13,7 @@ from input_pipeline.pairs import Indices, NamedImages, Pairs, strings
 
 
 def identities(texts: Iterable[str]) -> Identities:
-    """A hash of each text, so that equal captions share a row wherever they occur."""
+    """Returns a hash of each text, so that equal captions share a row wherever they occur."""
     digests = (hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest() for text in texts)
     return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
 
@@ -38,4 +38,5 @@ class Captions(NamedImages):
     @functools.cached_property
     def distinct(self) -> Indices:
         """The first row of each text."""
-        return np.sort(np.unique(self.identities[:, 0], return_index=True)[1])
+        _, first_rows = np.unique(self.identities[:, 0], return_index=True)
+        return np.sort(first_rows)

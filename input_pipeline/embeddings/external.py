@@ -26,13 +26,20 @@ def is_external(source: str | None) -> bool:
 
 
 def width_of(source: str | None) -> int | None:
-    """The width of the embeddings that a source names, or None if it has images."""
-    return open_matrix(files.path(name)).shape[1] if (name := _last_array(source)) else None
+    """Returns the width of the embeddings that a source names, or None if it has images."""
+    name = _last_array(source)
+    if name is None:
+        return None
+    return open_matrix(files.path(name)).shape[1]
 
 
 def _last_array(source: str | None) -> str | None:
-    match = re.fullmatch(r"(.*\.npy)(@[^/]+)?", (source or "").split("::")[-1].strip(), re.IGNORECASE)  # @ a split
-    return match[1] if match else None
+    """Returns the .npy file that a mixture's last source names, without any @SPLIT."""
+    last = (source or "").split("::")[-1].strip()
+    match = re.fullmatch(r"(.*\.npy)(@[^/]+)?", last, re.IGNORECASE)
+    if match is None:
+        return None
+    return match[1]
 
 
 def open_matrix(path: Path) -> Matrix:
@@ -53,12 +60,16 @@ def open_matrix(path: Path) -> Matrix:
 
 
 def checksum(path: Path, matrix: Matrix) -> bytes:
-    """The CRC-32 of the embeddings. A value that is not finite is an `InputError`."""
-    crc, step = 0, max(1, (1 << 22) // matrix.shape[1])
+    """Returns the CRC-32 of the embeddings. A value that is not finite is an `InputError`."""
+    crc = 0
+    step = max(1, (1 << 22) // matrix.shape[1])
     for first in range(0, len(matrix), step):
         rows = np.ascontiguousarray(matrix[first : first + step])
-        with np.errstate(over="ignore"):
-            finite = np.isfinite(rows if rows.itemsize <= 4 else rows.astype(np.float32)).all(axis=1)
+        as_read = rows
+        if rows.itemsize > 4:  # a run reads float32, in which a larger value overflows
+            with np.errstate(over="ignore"):
+                as_read = rows.astype(np.float32)
+        finite = np.isfinite(as_read).all(axis=1)
         if not finite.all():
             raise InputError(
                 f"{path}, row {first + finite.argmin():,} (from 0) has a value that is not finite. "
@@ -76,7 +87,8 @@ class ExternalEmbeddings(NamedImages):
 
     def __init__(self, path: Path, matrix: Matrix, names: pa.Array, rows: Int[np.ndarray, " images"]) -> None:
         super().__init__(str(path), names, max_unreadable=0)
-        self.matrix, self.checksum = matrix, checksum(path, matrix)
+        self.matrix = matrix
+        self.checksum = checksum(path, matrix)
         content = self.checksum + repr(matrix.shape).encode() + matrix[0].tobytes()  # a copy has the same images
         self.number = np.frombuffer(hashlib.blake2b(content, digest_size=8).digest(), "<u8")[0]
         self.identities = np.stack([np.full(len(rows), self.number), rows.astype(np.uint64)], axis=1)
@@ -109,8 +121,11 @@ def store_of(images: ImageSet) -> Store:
 
 
 class _ExternalStore(Store):
+    """A store in which each array is a shard."""
+
     def __init__(self, arrays: Sequence[ExternalEmbeddings]) -> None:
-        self._arrays, self._starts = arrays, np.cumsum([0, *(len(array.matrix) for array in arrays)])
+        self._arrays = arrays
+        self._starts = np.cumsum([0, *(len(array.matrix) for array in arrays)])
         dtype = "float16" if all(array.matrix.itemsize == 2 for array in arrays) else "float32"
         self.provenance = Provenance("given", {}, {}, arrays[0].matrix.shape[1], dtype)
 

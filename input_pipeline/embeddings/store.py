@@ -76,7 +76,8 @@ class Store:
 
     _checksums: UInt64[np.ndarray, " rows"] | None = None
     _rows: Int[np.ndarray, " rows"] | None = None  # with a subset: where each of its rows is among those of the shards
-    _remote = _has_written = False
+    _remote = False
+    _has_written = False
 
     def __init__(
         self, path: Path, provenance: Provenance, defaults: dict[str, Any] | None = None, subset: Subset | None = None
@@ -92,9 +93,12 @@ class Store:
         Raises:
             InputError: if `path` is something else, was made otherwise, or has damaged ids.
         """
-        self.path, self.provenance, self._defaults = path, provenance, defaults or {}
+        self.path = path
+        self.provenance = provenance
+        self._defaults = defaults or {}
         self._check()
-        self._remote, self._open = files.is_remote(path), functools.lru_cache(cache.most_maps())(self._map)
+        self._remote = files.is_remote(path)
+        self._open = functools.lru_cache(cache.most_maps())(self._map)
         self._offset = functools.cache(self._read_header)
         self._lanes: Collection[str] | None = None
         self._wanted: Index | None = None
@@ -103,15 +107,18 @@ class Store:
             self._wanted = Index(subset.identities)
         self._useful: dict[str, bool] = {}  # of the shards that have been looked into
         self._shards: list[str] = []
-        self._starts, self._index = np.zeros(1, int), Index(np.zeros((0, 2), np.uint64))
+        self._starts = np.zeros(1, int)  # each shard's first row, and then the number of all rows
+        self._index = Index(np.zeros((0, 2), np.uint64))
         self.refresh()
 
     def _check(self) -> None:
+        """Refuses a store that was made otherwise, and a folder that holds something else."""
         # Listed first, because another host may be making the store just now.
         names = [file.name for file in self.path.glob("*")]
         occupied = self.path.is_file() or any(not name.startswith((".", CAPTIONS, BLOCKS)) for name in names)
         if (self.path / "store.json").exists():
-            if difference := _difference(self.path, self.provenance, self._defaults):
+            difference = _difference(self.path, self.provenance, self._defaults)
+            if difference:
                 raise InputError(
                     f"The embedding store {self.path} was made with other {difference}. "
                     "Name another folder with --config.data.store, or delete this one."
@@ -126,7 +133,10 @@ class Store:
         shards = [shard for shard in shards if self._useful.get(shard, all_lanes or self._is_ours(shard))]
         if shards == self._shards:
             return
-        ids, sums, rows, counts = Numbers(np.uint64), Numbers(np.uint64), Numbers(np.int64), [0]
+        ids = Numbers(np.uint64)
+        sums = Numbers(np.uint64)
+        rows = Numbers(np.int64)
+        starts = [0]
         for shard, (its_ids, its_sums) in zip(shards, self._each(self._read_ids, shards), strict=True):
             used: Any = slice(None)
             if self._wanted is not None:
@@ -134,20 +144,24 @@ class Store:
                 self._useful[shard] = bool(len(used))
                 if not len(used):
                     continue
-                rows.add(counts[-1] + used)
+                rows.add(starts[-1] + used)
             ids.add(its_ids[used])
             sums.add(its_sums[used])
-            counts.append(counts[-1] + len(its_ids))
-        self._shards, self._starts = [shard for shard in shards if self._useful.get(shard, True)], np.array(counts)
-        self._checksums, self._rows = sums.finish(), None if self._wanted is None else rows.finish()
+            starts.append(starts[-1] + len(its_ids))
+        self._shards = [shard for shard in shards if self._useful.get(shard, True)]
+        self._starts = np.array(starts)
+        self._checksums = sums.finish()
+        if self._wanted is not None:
+            self._rows = rows.finish()
         self._index = Index(ids.finish().reshape(-1, 2))
 
     def _is_ours(self, shard: str) -> bool:
+        """Whether a shard may hold this host's images, going by the lane in its name."""
         lane = re.search(r"_(\w+)", shard)
         return self._lanes is None or lane is None or lane[1] in self._lanes
 
     def _each(self, work: Callable[[Any], Result], tasks: Sequence[Any]) -> Iterator[Result]:
-        """In order and, for a bucket, several at once."""
+        """Yields the result of each task, in order. For a bucket, several run at once."""
         if not self._remote:
             yield from map(work, tasks)
             return
@@ -159,14 +173,16 @@ class Store:
         return int(self._starts[-1])
 
     def find(self, ids: Identities) -> Int[np.ndarray, " images"]:
-        """Each image's row until the next `refresh`, or -1."""
+        """Returns each image's row, or -1. Rows are valid until the next `refresh`."""
         return self._index.find(ids)
 
     def read(self, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n width"]:
-        """The embeddings at `rows`, and zeros for -1. A damaged row is an `InputError` that names its shard."""
+        """Returns the embeddings at `rows`, and zeros for -1. A damaged row is an `InputError` that names its shard."""
         embeddings = np.zeros((len(rows), self.provenance.width), self.provenance.dtype)
         found = np.flatnonzero(rows >= 0)
-        places = rows[found] if self._rows is None else self._rows[rows[found]]
+        places = rows[found]
+        if self._rows is not None:
+            places = self._rows[places]
         ascending = np.argsort(places)
         found, places = found[ascending], places[ascending]
         bounds = np.searchsorted(places, self._starts)
@@ -175,7 +191,8 @@ class Store:
             its = slice(bounds[shard], bounds[shard + 1])
             embeddings[found[its]] = self._embeddings(shard, places[its] - self._starts[shard])
 
-        list(self._each(read, np.flatnonzero(np.diff(bounds)).tolist()))
+        shards_in_use = np.flatnonzero(np.diff(bounds)).tolist()
+        list(self._each(read, shards_in_use))
         if self._checksums is not None:
             expected = self._checksums[rows[found]]
             wrong = (checksums.of_rows(embeddings)[found] != expected) & (expected != _UNCHECKED)
@@ -185,10 +202,13 @@ class Store:
         return embeddings
 
     def _embeddings(self, number: int, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n width"]:
-        shard, count = self._shards[number], int(self._starts[number + 1] - self._starts[number])
+        """Returns rows of the shard with this number."""
+        shard = self._shards[number]
+        count = int(self._starts[number + 1] - self._starts[number])
         if not self._remote:
             return self._open(shard, count)[rows]
-        name, offset = f"{shard}.embeddings.npy", self._offset(shard, count)
+        name = f"{shard}.embeddings.npy"
+        offset = self._offset(shard, count)
         size = self.provenance.row_bytes
         with self._reading(shard):
             copy = cache.shared().sparse_copy(self.path / name, self._stamp(name), offset + size * rows, size)
@@ -219,22 +239,30 @@ class Store:
                 file.write(content)
 
     def _read_ids(self, shard: str) -> tuple[Identities, UInt64[np.ndarray, " rows"]]:
+        """Returns the identity and the checksum of each row of a shard."""
         with self._reading(shard):
             file = self._start_of(f"{shard}.ids.npy")
-            if (checksum := shard.split("-")[2:]) not in ([], [checksums.of_bytes(file.getvalue())]):
+            checksum = shard.split("-")[2:]  # after the time and the unique part
+            if not checksum:
+                ids = np.load(file, allow_pickle=False)
+                return ids, np.full(len(ids), _UNCHECKED, np.uint64)
+            if checksum != [checksums.of_bytes(file.getvalue())]:
                 raise ValueError("its ids do not match their checksum")
             ids = np.load(file, allow_pickle=False)
-            return ids, np.load(file, allow_pickle=False) if checksum else np.full(len(ids), _UNCHECKED, np.uint64)
+            row_checksums = np.load(file, allow_pickle=False)
+            return ids, row_checksums
 
     def _map(self, shard: str, rows: int) -> Float[np.ndarray, "rows width"]:
-        offset, shape = self._read_header(shard, rows), (rows, self.provenance.width)
+        offset = self._read_header(shard, rows)
+        shape = (rows, self.provenance.width)
         return np.asarray(np.memmap(self.path / f"{shard}.embeddings.npy", self.provenance.dtype, "r", offset, shape))
 
     def _read_header(self, shard: str, rows: int) -> int:
         """Checks a shard's shape and size, and returns where its embeddings start."""
         with self._reading(shard):
             name = f"{shard}.embeddings.npy"
-            np.lib.format.read_magic(file := self._start_of(name, 4096))
+            file = self._start_of(name, 4096)
+            np.lib.format.read_magic(file)
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
             if (shape, dtype) != ((rows, self.provenance.width), self.provenance.dtype):
                 raise ValueError(f"it holds {dtype} {list(shape)} for {rows} images")
@@ -244,16 +272,22 @@ class Store:
             return file.tell()
 
     def _start_of(self, name: str, most: int = 2**62) -> io.BytesIO:
-        size = min(most, (stamp := self._stamp(name)).size)
+        """Returns a file's first bytes, by default all."""
+        stamp = self._stamp(name)
+        size = min(most, stamp.size)
         if self._remote:
-            return io.BytesIO(cache.shared().sparse_copy(self.path / name, stamp, np.zeros(1, int), size)[:size].data)
+            copy = cache.shared().sparse_copy(self.path / name, stamp, np.zeros(1, int), size)
+            return io.BytesIO(copy[:size].data)
         return io.BytesIO(files.read_range(self.path / name, 0, size))
 
     def _stamp(self, name: str) -> files.Stamp:
-        return self._stamps[name] if self._remote and name in self._stamps else files.stamp(self.path / name)
+        if self._remote and name in self._stamps:  # the listing saves a request
+            return self._stamps[name]
+        return files.stamp(self.path / name)
 
     @contextlib.contextmanager
     def _reading(self, shard: str) -> Iterator[None]:
+        """Reports a failure as damage to the shard, unless the storage itself has failed."""
         try:
             yield
         except (StorageError, PermissionError):
@@ -276,9 +310,12 @@ def has_provenance(path: Path, provenance: Provenance, defaults: dict[str, Any])
 def _difference(path: Path, provenance: Provenance, defaults: dict[str, Any]) -> str:
     """Says in what the store at `path` was made otherwise, or returns "" if it was not."""
     found = files.read_versioned(path / "store.json", FORMAT_VERSION)
-    wanted, defaults = json.loads(json.dumps([dataclasses.asdict(provenance), defaults]))
+    # Through JSON, so that tuples compare equal to the lists that were read.
+    wanted = json.loads(json.dumps(dataclasses.asdict(provenance)))
+    defaults = json.loads(json.dumps(defaults))
     for name in wanted:
-        if changes := _changes(name, found.get(name), wanted[name], defaults.get(name)):
+        changes = _changes(name, found.get(name), wanted[name], defaults.get(name))
+        if changes:
             return f"{name}: {changes}"
     return ""
 
@@ -294,14 +331,15 @@ def check_room(path: Path, needed: int) -> None:
 
 
 def free_space(path: Path) -> float:
-    """The bytes that are free for a folder, which need not exist yet. A bucket has no limit."""
+    """Returns the bytes that are free for a folder, which need not exist yet. A bucket has no limit."""
     if files.is_remote(path):
         return math.inf
-    return shutil.disk_usage(next(p for p in (path, *path.absolute().parents) if p.exists())).free
+    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    return shutil.disk_usage(nearest).free
 
 
 def _npy(*arrays: np.ndarray) -> bytes:
-    """Arrays as NumPy saves them. Saving straight into a file would lose the reason for a failed write."""
+    """Returns arrays as NumPy saves them. Saving straight into a file would lose the reason for a failed write."""
     file = io.BytesIO()
     for array in arrays:
         np.save(file, array, allow_pickle=False)
@@ -309,9 +347,13 @@ def _npy(*arrays: np.ndarray) -> bytes:
 
 
 def _changes(name: str, found: Any, wanted: Any, defaults: Any) -> str:
-    """The differences between two records, in words."""
-    if isinstance(found, dict) and isinstance(wanted, dict):
-        defaults = defaults if isinstance(defaults, dict) else {}
-        found = {key: defaults.get(key) for key in wanted} | found
-        return ", ".join(filter(None, (_changes(key, found[key], wanted.get(key), defaults.get(key)) for key in found)))
-    return "" if found == wanted else f"{name} {found} there, {wanted} here"
+    """Says how two records differ, or returns "" if they do not. A key that `found` lacks has its default."""
+    if not (isinstance(found, dict) and isinstance(wanted, dict)):
+        if found == wanted:
+            return ""
+        return f"{name} {found} there, {wanted} here"
+    if not isinstance(defaults, dict):
+        defaults = {}
+    found = {key: defaults.get(key) for key in wanted} | found
+    changes = [_changes(key, found[key], wanted.get(key), defaults.get(key)) for key in found]
+    return ", ".join(change for change in changes if change)

@@ -83,7 +83,7 @@ def find_nearest(
     image, train_rows = _stored(store, train, used)
 
     cosines, places = [], []
-    with progress.bar("Comparing", len(image), "pictures") as bar:
+    with progress.bar("Comparing", len(image), "images") as bar:
         for tile in _tiles(train_rows):
             features = jnp.asarray(store.read(tile))
             best, where = map(np.stack, zip(*[_nearest(features, other) for other in tiles], strict=True))

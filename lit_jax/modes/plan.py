@@ -119,28 +119,34 @@ def _time(config: Config, seconds: float, rate: float, images: int | None) -> st
 
 
 def _collectives(compiled: jax.stages.Compiled) -> str:
-    found = cost.collectives(compiled)
-    return ", ".join(f"{calls} {kind} ({size / 2**20:,.0f} MiB)" for kind, (calls, size) in found.items()) or "none"
+    parts = []
+    for kind, (calls, size) in cost.collectives(compiled).items():
+        parts.append(f"{calls} {kind} ({size / 2**20:,.0f} MiB)")
+    return ", ".join(parts) or "none"
 
 
 def _stores(config: Config, step: AbstractStep, seconds: float, images: int | None) -> Rows:
     spec, features = step.trainer.student
     rows = {}
-    if image_bytes := features.image.bytes_per_input(spec.image.width):
+    image_bytes = features.image.bytes_per_input(spec.image.width)
+    if image_bytes:
         count = f"{images:,}" if images else "a million"
         gigabytes = image_bytes * (images or USUAL_IMAGES) / 1e9
         megabytes_a_second = image_bytes * config.batch_size / seconds / 1e6
         rows["Store"] = f"{gigabytes:,.1f} GB for {count} images, read at up to {megabytes_a_second:,.0f} MB/s in all"
-    if caption_bytes := features.text.bytes_per_input(spec.text.width):
+    caption_bytes = features.text.bytes_per_input(spec.text.width)
+    if caption_bytes:
         rows["Captions"] = f"{caption_bytes / 1e3:,.1f} GB in the store for a million"
     return rows
 
 
 def _footprint(config: Config, step: AbstractStep, rate: float, images: int, hosts: int) -> HostFootprint:
-    """Unless data.store names a local folder, the store of several hosts is taken to be in a bucket."""
+    """Returns what each host needs. Several hosts' store is taken to be in a bucket, unless data.store says not."""
     spec, features = step.trainer.student
     seconds = cost.flops(step.traced.jaxpr, step.trainer.mesh.size) / rate
-    in_a_bucket = files.is_remote(config.data.store) if config.data.store else hosts > 1
+    in_a_bucket = hosts > 1
+    if config.data.store:
+        in_a_bucket = files.is_remote(config.data.store)
     return HostFootprint(
         images=images,
         hosts=hosts,

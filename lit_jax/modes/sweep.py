@@ -93,13 +93,13 @@ def plan(config: Config, workdir: Workdir) -> list[Trial]:
 def _as_started(planned: list[Trial], given: Collection[str]) -> list[Trial]:
     """Gives started trials the settings that they keep. New ones follow their release, or they would not compare."""
     first_started = next((trial for trial in planned if trial.workdir.has_started()), None)
-    kept = []
+    settled = []
     for trial in planned:
         config = resuming.as_started(trial.workdir, trial.config, given)
         if first_started and not trial.workdir.has_started():
             config = resuming.as_in_its_release(first_started.workdir, config, given)
-        kept.append(trial._replace(config=config))
-    return kept
+        settled.append(trial._replace(config=config))
+    return settled
 
 
 def _check(trial: Trial, mesh: Mesh, accept_changes: bool) -> None:

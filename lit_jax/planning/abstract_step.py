@@ -39,7 +39,9 @@ class AbstractStep:
     @property
     def rows(self) -> int:
         """The microbatch size."""
-        return self.arguments[2].valid.shape[0] // self.trainer.mesh.size // self.trainer.microbatches
+        _, _, batch = self.arguments
+        rows_a_device = batch.valid.shape[0] // self.trainer.mesh.size
+        return rows_a_device // self.trainer.microbatches
 
     @functools.cached_property
     def traced(self) -> jax.stages.Traced:
@@ -53,39 +55,49 @@ class AbstractStep:
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            if used := re.search(r"Used ([\d.]+)([MGT]) of", str(error)):
-                return int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2])))
-            return int(size[1]) if (size := re.search(r"size=(\d+)", str(error))) else UNTOLD
+            return _bytes_needed(str(error))
 
     @property
     def resident(self) -> int:
         """The bytes of weights and optimizer state on a device."""
-        return _bytes(self.arguments[:2])
+        state, frozen, _ = self.arguments
+        return _bytes((state, frozen))
 
     @property
     def memory(self) -> int:
         """A device's peak in bytes, prefetched batches included."""
-        step = self.compiled if isinstance(self.compiled, int) else cost.memory(self.compiled)
-        return step + self.prefetched * _bytes(self.arguments[2])
+        _, _, batch = self.arguments
+        waiting = self.prefetched * _bytes(batch)
+        if isinstance(self.compiled, int):
+            return self.compiled + waiting
+        return cost.memory(self.compiled) + waiting
 
     def fits(self, capacity: float) -> bool:
-        return self.resident < capacity and not isinstance(self.compiled, int) and self.memory <= USABLE * capacity
+        """Whether the step fits in a device with `capacity` bytes."""
+        if self.resident >= capacity:  # which is known without compiling
+            return False
+        if isinstance(self.compiled, int):
+            return False
+        return self.memory <= USABLE * capacity
 
 
 def smaller_microbatches(step: AbstractStep, capacity: float) -> AbstractStep | None:
-    """The first of ever smaller microbatches that fits. Each guess takes activations to grow with the microbatch."""
-    share = step.rows * step.trainer.microbatches
+    """Tries ever smaller microbatches, and returns the first step that fits. None if there is none."""
+    rows_a_device = step.rows * step.trainer.microbatches
     while not step.fits(capacity):
         room = USABLE * capacity - step.resident
         if step.rows == 1 or room <= 0:
             return None
-        shrink = 0.5 if step.compiled == UNTOLD else min(room / max(step.memory - step.resident, 1), 0.5)
-        step = step.changed(microbatch_size=sharding.largest_divisor(share, step.rows * shrink))
+        shrink = 0.5
+        if step.compiled != UNTOLD:  # the activations are taken to grow with the microbatch
+            activations = max(step.memory - step.resident, 1)
+            shrink = min(room / activations, shrink)
+        step = step.changed(microbatch_size=sharding.largest_divisor(rows_a_device, step.rows * shrink))
     return step
 
 
 def remedy(step: AbstractStep, capacity: float) -> AbstractStep | None:
-    """Settings that fit, the cheapest first: FSDP where weights crowd the device, then microbatches, then remat."""
+    """Returns a step that fits, or None. It tries FSDP where weights crowd the device, microbatches, then remat."""
     mesh = step.trainer.mesh
     widest = sharding.make_mesh(list(mesh.devices.flat), mesh.size).shape["fsdp"]
     options: Sequence[dict[str, Any]] = ({}, {"fsdp": widest}, {"fsdp": widest, "remat": True})
@@ -94,15 +106,20 @@ def remedy(step: AbstractStep, capacity: float) -> AbstractStep | None:
     elif step.resident > capacity / 3:
         options = options[1:]
     for changes in options:
-        if found := smaller_microbatches(step.changed(**changes) if changes else step, capacity):
+        candidate = step
+        if changes:
+            candidate = step.changed(**changes)
+        found = smaller_microbatches(candidate, capacity)
+        if found is not None:
             return found
     return None
 
 
 def largest_microbatch(step: AbstractStep) -> int:
-    """The size that `microbatch_size=auto` stands for."""
+    """Returns the size that `microbatch_size=auto` stands for."""
     log.info("Compiling the step, to find the microbatch size.")
-    capacity = int(hosts.from_all_hosts(np.int32(hardware.local_memory() >> 10)).min()) << 10
+    kibibytes = np.int32(hardware.local_memory() // 1024)  # bytes would overflow the 32 bits that hosts exchange
+    capacity = 1024 * int(hosts.from_all_hosts(kibibytes).min())
     found = smaller_microbatches(step, capacity)
     if found is None:
         raise InputError("No microbatch size fits in a device's memory. Ask --mode=plan what would.")
@@ -110,5 +127,18 @@ def largest_microbatch(step: AbstractStep) -> int:
     return found.rows
 
 
+def _bytes_needed(message: str) -> int:
+    """Reads how much memory the compiler wanted from its error."""
+    used = re.search(r"Used ([\d.]+)([MGT]) of", message)
+    if used:
+        unit = {"M": 2**20, "G": 2**30, "T": 2**40}[used[2]]
+        return int(float(used[1]) * unit)
+    size = re.search(r"size=(\d+)", message)
+    if size:
+        return int(size[1])
+    return UNTOLD
+
+
 def _bytes(tree: Any) -> int:
+    """Returns the bytes that a tree's arrays take on one device."""
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))

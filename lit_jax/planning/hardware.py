@@ -1,6 +1,7 @@
 """The devices that a run is planned for: those at hand, or a TPU pod that exists only for the compiler."""
 
 import importlib.util
+import math
 import os
 import re
 import timeit
@@ -17,7 +18,7 @@ GIB = 2**30
 
 
 class Chip(NamedTuple):
-    """As Google publishes them."""
+    """A kind of TPU, with the figures that Google publishes."""
 
     memory: float  # bytes
     flops: float  # a second, in bfloat16
@@ -35,20 +36,24 @@ CHIPS = {
 
 
 def pod(name: str) -> tuple[Sequence[Any], Chip]:
-    """`v5e-256` or, for four slices, `4xv5e-256`. As in Google's names, v4 and v5p count two cores a chip."""
+    """Returns the devices and the chip of a pod such as `v5e-256` or, for four slices, `4xv5e-256`.
+
+    As in Google's names, v4 and v5p count two cores a chip.
+    """
     found = re.fullmatch(rf"(?:([1-9]\d?)x)?({'|'.join(CHIPS)})-(\d+)", name.lower().replace("v5litepod", "v5e"))
     if not found:
         raise InputError(f"--topology={name} is not a name like v5e-256 or 4xv5e-256, of {', '.join(CHIPS)}.")
-    slices, kind, chip = int(found[1] or 1), found[2], CHIPS[found[2]]
-    sizes = {chip.cores * 2**power: power for power in range(2, chip.largest.bit_length())}
-    if int(found[3]) not in sizes:
+    slices = int(found[1] or 1)
+    kind = found[2]
+    size = int(found[3])
+    chip = CHIPS[kind]
+    sizes = [chip.cores * 2**power for power in range(2, chip.largest.bit_length())]
+    if size not in sizes:
         raise InputError(f"A {kind} slice can be planned in these sizes: {', '.join(map(str, sizes))}.")
     if importlib.util.find_spec("libtpu") is None:
         raise InputError('Planning for a TPU needs its compiler, but no TPU: pip install "jax[tpu]" (Linux on x86).')
 
-    sides = [2, 2, 1][: chip.dimensions]
-    for _ in range(sizes[int(found[3])] - 2):  # as near to a square or a cube as can be, the longest side last
-        sides[len(sides) - 1 - sides[::-1].index(min(sides))] *= 2
+    sides = _sides(size // chip.cores, chip.dimensions)
     os.environ["TPU_SKIP_MDS_QUERY"] = "true"  # or the compiler asks for cloud metadata
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # its lock guards chips, and we use none
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")  # it would complain that it lacks these two
@@ -63,8 +68,17 @@ def pod(name: str) -> tuple[Sequence[Any], Chip]:
     return topology.devices, chip
 
 
+def _sides(chips: int, dimensions: int) -> list[int]:
+    """Returns a slice's shape, which is as near to a square or a cube as can be."""
+    sides = [2, 2, 1][:dimensions]  # one host's
+    while math.prod(sides) < chips:
+        shortest = [axis for axis, side in enumerate(sides) if side == min(sides)]
+        sides[shortest[-1]] *= 2
+    return sides
+
+
 def local_memory() -> int:
-    """What one device may use. CPU devices share the host's."""
+    """Returns the bytes that one device may use. CPU devices share the host's."""
     statistics = jax.local_devices()[0].memory_stats()
     if statistics:
         return statistics["bytes_limit"]
@@ -72,8 +86,10 @@ def local_memory() -> int:
 
 
 def local_flops(dtype: Any, repeats: int = 50) -> float:
-    """The best rate of a large matrix product on one device."""
+    """Measures the best rate of a large matrix product on one device."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
-    product = jax.jit(lambda x: jnp.matmul(x, x, precision="highest" if dtype == jnp.float32 else None))
-    return 2 * size**3 / min(timeit.repeat(lambda: product(matrix).block_until_ready(), number=1, repeat=repeats))
+    precision = "highest" if dtype == jnp.float32 else None
+    product = jax.jit(lambda x: jnp.matmul(x, x, precision=precision))
+    seconds = timeit.repeat(lambda: product(matrix).block_until_ready(), number=1, repeat=repeats)
+    return 2 * size**3 / min(seconds)

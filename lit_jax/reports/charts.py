@@ -10,6 +10,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 MAX_POINTS = 300
+MAX_MARKED = 12  # a line of so few points shows each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +37,10 @@ class Axis:
             high = low + (abs(low) / 10 or 1)
         rough = (high - low) / 5
         power = 10 ** math.floor(math.log10(rough))
-        step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough * 0.999)
-        first, last = math.floor(low / step + 1e-6), math.ceil(high / step - 1e-6)
+        round_steps = [factor * power for factor in (1, 2, 5, 10)]
+        step = next(step for step in round_steps if step >= rough * 0.999)
+        first = math.floor(low / step + 1e-6)  # the margins keep a rounding error from adding a tick
+        last = math.ceil(high / step - 1e-6)
         return cls(title, [n * step for n in range(first, last + 1)])
 
     @classmethod
@@ -45,8 +48,11 @@ class Axis:
         """A logit axis that holds `values`, which are percentages."""
         ticks = np.array([0.01, 0.1, 1, 2, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 98, 99, 99.9, 99.99])
         inner = ticks[1:-1]
-        ticks = ticks[inner.searchsorted(values.min()) : inner.searchsorted(values.max(), "right") + 2]
-        return cls(title, [*ticks[: -1 : 1 + len(ticks) // 10], ticks[-1]], logit=True)
+        first = inner.searchsorted(values.min())
+        last = inner.searchsorted(values.max(), "right") + 1
+        count = last - first + 1
+        stride = 1 + count // 10  # so that their labels do not crowd
+        return cls(title, [*ticks[first:last:stride], ticks[last]], logit=True)
 
     def place(self, values: ArrayLike) -> np.ndarray:
         """Where `values` lie along the axis, from 0 to 1."""
@@ -71,7 +77,8 @@ class Chart:
     @classmethod
     def of(cls, title: str, series: Sequence[Series], x: str, y: str = "") -> "Chart":
         """A chart with linear axes that hold every series."""
-        xs, ys = np.concatenate([each.x for each in series]), np.concatenate([each.y for each in series])
+        xs = np.concatenate([each.x for each in series])
+        ys = np.concatenate([each.y for each in series])
         return cls(title, series, Axis.around(x, xs), Axis.around(y, ys))
 
     def points(self, series: Series) -> list[tuple[float, float]]:
@@ -87,9 +94,12 @@ def curve(name: str, x: Sequence[float], y: Sequence[float], dashed: bool = Fals
     if len(points) > MAX_POINTS:
         means = [part.mean(axis=0) for part in np.array_split(points[1:-1], MAX_POINTS - 2)]
         points = np.array([points[0], *means, points[-1]])
+    xs, ys = points.T
     if dashed:
-        return Series(name, points[:, 0], points[:, 1], "dashed")
-    return Series(name, points[:, 0], points[:, 1], "marked" if len(points) <= 12 else "line")
+        return Series(name, xs, ys, "dashed")
+    if len(points) <= MAX_MARKED:
+        return Series(name, xs, ys, "marked")
+    return Series(name, xs, ys, "line")
 
 
 def outline(name: str, heights: Float[np.ndarray, " bins"], edges: Float[np.ndarray, " bins+1"]) -> Series:

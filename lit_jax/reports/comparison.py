@@ -33,10 +33,10 @@ class Task(NamedTuple):
 def write(path: Path, runs: Sequence[Run]) -> None:
     """Writes the page. Gains are those over the first run."""
     numbered = {f"{number}. {run.name}": run for number, run in enumerate(runs, 1)}
-    entries = [
-        robustness.Entry(str(number), run.settings.get("loss.name", "trained elsewhere"), run.results["scores"])
-        for number, run in enumerate(runs, 1)
-    ]
+    entries = []
+    for number, run in enumerate(runs, 1):
+        family = run.settings.get("loss.name", "trained elsewhere")
+        entries.append(robustness.Entry(str(number), family, run.results["scores"]))
     tasks = _tasks(numbered)
     render.write(
         path,
@@ -119,7 +119,9 @@ def _curves(runs: Mapping[str, Run]) -> list[Chart]:
     held_out = [name for name in names if name.endswith("1") and scores.is_headline(name)]
     found = []
     for metric in ("loss", *held_out):
-        factor, unit = (1, "") if metric == "loss" else (100, "%")
+        factor, unit = 100, "%"
+        if metric == "loss":
+            factor, unit = 1, ""
         series = []
         for colour, (name, lines) in enumerate(logged.items()):
             curve = curves.of_metric(lines, metric, name, factor)

@@ -11,7 +11,8 @@ from jaxtyping import Float, Int
 from input_pipeline.pairs import ImageSet
 from lit_jax.reports import charts, render
 
-LISTED, SPARED = 200, 12  # the most pairs shown from the threshold up, and below it
+LISTED = 200  # the most pairs shown from the threshold up
+SPARED = 12  # and below it
 
 
 class Match(NamedTuple):
@@ -39,12 +40,18 @@ class Nearest:
 
 def write(path: Path, nearest: Nearest, count: int, threshold: float, table: Path) -> None:
     """Writes the page. The first `count` of `nearest` are the near-duplicates, and are listed in `table`."""
-    heights, edges = np.histogram(nearest.cosine, 50, (min(nearest.cosine.min(), threshold - 0.1), 1))
+    lowest = min(nearest.cosine.min(), threshold - 0.1)
+    heights, edges = np.histogram(nearest.cosine, 50, (lowest, 1))
     series = [
         charts.outline("", heights, edges),
         charts.Series("threshold", [threshold, threshold], [0, heights.max()], "dashed"),
     ]
-    twins = [np.unique(nearest.twin[:count][nearest.source[:count] == i]) for i in range(len(nearest.sources))]
+    affected = []  # each evaluation source, and how many of its images have a near-duplicate
+    for number, source in enumerate(nearest.sources):
+        twins = nearest.twin[:count][nearest.source[:count] == number]
+        affected.append((source, len(np.unique(twins))))
+    evenly_spaced = np.linspace(0, count - 1, min(count, LISTED)).round().astype(int).tolist()
+    just_below = range(count, min(count + SPARED, len(nearest.cosine)))
     render.write(
         path,
         "duplicates.html",
@@ -53,8 +60,8 @@ def write(path: Path, nearest: Nearest, count: int, threshold: float, table: Pat
         count=count,
         threshold=threshold,
         table=table,
-        sources=zip(nearest.sources, map(len, twins), strict=True),
+        sources=affected,
         histogram=charts.Chart.of("Each training image's nearest", series, "cosine", "images"),
-        listed=list(nearest.matches(np.linspace(0, count - 1, min(count, LISTED)).round().astype(int).tolist())),
-        spared=list(nearest.matches(range(count, min(count + SPARED, len(nearest.cosine))))),
+        listed=list(nearest.matches(evenly_spaced)),
+        spared=list(nearest.matches(just_below)),
     )

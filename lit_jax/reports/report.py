@@ -77,9 +77,15 @@ def _facts(results: tables.Results, settings: Mapping[str, Any]) -> dict[str, An
         facts["trained on"] = settings["data.train"]
         facts |= _starting_points(settings)
         facts |= {"locking": settings["locking"], "loss": settings["loss.name"], "batch": settings["batch_size"]}
-    facts |= {"steps": results.get("step"), "skipped steps": results.get("skipped_steps")}
+    facts["steps"] = results.get("step")
+    facts["skipped steps"] = results.get("skipped_steps")
     facts["unreadable images"] = sum(results.get("unreadable_pictures", {}).values())
-    return {name: f"{value:,}" if isinstance(value, int) else value for name, value in facts.items() if value}
+
+    shown = {}
+    for name, value in facts.items():
+        if value:
+            shown[name] = f"{value:,}" if isinstance(value, int) else value
+    return shown
 
 
 def _starting_points(settings: Mapping[str, Any]) -> dict[str, str]:

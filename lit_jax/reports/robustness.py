@@ -44,7 +44,9 @@ def shifts(entries: Sequence[Entry]) -> list[Shift]:
 
 
 def _shift(title: str, entries: Sequence[Entry], x: Percentages, y: Percentages) -> Shift:
-    labels, families = np.array([entry.label for entry in entries]), np.array([entry.family for entry in entries])
+    """Plots the shifted accuracies `y` against ImageNet's `x`, with a line through the runs that are not PSD."""
+    labels = np.array([entry.label for entry in entries])
+    families = np.array([entry.family for entry in entries])
     known = np.isfinite(x + y)
     series = []
     for colour, family in enumerate(dict.fromkeys(families.tolist())):
@@ -58,11 +60,13 @@ def _shift(title: str, entries: Sequence[Entry], x: Percentages, y: Percentages)
         line = np.polyfit(logit(x[baseline]), logit(y[baseline]), 1)
 
         def expected(accuracy: Percentages) -> Percentages:
-            return 50 + 50 * np.tanh(np.polyval(line, logit(accuracy)) / 2)
+            log_odds = np.polyval(line, logit(accuracy))
+            return 50 + 50 * np.tanh(log_odds / 2)  # the sigmoid, in percent
 
         ends = np.array([x[known].min(), x[known].max()])
         series.append(Series("the baselines' fit", ends, expected(ends), "dashed", colour=7))
         above = dict(zip(labels[known].tolist(), (y - expected(x))[known].tolist(), strict=True))
         heights = np.append(heights, expected(ends))
-    axes = Axis.of_percentages("ImageNet top-1, %", x[known]), Axis.of_percentages("shifted top-1, %", heights)
-    return Shift(Chart(title, series, *axes), above)
+    x_axis = Axis.of_percentages("ImageNet top-1, %", x[known])
+    y_axis = Axis.of_percentages("shifted top-1, %", heights)
+    return Shift(Chart(title, series, x_axis, y_axis), above)

@@ -37,7 +37,7 @@ def read(source: str, side: Side, options: sources.Options, keep: Sequence[str],
 
 
 def table_of(source: str, pairs: Pairs, side: Side, keep: Sequence[str]) -> pa.Table:
-    """Returns each pair's id, image name, caption, kept cells and fingerprint, all as text."""
+    """Returns each pair's id, image name, caption, metadata and fingerprint, all as text."""
     names = columns.take(image_names(pairs.pictures), pairs.picture)
     table = {"id": names, "filepath": names}
     if side == "text":

@@ -8,7 +8,7 @@ from lit_jax.evaluation.scores import RECALLS, label, lower_is_better, show
 
 
 def score(scores: Mapping[str, float], best_score: str | None) -> float | None:
-    """One number for an evaluation, of which more is better. None if there are no scores.
+    """Returns one number for an evaluation, of which more is better, or None if there are no scores.
 
     It is the score named `best_score`, or else the mean of both R@1, or else the first score. A loss is negated.
     """
@@ -22,7 +22,7 @@ def score(scores: Mapping[str, float], best_score: str | None) -> float | None:
 
 
 def decline(before: Mapping[str, float], after: Mapping[str, float], best_score: str | None) -> str | None:
-    """How the deciding score has fallen, in words. None if it has not."""
+    """Says how the deciding score has fallen. Returns None if it has not."""
     earlier, later = score(before, best_score), score(after, best_score)
     if earlier is None or later is None or later >= earlier:
         return None
@@ -34,7 +34,7 @@ def decline(before: Mapping[str, float], after: Mapping[str, float], best_score:
 
 
 def deciding_names(scores: Mapping[str, float], best_score: str | None) -> list[str]:
-    """The names of the scores whose mean decides which evaluation is the better."""
+    """Returns the names of the scores whose mean decides which evaluation is the better."""
     if best_score is not None:
         if best_score not in scores:
             raise InputError(f"best_score={best_score} is none of this run's scores: {', '.join(scores)}.")

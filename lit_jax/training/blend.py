@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def between(start: Weights, end: Weights, fraction: float) -> Weights:
-    """The weights that lie `fraction` of the way from `start` to `end`."""
+    """Returns the weights that lie `fraction` of the way from `start` to `end`."""
     return {name: (1 - fraction) * start[name] + fraction * weight for name, weight in end.items()}
 
 
@@ -23,7 +23,7 @@ def choose(
     evaluate: Callable[[Weights, bool], Evaluation],
     best_score: str | None,
 ) -> tuple[Outcome, float]:
-    """The outcome with the best of the blends, and its fraction of the trained weights. The smaller wins a tie."""
+    """Returns the outcome with the best blend, and its fraction of the trained weights. The smaller wins a tie."""
 
     def score(fraction: float) -> float:
         if fraction == 0:

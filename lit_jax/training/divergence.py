@@ -25,7 +25,7 @@ def check_scale(step: int, scale: float) -> None:
 
 
 def fault(largest: Mapping[str, float]) -> str | None:
-    """What is wrong with a training state, given each array's largest magnitude by its path. None if nothing is."""
+    """Says what is wrong with a training state, if anything. `largest` has each array's largest magnitude, by path."""
     for path, magnitude in largest.items():
         if math.isinf(magnitude):
             return f"{path} is not finite"
@@ -37,7 +37,7 @@ def fault(largest: Mapping[str, float]) -> str | None:
 
 
 def advice(optimizer: OptimizerConfig, saved: int) -> str:
-    """How to go on from the checkpoint of step `saved`, or from the start if that is 0."""
+    """Says how to go on from the checkpoint of step `saved`, or from the start if that is 0."""
     flags = ""
     for name, rate in vars(optimizer).items():
         if name.endswith("_rate") and rate:

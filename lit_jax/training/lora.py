@@ -16,8 +16,9 @@ DOWN, UP = ".lora_down", ".lora_up"  # in place of `.kernel`
 
 
 def factors(weights: Weights, side: str, rank: int, seed: int) -> Weights:
-    """The two factors of an update for each matrix of one tower. Their product starts at 0."""
-    rng = np.random.default_rng([seed, side == "text"])
+    """Returns the two factors of an update for each matrix of one tower. Their product starts at 0."""
+    side_number = ("image", "text").index(side)
+    rng = np.random.default_rng([seed, side_number])
     found = {}
     for name, kernel in sorted(part_of(weights, side).items()):
         if name.endswith(".kernel") and kernel.ndim > 1:
@@ -31,7 +32,7 @@ def factors(weights: Weights, side: str, rank: int, seed: int) -> Weights:
 
 
 def merged(trained: Weights, locked: Weights) -> Weights:
-    """`trained`, with the updated matrix in place of each pair of factors."""
+    """Returns `trained`, with the updated matrix in place of each pair of factors."""
     result = {name: weight for name, weight in trained.items() if not name.endswith((DOWN, UP))}
     layers = [name.removesuffix(DOWN) for name in trained if name.endswith(DOWN)]
     for layer in layers:

@@ -29,7 +29,7 @@ class Optimizer:
     def update(
         self, weights: Weights, gradients: Weights, state: optax.OptState, step: Step
     ) -> tuple[Weights, optax.OptState]:
-        """The weights and the optimizer's state after one update. Only kernels decay."""
+        """Returns the weights and the optimizer's state after one update. Only kernels decay."""
         if self.config.clip_norm:
             shrink = jnp.minimum(1, self.config.clip_norm / optax.tree.norm(gradients))
             gradients = optax.tree.scale(shrink, gradients)
@@ -48,7 +48,7 @@ class Optimizer:
         return updated, state
 
     def rates(self, step: Step) -> dict[str, Float[Array, ""]]:
-        """Each group's learning rate. It rises linearly from 0 to its peak, and falls to 0 on a cosine."""
+        """Returns each group's learning rate. It rises linearly from 0 to its peak, and falls to 0 on a cosine."""
         config = self.config
         if config.warmup_steps is None:
             warmup = self.steps // 10
@@ -62,7 +62,7 @@ class Optimizer:
             if peak is None:
                 peak = config.learning_rate
             rates[group] = fraction_of_peak * peak
-        rates["image"] *= step >= self.image_unlock_step
+        rates["image"] = jnp.where(step >= self.image_unlock_step, rates["image"], 0)
         return rates
 
     def _direction(self) -> optax.GradientTransformation:
@@ -80,7 +80,7 @@ class Optimizer:
 
 
 def _group(name: str) -> str:
-    """The group whose learning rate a weight has: image, text, heads or scale."""
+    """Returns the group whose learning rate a weight has: image, text, heads or scale."""
     part = name.partition(".")[0]
     if part in ("image_head", "text_head"):
         return "heads"

@@ -57,7 +57,7 @@ class Preemption:
         self._earlier_handlers = {number: signal.signal(number, self._handle) for number in _signals_to_catch()}
 
     def poll(self) -> Requests:
-        """Call it once a step. Several hosts hear of each other's requests a few steps late, so that none waits."""
+        """Returns what is asked for at this step. Hosts hear of each other's requests late, so that none waits."""
         now = time.monotonic()
         save = now > self._next_save
         if save:
@@ -74,7 +74,7 @@ class Preemption:
         return Requests(None, save, out_of_time)
 
     def signal_on_any_host(self) -> int:
-        """The signal that any host has received, even too late for `poll`, or 0. It waits for the other hosts."""
+        """Waits for the other hosts, and returns the signal that any has received, even too late for `poll`, or 0."""
         return int(hosts.from_all_hosts(np.int32(self._signal or 0)).max())
 
     def restart_clock(self) -> None:
@@ -87,7 +87,8 @@ class Preemption:
             signal.signal(number, handler or signal.SIG_DFL)
 
     def _handle(self, number: int, _: object) -> None:
-        if self._signal == number == signal.SIGINT:  # schedulers repeat SIGTERM without meaning anything by it
+        is_repeated = self._signal == number
+        if is_repeated and number == signal.SIGINT:  # schedulers repeat SIGTERM without meaning anything by it
             raise Stopped(number)
         self._signal = number
         with contextlib.suppress(OSError):  # after SIGHUP the terminal is gone

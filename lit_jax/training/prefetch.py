@@ -22,7 +22,7 @@ class Prefetcher(Generic[Item]):
         self._coming = collections.deque(self._thread.submit(next, items) for _ in range(AHEAD))
 
     def take(self, running: jax.Array) -> tuple[Item, float]:
-        """The next item, and the seconds that the devices stood idle for it.
+        """Returns the next item, and the seconds that the devices stood idle for it.
 
         `running` is any output of the work that they were last given. Until it is ready, they are not idle.
         """

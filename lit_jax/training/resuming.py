@@ -73,14 +73,14 @@ def _with_older_values(config: Config, earlier: Config, given: Collection[str]) 
     if _OLDER_THAN not in earlier.extra or _OLDER_THAN in config.extra:
         return config
     there, here = configs.flatten(earlier), configs.flatten(config)
-    kept = {}
+    older = {}
     for name in earlier.extra[_OLDER_THAN]:
         if here[name] == there[name]:
-            kept[name] = there[name]
+            older[name] = there[name]
         elif name not in given:
             log.info("This run keeps %s=%s, as when it started. Set that field to change it.", name, there[name])
-            kept[name] = there[name]
-    return _keeping(config, kept)
+            older[name] = there[name]
+    return _keeping(config, older)
 
 
 def _keeping(config: Config, values: dict[str, Any]) -> Config:

@@ -195,6 +195,7 @@ def conclude(run: build.Run, workdir: Workdir, outcome: Outcome) -> Results:
         evaluation.caveats.append("The heads read pooled features alone: the disk had no room for the tokens.")
 
     results |= _course_of_training(workdir, outcome)
+    results["warnings"] += summary.tokenizer_warnings(run.texts)
     results["gains"] = {"before": gains.record(gains.between(outcome.before, evaluation))}
     if count := _count_least_aligned(run, outcome):
         found = least_aligned.write(workdir.least_aligned, model, run.features, run.data, count, evaluation)

@@ -59,7 +59,10 @@ class Setup(build.Run):
         if self.teacher:
             taught = jax.jit(lambda: embed(self.teacher, batch.teacher.image, Dropout(), {}))()
             rest = [*map(np.float64, taught), loss.teacher_weight]
-        formula = functools.partial(getattr(reference, config.loss.name), valid=batch.valid, groups=batch.group)
+        masks = {"valid": batch.valid, "groups": batch.group}
+        if loss.mask_equal_captions:
+            masks["captions"] = np.array([captions.index(caption) for caption in captions])
+        formula = functools.partial(getattr(reference, config.loss.name), **masks)
         with jax.enable_x64():
             value, gradients = jax.jit(jax.value_and_grad(lambda x: formula(*x, *rest)))(list(map(np.float64, outputs)))
         return {"loss": np.asarray(value), **backward([np.asarray(gradient, np.float32) for gradient in gradients])[0]}

@@ -122,6 +122,15 @@ def test_repeated_steps_that_are_not_finite_stop_at_the_last_good_checkpoint(toy
     assert [line["skipped_steps"] for line in Workdir(tmp_path).read_metrics()] == [0, 0, 0, 1, 2, 3]
 
 
+def test_captions_that_the_vocabulary_cannot_read_are_told_in_the_results(toy, tmp_path):
+    table = tmp_path / "korean.tsv"
+    table.write_text("filepath\ttitle\n" + "".join(f"{toy.folder / name}\t해변 {text}\n" for name, text in toy.rows))
+    results = run.train(toy.config(data__train=table, steps=0), tmp_path / "run", toys.mesh(1))
+    (warning,) = results["warnings"]
+    assert "The vocabulary does not know" in warning
+    assert "The vocabulary does not know" in (tmp_path / "run/report.html").read_text()
+
+
 def test_collapse_raises_a_warning(tmp_path, caplog):
     toy = toys.Toy(tmp_path)
     toy.write([(name, "a cat") for name, _ in toy.rows])

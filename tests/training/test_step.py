@@ -37,6 +37,18 @@ def test_raw_gradients_equal_the_dense_formulas(toy, changes, layouts):
         assert_close(setup.gradients(), wanted)
 
 
+def test_equal_captions_of_other_images_are_masked_in_a_step(toy, tmp_path):
+    table = tmp_path / "colours.tsv"
+    rows = [f"{toy.folder / name}\t{caption.split()[0]}\n" for name, caption in toy.rows[::2]]
+    table.write_text("filepath\ttitle\n" + "".join(rows))
+    config = toy.config(data__train=table, batch_size=32, microbatch_size=2)
+    setup = Setup(config, devices=8)
+    found = setup.gradients()
+    assert_close(found, setup.dense_gradients())
+    setup.config = toy.config(loss__mask_equal_captions=False)
+    assert setup.dense_gradients()["loss"] > found["loss"] + 0.05
+
+
 def test_the_per_device_loss_is_the_sum_of_each_devices_own(toy):
     whole, apart = (Setup(toy.config(loss__per_device=each), 2) for each in (False, True))
     valid, halves = whole.host_batch.valid, []

@@ -196,7 +196,7 @@ class _Speed:
             )
 
     def measure(self, step: int) -> Line:
-        """The rates up to `step`, which becomes a mark that later rates count from."""
+        """Returns the rates up to `step`, which becomes a mark that later rates count from."""
         now = time.perf_counter()
         far_enough = [(marked, then) for marked, then in self._marks if marked <= step - RATE_WINDOW]
         since_step, since_time = max(far_enough, default=self._marks[0])

@@ -47,12 +47,20 @@ def describe(data: Data, texts: LiveTexts) -> int:
         f"{texts.truncated:.1%} are truncated (text.max_tokens={framing.max_tokens} has room for {framing.room}), "
         f"and {unknown:.1%} of tokens are unknown."
     )
-    if unknown > MANY_UNKNOWN:
-        log.warning(
-            f"The vocabulary does not know {unknown:.0%} of the captions' tokens. Choose a text tower of their "
-            "language with --config.text.init, or learn a vocabulary for a random one (text.tokenizer=wordpiece)."
-        )
+    for warning in tokenizer_warnings(texts):
+        log.warning("%s", warning)
     return data.training.count_pairs()
+
+
+def tokenizer_warnings(texts: LiveTexts) -> list[str]:
+    """Returns a warning if the text tower cannot read the training captions."""
+    if texts.unknown <= MANY_UNKNOWN:
+        return []
+    warning = (
+        f"The vocabulary does not know {texts.unknown:.0%} of the captions' tokens. Choose a text tower of their "
+        "language with --config.text.init, or learn a vocabulary for a random one (text.tokenizer=wordpiece)."
+    )
+    return [warning]
 
 
 def write_parameters(path: Path, trained: Weights, locked: Weights) -> None:

@@ -140,7 +140,7 @@ def tracking(
 ) -> Iterator[list[Callable[[int, dict[str, float]], None]]]:
     """Starts or continues the workdir's tracked run, and yields the callbacks that feed it: none but on the lead host.
 
-    If the block succeeds, the scores of results.json follow as `final/NAME`.
+    If the block succeeds, the workdir's final scores follow as `final/NAME`.
 
     Raises:
         InputError: A new tracked run cannot be started. Any later failure is only a warning.
