@@ -1,28 +1,30 @@
 """A folder, gs:// or a Hugging Face id -> files on disk. Only data is fetched: no pickles and no code."""
 
-import contextlib
+import functools
 import hashlib
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import safetensors.numpy
+from huggingface_hub.errors import RepositoryNotFoundError
 from tqdm import tqdm
 
 from input_pipeline.errors import InputError
 from input_pipeline.io import files
+from lit_jax.formats import pickles
 from lit_jax.models.two_tower import Weights
 
 _TOKENIZER = ["tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "*piece*.model"]
 _TOKENIZER += ["added_tokens.json", "special_tokens_map.json"]
 _SETTINGS = ["*config.json", "modules.json", "config_sentence_transformers.json", *_TOKENIZER]
 _SETTINGS += ["model.json", "seen.safetensors"]
-_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.npz"]
+WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.npz"]
 # A folder that has one of these is a model. A workdir has a config.json too.
 _MARKERS = ["model.json", "model.safetensors", "model.safetensors.index.json", "open_clip_model.safetensors"]
 
@@ -31,14 +33,14 @@ def locate(name: str, weights: bool = True, file: str | None = None) -> Path:
     """Returns the local folder of the model `name`, which is fetched if need be.
 
     Args:
-        name: A folder, one of its main files, a run's workdir or a hub id.
+        name: A folder, one of its main files, a run's workdir, or a hub id with or without `@REVISION`.
         weights: Whether to fetch the weights too.
         file: The name of the weights, if it is not a usual one.
     """
-    wanted = list(_SETTINGS)
+    needed = []
     if weights:
-        wanted += [file] if file else _WEIGHTS
-    wanted += [f"[0-9]*_*/{pattern}" for pattern in wanted]  # Sentence Transformers' modules, such as 2_Dense
+        needed = _also_in_modules([file] if file else WEIGHTS)
+    wanted = _also_in_modules(_SETTINGS) + needed
 
     path = files.path(name)
     folder = _folder_meant(path)
@@ -46,14 +48,35 @@ def locate(name: str, weights: bool = True, file: str | None = None) -> Path:
         return _copy(folder, wanted) if files.is_remote(folder) else folder
     if path.exists():
         raise InputError(f"{name} is not a model. Name a folder that holds a model.safetensors, an .npz or a hub id.")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.-]*(/\w[\w.-]*)*)?", name):
         raise InputError(f"{name} does not exist.")
     try:
-        return _fetch(name, wanted)
+        return _fetch(name, wanted, needed)
+    except RepositoryNotFoundError:  # the hub's own words are "Invalid username or password"
+        raise InputError(
+            f"{name} is neither a folder nor a model on huggingface.co that you may read. "
+            "Check its spelling. A private or gated model needs access, and `hf auth login`."
+        ) from None
     except Exception as error:  # the hub's client has no common base for its errors and its transport's
         raise InputError(
             f"{name} is not a folder, and could not be fetched from huggingface.co: {reason(error)}"
         ) from None
+
+
+def has(name: str, patterns: list[str]) -> bool:
+    """Tells whether the model `name` has such a file, without fetching it. It must have been located before."""
+    folder = _folder_meant(files.path(name))
+    if folder is None:
+        try:
+            return bool(_matching(_listing(name).files, patterns))
+        except Exception:  # offline, the cache serves
+            folder = locate(name, weights=False)
+    return bool(_matching((path.name for path in folder.iterdir()), patterns))
+
+
+def _also_in_modules(patterns: list[str]) -> list[str]:
+    """Adds the same files in the folders of Sentence Transformers' modules, such as 2_Dense."""
+    return patterns + [f"[0-9]*_*/{pattern}" for pattern in patterns]
 
 
 def _folder_meant(path: Path) -> Path | None:
@@ -82,23 +105,54 @@ def reason(error: Exception) -> str:
     return getattr(error, "server_message", None) or first_line or type(error).__name__
 
 
-def _fetch(name: str, wanted: list[str]) -> Path:
+class _Listing(NamedTuple):
+    commit: str | None
+    files: list[str]
+
+
+@functools.cache
+def _listing(name: str) -> _Listing:
+    """Asks the hub once a process. A run opens a model dozens of times, and the hub limits an address's requests."""
+    repository, _, revision = name.partition("@")
+    info = huggingface_hub.model_info(repository, revision=revision or None, timeout=30)
+    return _Listing(info.sha, [sibling.rfilename for sibling in info.siblings or ()])
+
+
+def _fetch(name: str, wanted: list[str], needed: list[str]) -> Path:
     """Brings a hub's model into the cache, file by file as Transformers does: some mirrors serve no snapshots."""
     try:
-        info = huggingface_hub.model_info(name, timeout=30)
+        listing = _listing(name)
     except Exception:  # offline, the cache serves
-        with contextlib.suppress(FileNotFoundError):
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, local_files_only=True))
-        raise
+        cached = _cached(name, wanted, needed)
+        if cached is None:
+            raise
+        return cached
+    repository, _, revision = name.partition("@")
     folder = None
-    for file in _matching([sibling.rfilename for sibling in info.siblings or ()], wanted):
-        path = huggingface_hub.try_to_load_from_cache(name, file, revision=info.sha)
+    for file in _matching(listing.files, wanted):
+        path = huggingface_hub.try_to_load_from_cache(repository, file, revision=listing.commit)
         if not isinstance(path, str):
             large = file.endswith((".safetensors", ".npz"))  # worth a bar, which shows only for a real download
-            path = huggingface_hub.hf_hub_download(name, file, tqdm_class=None if large else _NoBar)
+            bar = None if large else _NoBar
+            path = huggingface_hub.hf_hub_download(repository, file, revision=revision or None, tqdm_class=bar)
         folder = Path(path).parents[file.count("/")]
     if folder is None:
         raise InputError("it has none of a model's files.")
+    return folder
+
+
+def _cached(name: str, wanted: list[str], needed: list[str]) -> Path | None:
+    """Returns the model's folder in the cache, unless there is none or it lacks the `needed` weights."""
+    repository, _, revision = name.partition("@")
+    try:
+        found = huggingface_hub.snapshot_download(
+            repository, revision=revision or None, allow_patterns=wanted, local_files_only=True
+        )
+    except FileNotFoundError:
+        return None
+    folder = Path(found)
+    if needed and not any(any(folder.glob(pattern)) for pattern in needed):
+        return None
     return folder
 
 
@@ -125,12 +179,9 @@ def _copy(folder: Path, wanted: list[str]) -> Path:
 
 def read_weights(folder: Path, name: str = "model.safetensors") -> Weights:
     """Reads the folder's safetensors, in float32."""
-    shards = list(folder.glob(name)) or sorted(folder.glob("model-*.safetensors"))
+    shards = list(folder.glob(name)) or sorted(folder.glob(name.replace(".safetensors", "-*.safetensors")))
     if not shards:
-        raise InputError(
-            f"{folder} has no model.safetensors. Pickled weights (.bin, .pt) are never opened: "
-            "load them in Transformers and call save_pretrained."
-        )
+        raise pickles.missing(folder, name)
     try:
         return {
             name: array.astype(np.float32, copy=False)

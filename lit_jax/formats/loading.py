@@ -4,6 +4,8 @@ A name is a folder, a hub id, an .npz file or a released LiT model. With `weight
 where it can, and what it returns may have no weights.
 """
 
+import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ from lit_jax.formats.huggingface.tokenizer import read_vocabulary
 
 
 def load_model(name: str, weights: bool = True) -> Bundle:
-    """Opens a whole model: ours, a released LiT, open_clip's, or Transformers' SigLIP or CLIP.
+    """Opens a whole model: ours, a released LiT, open_clip's, or Transformers' SigLIP, CLIP or MetaCLIP 2.
 
     Args:
         name: A folder, a run's workdir, a hub id, an .npz file or a released LiT model.
@@ -37,13 +39,14 @@ def load_model(name: str, weights: bool = True) -> Bundle:
     settings = hub.locate(name, weights=False)  # these show whether the weights are worth a download
     if model_folder.is_one(settings):
         return _read_ours(hub.locate(name, weights), weights)
+    if _goes_by_open_clip(name, settings, huggingface.read_model):
+        return _read_open_clips(name, weights)
     if huggingface.is_whole_model(settings):
-        return huggingface.read_model(hub.locate(name, weights), weights)
-    if open_clip.is_one(settings):
-        return open_clip.read_model(hub.locate(name, weights, open_clip.WEIGHTS), weights)
+        model = huggingface.read_model(hub.locate(name, weights), weights)
+        return dataclasses.replace(model, tokenizer=open_clip.cleaned_as_in_training(model.tokenizer, settings))
     raise InputError(
         f"{name} is not a lit_jax model: it has no {model_folder.SETTINGS}. "
-        "Nor is it Transformers' SigLIP or CLIP, or open_clip's."
+        "Nor is it Transformers' SigLIP, CLIP or MetaCLIP 2, or open_clip's."
     )
 
 
@@ -55,14 +58,12 @@ def load_image_tower(name: str, weights: bool = True) -> ImageTower:
             return outline
         return big_vision.read_image_tower(published.locate(name, vocabulary=False))
 
-    folder = hub.locate(name, weights)
-    if model_folder.is_one(folder):
-        return _read_ours(folder, weights).image
-    if timm.is_one(folder):
-        return timm.read_image_tower(folder, weights)
-    if open_clip.is_one(folder):
+    settings = hub.locate(name, weights=False)
+    if model_folder.is_one(settings):
         return load_model(name, weights).image
-    return huggingface.read_image_tower(folder, weights)
+    if _goes_by_open_clip(name, settings, _read_image_tower):
+        return _read_open_clips(name, weights).image
+    return _read_image_tower(hub.locate(name, weights), weights)
 
 
 def load_text_tower(name: str, weights: bool = True) -> TextTower:
@@ -70,12 +71,13 @@ def load_text_tower(name: str, weights: bool = True) -> TextTower:
     if published.is_npz(name):
         return load_model(name, weights).text
 
-    folder = hub.locate(name, weights)
-    if model_folder.is_one(folder):
-        return _read_ours(folder, weights).text
-    if open_clip.is_one(folder):
+    settings = hub.locate(name, weights=False)
+    if model_folder.is_one(settings):
         return load_model(name, weights).text
-    return huggingface.read_text_tower(folder, weights)
+    if _goes_by_open_clip(name, settings, huggingface.read_text_tower):
+        return _read_open_clips(name, weights).text
+    tower = huggingface.read_text_tower(hub.locate(name, weights), weights)
+    return dataclasses.replace(tower, tokenizer=open_clip.cleaned_as_in_training(tower.tokenizer, settings))
 
 
 def load_vocabulary(name: str) -> vocabulary.Vocabulary:
@@ -93,6 +95,29 @@ def load_seen(name: str) -> UInt8[np.ndarray, " bytes"] | None:
     if published.is_npz(name):
         return None
     return model_folder.read_seen(hub.locate(name, weights=False))
+
+
+def _goes_by_open_clip(name: str, settings: Path, read_other: Callable[[Path, bool], object]) -> bool:
+    """Tells whether to read open_clip's files. Another format in the same folder comes first, if we can read it."""
+    if not open_clip.is_one(settings):
+        return False
+    if not hub.has(name, hub.WEIGHTS) and hub.has(name, open_clip.ANY_WEIGHTS):
+        return True
+    try:
+        read_other(settings, False)
+    except InputError:  # there is no other, or its config.json is a stub that points to the model's own code
+        return True
+    return False
+
+
+def _read_open_clips(name: str, weights: bool) -> Bundle:
+    return open_clip.read_model(hub.locate(name, weights, open_clip.WEIGHTS), weights)
+
+
+def _read_image_tower(folder: Path, weights: bool) -> ImageTower:
+    if timm.is_one(folder):
+        return timm.read_image_tower(folder, weights)
+    return huggingface.read_image_tower(folder, weights)
 
 
 def _read_ours(folder: Path, weights: bool) -> Bundle:

@@ -3,20 +3,17 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
-
-from pydantic import Field
+from typing import Any, NamedTuple
 
 from input_pipeline.errors import InputError
 from input_pipeline.images.decoding import Preprocessing
 from input_pipeline.text import cleaning
 from input_pipeline.text.tokenizer import Tokenizer
-from lit_jax.formats import hub, layout, timm
+from lit_jax.formats import hub, layout, perception, timm
 from lit_jax.formats.bundle import Bundle
 from lit_jax.formats.huggingface import harmless, specs, tokenizer
 from lit_jax.formats.huggingface.names import BLOCK
-from lit_jax.formats.huggingface.reader import is_whole_model
-from lit_jax.formats.layout import PATCHES, Layout, Piece, Places, leading_ones, within
+from lit_jax.formats.layout import PATCHES, Layout, Piece, Places, within
 from lit_jax.formats.settings import (
     Count,
     Depth,
@@ -25,6 +22,7 @@ from lit_jax.formats.settings import (
     Index,
     Mean,
     Positive,
+    Ratio,
     Settings,
     Square,
     Width,
@@ -39,6 +37,7 @@ from lit_jax.models.vit import ViTSpec
 
 SETTINGS = "open_clip_config.json"
 WEIGHTS = "open_clip_model.safetensors"
+ANY_WEIGHTS = [WEIGHTS, "open_clip_pytorch_model.bin"]
 
 _BLOCK = {
     "attention_norm": "ln_1",
@@ -56,11 +55,7 @@ _STEM = {"patches": "conv1", "class_token": "class_embedding", "encoder.input_no
 IMAGE = Layout(_BLOCKS | _STEM | {"encoder.output_norm": "ln_post"}, PATCHES)
 TEXT = Layout(_BLOCKS | {"tokens": "token_embedding.weight", "encoder.output_norm": "ln_final"})
 
-_POOL = {"probe": "latent", "query": "q", "key": "kv", "value": "kv", "out": "proj", "mlp_norm": "norm"}
-TIMM_VIT = Layout(
-    timm.VIT.names | within("pool.", "attn_pool.", _POOL | {"up": "mlp.fc1", "down": "mlp.fc2"}),
-    timm.VIT.forms | {"pool.probe": leading_ones(2)},
-)
+_TEXT_MODELS = ("bert", "roberta", "xlm-roberta", "mt5")  # of those that open_clip takes from Transformers
 # By the value of `clean`.
 CLEANINGS = {name.removeprefix("open_clip_"): name for name in cleaning.STEPS if name.startswith("open_clip_")}
 
@@ -73,8 +68,7 @@ class Side(NamedTuple):
 
 
 def is_one(folder: Path) -> bool:
-    """Tells whether to read the folder as open_clip's. Transformers' files come first, where it has both."""
-    return (folder / SETTINGS).is_file() and not is_whole_model(folder)
+    return (folder / SETTINGS).is_file()
 
 
 def read_model(folder: Path, weights: bool = True) -> Bundle:
@@ -111,18 +105,13 @@ def read_model(folder: Path, weights: bool = True) -> Bundle:
     places["logit_scale"] = layout.scalar("log_scale", scalar_shape)
     if has_bias:
         places["logit_bias"] = layout.scalar("logit_bias", scalar_shape)
-    ours = layout.read(folder, _their_weights(folder), places)
+    ours = perception.in_our_order(spec.image, layout.read(folder, _their_weights(folder), places))
     if text.skipped:
         ours["text.positions"] = ours["text.positions"][text.skipped :]
     return Bundle(spec, ours, preprocessing, reader)
 
 
 def _their_weights(folder: Path) -> Weights:
-    if not (folder / WEIGHTS).is_file():
-        raise InputError(
-            f"{folder} has no {WEIGHTS}. Pickled weights (.bin, .pt) are never opened: load them in open_clip, "
-            "and save the model's state_dict with safetensors.torch.save_file."
-        )
     unused = re.compile(r"\.(num_batches_tracked|position_ids|token_type_ids)$|^text\.transformer\.pooler\.")
     found = hub.read_weights(folder, WEIGHTS)
     return {name.removeprefix("text."): x for name, x in found.items() if not unused.search(name)}
@@ -151,7 +140,7 @@ def _own_encoder(config: Settings, width: int, heads: int, quick_gelu: bool, **t
         activation = "quick_gelu"
     elif config.section("act_kwargs").one_of("approximate", ["none", "tanh"], "none") == "tanh":
         activation = "gelu_tanh"
-    mlp_ratio = config.get("mlp_ratio", Annotated[float, Field(gt=0, le=64)], 4)
+    mlp_ratio = config.get("mlp_ratio", Ratio, 4)
     return TransformerSpec(
         width,
         config.get("layers", Depth, 12),
@@ -190,31 +179,40 @@ def _own_image(config: Settings, size: int, embed_dim: int, quick_gelu: bool) ->
 def _timm_image(config: Settings, size: int, embed_dim: int) -> Side:
     name = config.get("timm_model_name", str)
     arguments = config.section("timm_model_kwargs")
-    named = Settings(config.path, {"architecture": name.replace("_siglip_", "_")}, "timm_model_name's ")
+    named = Settings(config.path, {"architecture": name}, "timm_model_name's ")
     spec, table = timm.architecture(named, arguments, arguments.get("img_size", Square, size))
-    linear = config.one_of("timm_proj", ["linear", "none"], "linear") == "linear"
+    # Without a timm_proj, timm's own classifier is the projection.
+    projection = "" if config.is_null("timm_proj") else "linear"
+    known = ["linear", "none", ""] if isinstance(spec, ViTSpec) else ["linear", "none"]
+    projection = config.one_of("timm_proj", known, projection)
+    linear = projection == "linear"
     if isinstance(spec, ViTSpec):
-        spec = _timm_pooling(spec, config, arguments, "_siglip_" in name, linear)
-        table = TIMM_VIT
+        spec = _timm_pooling(spec, config, arguments, linear)
     else:
         config.one_of("timm_pool", ["avg", ""] if linear else ["avg"], "avg")
+
     bias = config.get("timm_proj_bias", Flag, False) and linear
-    head = _head(config, "timm_proj", linear, spec.width, embed_dim, bias)
+    if projection:
+        head = _head(config, "timm_proj", linear, spec.width, embed_dim, bias)
+        layer = "visual.head.proj"
+    else:
+        head = HeadSpec("linear", spec.width, embed_dim, bias=True)
+        layer = "visual.trunk.head"
     places = table.places("image", spec, "visual.trunk.")
-    return Side(spec, head, places | Layout({"out": "visual.head.proj"}).places("image_head", head))
+    return Side(spec, head, places | Layout({"out": layer}).places("image_head", head))
 
 
-def _timm_pooling(spec: ViTSpec, config: Settings, arguments: Settings, is_siglip: bool, linear: bool) -> ViTSpec:
+def _timm_pooling(spec: ViTSpec, config: Settings, arguments: Settings, linear: bool) -> ViTSpec:
     """Returns timm's ViT with the pooling that open_clip gives it."""
-    poolings: dict[str, Any] = {"token": "first", "avg": "mean", "map": "attention"}
+    poolings: dict[str, Any] = {theirs: ours for ours, theirs in timm.POOLINGS.items()}
     if linear:  # timm builds its own pooling, and timm_pool then replaces it unless it is empty
-        built = arguments.one_of("global_pool", poolings, "map" if is_siglip else "token")
+        built = arguments.one_of("global_pool", poolings, timm.POOLINGS[spec.pooling])
         pooling = config.one_of("timm_pool", [*poolings, ""], "avg") or built
     else:
         built = pooling = config.one_of("timm_pool", poolings, "avg")
     arguments.one_of("fc_norm", [False], built == "avg")
     allowed = [True] if pooling == "token" else [True, False]
-    class_token = arguments.one_of("class_token", allowed, not is_siglip)
+    class_token = arguments.one_of("class_token", allowed, spec.class_token)
     return dataclasses.replace(spec, pooling=poolings[pooling], class_token=class_token)
 
 
@@ -249,7 +247,7 @@ def _own_text(folder: Path, config: Settings, embed_dim: int, quick_gelu: bool) 
 def _transformers_text(folder: Path, config: Settings, embed_dim: int) -> tuple[Side, Tokenizer]:
     with _transformers_config(folder, config) as inner:
         inner.ignore(harmless.MODEL)
-        kind = inner.one_of("model_type", ["bert", "roberta", "xlm-roberta", "mt5"])
+        kind = inner.one_of("model_type", _TEXT_MODELS)
         stored, table = specs.TEXT_TOWERS[kind](inner)
         skipped = specs.skipped_positions(inner, table)
     reader, _ = _tokenizer(folder, config, inner)
@@ -264,19 +262,25 @@ def _transformers_text(folder: Path, config: Settings, embed_dim: int) -> tuple[
     spec = dataclasses.replace(stored, positions=stored.positions - skipped)
     last_layer = "proj"
     if config.one_of("hf_proj_type", ["linear", "mlp"], "mlp") == "mlp":
-        shape = spec.width, (spec.width + embed_dim) // 2
-        spec = dataclasses.replace(spec, projections=(ProjectionSpec("dense", *shape, False, "gelu"),))
+        hidden = hidden_layer(spec.width, embed_dim)
+        shape = hidden.inputs, hidden.outputs
+        spec = dataclasses.replace(spec, projections=(hidden,))
         places["proj.0.weight"] = [Piece("text.projections.0.dense.kernel", shape, shape, (1, 0))]
         last_layer = "proj.2"
     head = HeadSpec("linear", spec.width, embed_dim)
     return Side(spec, head, places | Layout({"out": last_layer}).places("text_head", head), skipped), reader
 
 
+def hidden_layer(width: int, embed_dim: int) -> ProjectionSpec:
+    """Returns the first layer of hf_proj_type=mlp. Its second is our linear head."""
+    return ProjectionSpec("dense", width, (width + embed_dim) // 2, bias=False, activation="gelu")
+
+
 def _transformers_config(folder: Path, config: Settings) -> Settings:
     """Returns the config.json of a text tower from Transformers: the folder's own, or else the named model's."""
     name = config.get("hf_model_name", str)
     path = folder / "config.json"
-    if not path.is_file():
+    if Settings.read(path, optional=True).get("model_type", str, "") not in _TEXT_MODELS:  # absent, or a stub
         path = hub.locate(name, weights=False) / "config.json"
     stated = read_json(path)
     inner = Settings(path, stated)
@@ -296,6 +300,8 @@ def _tokenizer(folder: Path, config: Settings, model: Settings) -> tuple[Tokeniz
         if not name:
             raise InputError(f"{folder} has no tokenizer. Add the tokenizer.json of openai/clip-vit-base-patch32.")
         source = hub.locate(name, weights=False)
+        if (source / "config.json").is_file():  # which decides the class, unless the tokenizer's files do
+            model = Settings.read(source / "config.json")
     length = config.get("context_length", Width, 77)
     found = tokenizer.read(source, model, length, most=length)
 

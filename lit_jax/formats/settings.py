@@ -62,6 +62,7 @@ Index: Any = whole(0, 1 << 24)
 Side: Any = whole(1, 4096)
 Flag: Any = Annotated[bool, BeforeValidator(lambda x: bool(x) if x in (0, 1) else x)]
 Positive: Any = Annotated[float, Field(ge=1e-30, le=1e12)]
+Ratio: Any = Annotated[float, Field(gt=0, le=64)]  # of an MLP's width to its tower's
 CropFraction: Any = Annotated[float, Field(ge=0.25, le=4)]
 Sides: Any = Annotated[list[Side], Field(min_length=2, max_length=2), _one_or(2)]
 Square: Any = Annotated[Sides, AfterValidator(_square)]
@@ -106,6 +107,10 @@ class Settings:
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    def is_null(self, key: str) -> bool:
+        """Tells whether the file sets `key` to null, for the few keys where that differs from leaving it out."""
+        return key in self._nulls
 
     def keys(self) -> list[str]:
         return list(self._values)

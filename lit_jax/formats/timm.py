@@ -9,18 +9,19 @@ import numpy as np
 from pydantic import Field
 
 from input_pipeline.images.decoding import Preprocessing
-from lit_jax.formats import hub
+from lit_jax.formats import hub, perception
 from lit_jax.formats.bundle import ImageTower
 from lit_jax.formats.huggingface import harmless
 from lit_jax.formats.huggingface.names import BIT_UNIT, BLOCK, UNIT, VIT_FORMS
 from lit_jax.formats.huggingface.processor import INTERPOLATIONS
-from lit_jax.formats.layout import PATCHES, Layout, within
+from lit_jax.formats.layout import PATCHES, Layout, leading_ones, within
 from lit_jax.formats.settings import (
     CropFraction,
     Depth,
     Deviation,
     Flag,
     Mean,
+    Ratio,
     Settings,
     Side,
     Square,
@@ -46,6 +47,7 @@ _VIT_BLOCK = {
     "down": "mlp.fc2",
     "mlp_gain": "ls2.gamma",
 }
+_POOL = {"probe": "latent", "query": "q", "key": "kv", "value": "kv", "out": "proj", "mlp_norm": "norm"}
 VIT = Layout(
     {
         "patches": "patch_embed.proj",
@@ -55,8 +57,9 @@ VIT = Layout(
         "encoder.input_norm": "norm_pre",
         "encoder.output_norm": "norm",
         **within(BLOCK, "blocks.{i}.", _VIT_BLOCK),
+        **within("pool.", "attn_pool.", _POOL | {"up": "mlp.fc1", "down": "mlp.fc2"}),
     },
-    VIT_FORMS,
+    VIT_FORMS | {"pool.probe": leading_ones(2)},
     unused=r"head\.",
 )
 
@@ -83,13 +86,24 @@ BIT = Layout(
     {"stem": "stem.conv", "output_norm": "norm"} | within(UNIT, "stages.{i}.blocks.{j}.", BIT_UNIT), unused=r"head\."
 )
 
-_VIT_SIZES = {"tiny": "Ti", "small": "S", "base": "B", "large": "L", "huge": "H"}
+POOLINGS = {"first": "token", "mean": "avg", "attention": "map"}  # a ViT's, and timm's names for them
+_VIT_SIZES = {
+    "tiny": sizes.SIZES["Ti"],
+    "small": sizes.SIZES["S"],
+    "base": sizes.SIZES["B"],
+    "large": sizes.SIZES["L"],
+    "huge": sizes.SIZES["H"],
+    "so400m": sizes.SIZES["So400m"],
+    "giantopt": TransformerSpec(width=1536, depth=40, heads=16, mlp_width=6144),
+}
 _VIT_NAME = (
-    r"vit_(?P<size>tiny|small|base|large|huge)_patch(?P<patch>\d\d?)_"
-    r"(?:(?P<clip>clip_)(?P<quick_gelu>quickgelu_)?)?"
+    r"vit_(?P<size>tiny|small|base|large|huge|(?:so400m|giantopt)(?=.*siglip))_patch(?P<patch>\d\d?)_"
+    r"(?:(?P<clip>clip_)(?P<quick_gelu>quickgelu_)?|(?P<siglip>siglip_))?"
     r"(?:\d+|(?P<registers>reg4_)?(?P<dinov2>dinov2))"
     r"(?:_in21k|_dino)?"
 )
+# The SigLIPs that timm builds with the tanh GELU. The others have the exact one.
+_TANH_GELU = r"vit_(base_patch32_siglip|large_patch16_siglip_512|so400m_patch16|giantopt)"
 _ACTIVATIONS: list[Any] = ["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 _HARMLESS = "num_classes num_features label* do_pooling"
 _HARMLESS_DATA = """
@@ -114,7 +128,8 @@ def read_image_tower(folder: Path, weights: bool = True) -> ImageTower:
         args.ignore(_HARMLESS_ARGS)
         args.require(in_chans=3)
         spec, names = architecture(config, args, args.get("img_size", Square, preprocessing.size))
-        pooling = "token" if spec.kind == "vit" else "avg"  # a ViT's other poolings move its last norm
+        # Only the architecture's own is read, since another may move a ViT's last norm.
+        pooling = POOLINGS[spec.pooling] if isinstance(spec, ViTSpec) else "avg"
         config.require(global_pool=pooling)
         args.require(global_pool=pooling)
         mean = data.get("mean", Mean, sizes.IMAGENET_MEAN)
@@ -124,8 +139,9 @@ def read_image_tower(folder: Path, weights: bool = True) -> ImageTower:
         return ImageTower(spec, {}, preprocessing)
     theirs = dataclasses.replace(names, root="timm_model.").select(hub.read_weights(folder))
     if isinstance(spec, ViTSpec) and np.shape(theirs.get("pos_embed", ())) == (1, spec.grid**2, spec.width):
-        theirs["pos_embed"] = np.pad(theirs["pos_embed"], [(0, 0), (1, 0), (0, 0)])  # no_embed_class
-    return ImageTower(spec, names.read(folder, theirs, "image", spec), preprocessing)
+        theirs["pos_embed"] = np.pad(theirs["pos_embed"], [(0, 0), (spec.class_tokens, 0), (0, 0)])  # no_embed_class
+    ours = names.read(folder, theirs, "image", spec)
+    return ImageTower(spec, perception.in_our_order(spec, ours), preprocessing)
 
 
 def _preprocessing(data: Settings) -> Preprocessing:
@@ -147,6 +163,8 @@ def architecture(config: Settings, args: Settings, size: int) -> tuple[ViTSpec |
     name = config.get("architecture", str).partition(".")[0]  # a tag may follow
     if match := re.fullmatch(_VIT_NAME, name):
         return _vit(match, args, size), VIT
+    if name in perception.ARCHITECTURES:
+        return perception.read_spec(name, args, size), VIT
     if (match := re.fullmatch(r"mixer_([sbl])(16|32)_224", name)) and size >= int(match[2]):
         return dataclasses.replace(sizes.mixer(match[1].upper(), int(match[2]), size), activation="gelu"), MIXER
     if match := re.fullmatch(r"resnet(18|34|26|50|101|152|200)", name):
@@ -156,6 +174,7 @@ def architecture(config: Settings, args: Settings, size: int) -> tuple[ViTSpec |
     return config.refuse(
         "architecture",
         "of timm's lit_jax reads those named like vit_base_patch16_224, vit_base_patch16_clip_224, "
+        "vit_so400m_patch14_siglip_384, vit_pe_core_base_patch16_224, "
         "vit_small_patch14_dinov2, vit_small_patch14_reg4_dinov2, mixer_b16_224, resnet50 and resnetv2_50x1_bit",
     )
 
@@ -170,17 +189,22 @@ def _resnet(layers: int, args: Settings) -> ResNetSpec:
 
 
 def _vit(name: re.Match[str], args: Settings, size: int) -> ViTSpec:
-    base = sizes.SIZES[_VIT_SIZES[name["size"]]]
+    base = _VIT_SIZES[name["size"]]
     is_clip = bool(name["clip"])
     width = args.get("embed_dim", Width, base.width)
     input_norm = args.get("pre_norm", Flag, is_clip)
-    mlp_ratio = args.get("mlp_ratio", Annotated[float, Field(gt=0, le=64)], 4)
+    mlp_ratio = args.get("mlp_ratio", Ratio, 3.7362 if name["size"] == "so400m" else 4)
+    activation = "gelu"
+    if name["quick_gelu"]:
+        activation = "quick_gelu"
+    elif re.match(_TANH_GELU, name.string):
+        activation = "gelu_tanh"
     encoder = TransformerSpec(
         width=width,
         depth=args.get("depth", Depth, base.depth),
         heads=args.get("num_heads", Width, base.heads),
         mlp_width=max(1, int(width * mlp_ratio)),
-        activation=args.one_of("act_layer", _ACTIVATIONS, "quick_gelu" if name["quick_gelu"] else "gelu"),
+        activation=args.one_of("act_layer", _ACTIVATIONS, activation),
         norm_epsilon=1e-5 if is_clip else 1e-6,
         input_norm=input_norm,
         layer_scale=bool(args.get("init_values", float, name["dinov2"])),
@@ -195,4 +219,7 @@ def _vit(name: re.Match[str], args: Settings, size: int) -> ViTSpec:
         args.refuse("num_heads", f"that does not divide the width, {width}")
     if not 0 < patch <= size:
         args.refuse("patch_size", f"its images have {size} pixels a side")
-    return ViTSpec(encoder, size, patch, patch_bias=not input_norm, resize_as="timm", registers=registers)
+    spec = ViTSpec(encoder, size, patch, patch_bias=not input_norm, resize_as="timm", registers=registers)
+    if name["siglip"]:
+        return dataclasses.replace(spec, pooling="attention", class_token=False)
+    return spec

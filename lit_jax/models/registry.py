@@ -48,6 +48,7 @@ register_text_tower = TEXT_TOWERS.register
 register_head = HEADS.register
 
 register_image_tower("vit")(ViT)
+register_image_tower("perception")(ViT)
 register_image_tower("clip")(ViT)
 register_image_tower("resnet")(ResNet)
 register_image_tower("bit")(ResNet)

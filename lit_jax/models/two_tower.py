@@ -20,6 +20,7 @@ from lit_jax.models.cut import Cut, States
 from lit_jax.models.heads import HeadSpec
 from lit_jax.models.layers import Compute, Dropout, unit_length
 from lit_jax.models.mixer import MixerSpec
+from lit_jax.models.perception import PerceptionSpec
 from lit_jax.models.registry import HEADS, IMAGE_TOWERS, TEXT_TOWERS
 from lit_jax.models.resnet import ResNetSpec
 from lit_jax.models.text import TextSpec
@@ -28,7 +29,7 @@ from lit_jax.models.vit import ViTSpec
 Weights = dict[str, Any]  # NumPy or JAX arrays, or their shapes
 
 
-ImageSpec = ViTSpec | ResNetSpec | MixerSpec | ExternalSpec | CustomImageSpec
+ImageSpec = ViTSpec | PerceptionSpec | ResNetSpec | MixerSpec | ExternalSpec | CustomImageSpec
 AnyTextSpec = TextSpec | CustomTextSpec
 Part = ImageSpec | AnyTextSpec | HeadSpec
 PARTS = {"image": IMAGE_TOWERS, "text": TEXT_TOWERS, "image_head": HEADS, "text_head": HEADS}

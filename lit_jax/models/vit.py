@@ -60,6 +60,20 @@ class ViTSpec:
     def tokens(self) -> int:
         return self.length + self.registers
 
+    @property
+    def learns_positions(self) -> bool:
+        return not self.encoder.rotary_base
+
+    @property
+    def pool_sizes(self) -> TransformerSpec:
+        """The sizes, norm and activation of an attention pool."""
+        return self.encoder
+
+    def patch_coordinates(self) -> Float[np.ndarray, "patches 2"]:
+        """Returns what rotary positions turn by. These are DINOv3's, which run from -2 pi to 2 pi at any size."""
+        rows_and_columns = np.indices((self.grid, self.grid)).reshape(2, -1).T
+        return 2 * np.pi * ((2 * rows_and_columns + 1) / self.grid - 1)
+
 
 class AttentionPool(nnx.Module):
     """SigLIP's pooling (Zhai et al., 2022): one learned query attends to all tokens, and an MLP follows."""
@@ -91,10 +105,9 @@ class ViT(nnx.Module):
         width = spec.encoder.width
         self.patches = Dense(spec.patch * spec.patch * 3, width, rngs, spec.patch_bias)
         self.class_token = normal(rngs, (width,), width**-0.5) if spec.class_token else None
-        learns_positions = not spec.encoder.rotary_base
-        self.positions = normal(rngs, (spec.length, width), width**-0.5) if learns_positions else None
+        self.positions = normal(rngs, (spec.length, width), width**-0.5) if spec.learns_positions else None
         self.encoder = Transformer(spec.encoder, rngs)
-        self.pool = AttentionPool(spec.encoder, rngs) if spec.pooling == "attention" else None
+        self.pool = AttentionPool(spec.pool_sizes, rngs) if spec.pooling == "attention" else None
         self.registers = normal(rngs, (spec.registers, width), width**-0.5) if spec.registers else None
 
     def __call__(self, inputs: Pixels | States, compute: Compute) -> Float[Array, "n width"]:
@@ -131,7 +144,7 @@ class ViT(nnx.Module):
         stop: int | None = None,
     ) -> Tokens:
         count, length, _ = x.shape
-        coordinates = _patch_centres(self.spec.grid, length) if self.positions is None else None
+        coordinates = _coordinates(self.spec) if self.spec.encoder.rotary_base else None
         output_blocks = () if self.spec.taps is None else self.spec.taps.blocks
         x = x.reshape(count * length, -1)
         return self.encoder(x, count, None, Dropout(), only, compute, coordinates, output_blocks, start, stop)
@@ -172,10 +185,7 @@ class ViT(nnx.Module):
         return jnp.concatenate([*attended, class_token, mean, tokens], axis=1)
 
 
-def _patch_centres(grid: int, length: int) -> Coordinates:
-    """Returns DINOv3's coordinates, which run from -2 pi to 2 pi at any size."""
-    rows_and_columns = np.indices((grid, grid)).reshape(2, -1).T
-    centres = 2 * np.pi * ((2 * rows_and_columns + 1) / grid - 1)
-    # The tokens before the patches get 0, and so are not turned.
-    coordinates = np.pad(centres, ((length - grid**2, 0), (0, 0)))
+def _coordinates(spec: ViTSpec) -> Coordinates:
+    """Returns every token's coordinates. Those before the patches get 0, and so are not turned."""
+    coordinates = np.pad(spec.patch_coordinates(), ((spec.tokens - spec.grid**2, 0), (0, 0)))
     return jnp.asarray(coordinates[None], jnp.float32)

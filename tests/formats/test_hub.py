@@ -17,6 +17,7 @@ from huggingface_hub.hf_api import api
 
 from input_pipeline.errors import InputError
 from lit_jax import formats
+from lit_jax.formats import hub as our_hub
 from lit_jax.formats import model_folder
 from lit_jax.formats.export import export
 from lit_jax.modes import export as mode
@@ -38,6 +39,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        self.server.asked.append(path)
         name, rest = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(.*)", path).groups()
         if not (repo := self.server.repos.get(name)):
             return self.answer(404, X_Error_Code="RepoNotFound")
@@ -78,6 +80,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        our_hub._listing.cache_clear()
+        server.asked = []
         server.repos, server.full, url = {}, False, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -109,12 +113,45 @@ def test_an_upload_is_private_and_loads_by_its_id_online_and_offline(hub, model,
     assert formats.load_model("me/mine", weights=False).spec == model.spec
     assert capfd.readouterr() == ("", "")
     for offline in (False, True):
+        our_hub._listing.cache_clear()
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         np.testing.assert_array_equal(
             formats.load_model("me/mine").weights["text.tokens"], model.weights["text.tokens"]
         )
     with pytest.raises(InputError, match="me/other is not a folder, and could not be fetched"):
         formats.load_model("me/other")
+
+
+def test_the_hub_is_asked_once_and_for_the_revision_named(hub, folder):
+    mode.run(folder, None, "lit_jax", "hf://me/mine")
+    hub.asked.clear()
+    formats.load_model("me/mine@v2")
+    assert all("/v2" in path for path in hub.asked) and hub.asked
+    hub.asked.clear()
+    formats.load_text_tower("me/mine@v2")
+    assert not hub.asked
+
+
+def test_the_cause_is_named_for_a_wrong_name_and_for_weights_that_the_cache_lacks(hub, folder, monkeypatch):
+    with pytest.raises(InputError, match="runs/mien is neither a folder nor a model"):
+        formats.load_model("runs/mien")
+    mode.run(folder, None, "lit_jax", "hf://me/mine")
+    formats.load_model("me/mine", weights=False)
+    our_hub._listing.cache_clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"could not be fetched.*offline"):
+        formats.load_model("me/mine")
+
+
+def test_of_two_formats_only_the_one_with_safetensors_is_fetched(hub, tmp_path):
+    siglip = exported.MODELS["siglip"]()
+    export(siglip, "transformers", tmp_path / "theirs")
+    export(siglip, "open_clip", "hf://me/both")
+    files = hub.repos["me/both"]["files"]
+    files |= {name: (tmp_path / "theirs" / name).read_bytes() for name in ("config.json", "preprocessor_config.json")}
+    files["pytorch_model.bin"] = b"never read"
+    assert formats.load_model("me/both", weights=False).spec == formats.load_model("me/both").spec
+    assert not any(path.endswith(".bin") for path in hub.asked)
 
 
 def test_a_public_upload_keeps_its_subfolders_and_is_not_overwritten(hub, folder):

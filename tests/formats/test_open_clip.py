@@ -1,6 +1,7 @@
 """Folders of models that open_clip itself built, against open_clip's own embeddings."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 
 import lit_jax
 from lit_jax import config, formats
+from lit_jax.formats import model_folder
 from lit_jax.formats.export import export, fast_tokenizer
 from lit_jax.training.init import initial_model
 from tests import exported, towers
@@ -17,6 +19,9 @@ VIT = {"image_size": 16, "patch_size": 8, "width": 16, "head_width": 8, "layers"
 TEXT = {"context_length": 12, "vocab_size": 600, "width": 16, "heads": 2, "layers": 1, "hf_tokenizer_name": "."}
 TIMM = {"img_size": 16, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}
 SIGLIP = {"timm_model_name": "vit_base_patch16_siglip_224", "timm_pool": "map", "timm_proj": "none"}
+PERCEPTION = {"timm_model_name": "vit_pe_core_base_patch16_224", "timm_pool": "map", "timm_proj": None}
+PERCEPTION |= {"image_size": 24, "timm_model_kwargs": TIMM | {"img_size": 24, "embed_dim": 32, "depth": 2}}
+VOCABULARIES = {"siglip": "bert", "so400m": "bert", "roberta": "bert", "metaclip 2": "t5"}  # the others have CLIP's
 ROBERTA = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 CONFIGS = {
     "clip": {"vision_cfg": VIT, "text_cfg": TEXT, "quick_gelu": True},
@@ -28,21 +33,37 @@ CONFIGS = {
         "custom_text": True,
         "init_logit_bias": -10,
     },
+    "so400m": {
+        "vision_cfg": SIGLIP
+        | {"timm_model_name": "vit_so400m_patch16_siglip_256", "image_size": 20}
+        | {"timm_model_kwargs": TIMM | {"img_size": 20}},
+        "text_cfg": TEXT | {"no_causal_mask": True, "pool_type": "last", "mlp_ratio": 3.7362},
+    },
+    "perception": {"vision_cfg": PERCEPTION, "text_cfg": TEXT, "custom_text": True},
+    "perception without a class token": {
+        "vision_cfg": PERCEPTION | {"timm_model_name": "vit_pe_core_gigantic_patch14_448"},
+        "text_cfg": TEXT,
+    },
+    "metaclip 2": {"vision_cfg": VIT, "text_cfg": TEXT | {"pool_type": "eos", "eos_id": 1}},
+    "timm's clip": {
+        "vision_cfg": {"timm_model_name": "vit_base_patch16_clip_224", "timm_pool": "", "image_size": 16}
+        | {"timm_model_kwargs": TIMM},
+        "text_cfg": TEXT,
+        "quick_gelu": True,
+    },
     "roberta": {"vision_cfg": VIT | {"pool_type": "avg", "ls_init_value": 0.5}, "text_cfg": {"context_length": 12}},
 }
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", CONFIGS)
-def test_we_embed_as_open_clip_does(name, tmp_path):
+def test_we_embed_as_open_clip_does_and_export_back_to_it(name, tmp_path):
     import open_clip
     import safetensors.torch
     import torch
 
-    settings, tokenizer = (
-        CONFIGS[name] | {"embed_dim": 16},
-        exported.text_tower("clip" if name == "clip" else "bert")[1],
-    )
+    settings = CONFIGS[name] | {"embed_dim": 16}
+    _, tokenizer = exported.text_tower(VOCABULARIES.get(name, "clip"))
     fast_tokenizer.write(tokenizer, tmp_path)
     if name == "roberta":
         more = {"vocab_size": 600, "pad_token_id": fast_tokenizer.pad_id(tokenizer), "max_position_embeddings": 20}
@@ -61,6 +82,15 @@ def test_we_embed_as_open_clip_does(name, tmp_path):
     for found, expected in zip(exported.embed(ours, paths, TEXTS), (images, texts), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
     assert ours.weights["log_scale"] == theirs.logit_scale.item()
+
+    model_folder.write(ours, tmp_path / "ours")
+    export(formats.load_model(str(tmp_path / "ours")), "open_clip", tmp_path / "back")
+    run = exported.consumer("open_clip", tmp_path / "back")
+    for found, expected in zip(run(paths, TEXTS), (images, texts), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+    again = formats.load_model(str(tmp_path / "back"))
+    assert again.tokenizer.framing == ours.tokenizer.framing
+    assert again.spec.image.encoder == ours.spec.image.encoder
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +138,34 @@ def test_an_override_of_the_text_towers_config_is_refused_unless_it_changes_noth
         formats.load_model(str(tmp_path))
     towers.edit(tmp_path / "config.json", hidden_act="relu")
     assert formats.load_model(str(tmp_path)).spec.text.encoder.activation == "relu"
+
+
+@pytest.mark.parametrize(
+    ("other", "has_safetensors"),
+    [
+        ({"model_type": "siglip", "auto_map": {"AutoModel": "shop.Model"}}, True),
+        ({"model_type": "clip"}, False),
+        ({"architecture": "convnext_base"}, True),
+        ({"architecture": "vit_base_patch16_clip_224"}, False),
+        ([], False),
+    ],
+)
+def test_another_format_that_we_cannot_read_is_passed_over(folder, other, has_safetensors, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(other))
+    (tmp_path / ("model.safetensors" if has_safetensors else "pytorch_model.bin")).write_text("never read")
+    alone = formats.load_model(str(folder))
+    assert formats.load_model(str(tmp_path)).spec == alone.spec
+    assert formats.load_image_tower(str(tmp_path)).spec == alone.spec.image
+    assert formats.load_text_tower(str(tmp_path)).spec == alone.spec.text
+
+
+def test_transformers_files_come_first_but_texts_are_cleaned_as_in_training(folder, tmp_path):
+    export(exported.MODELS["siglip"](), "transformers", tmp_path)
+    shutil.copy(folder / "open_clip_config.json", tmp_path)
+    (tmp_path / "open_clip_model.safetensors").write_text("never read")
+    for load in (formats.load_model, formats.load_text_tower):
+        assert load(str(tmp_path)).tokenizer.framing.cleaning == "open_clip_whitespace"
 
 
 def test_pickled_weights_are_not_opened(folder, tmp_path):

@@ -10,6 +10,7 @@ from input_pipeline.errors import InputError
 from lit_jax import formats
 from lit_jax.formats import big_vision_names, layout
 from lit_jax.formats import timm as our_timm
+from lit_jax.formats.settings import Settings
 from lit_jax.models import sizes, two_tower
 from lit_jax.models.transformer import TransformerSpec
 from lit_jax.models.vit import ViTSpec
@@ -40,7 +41,13 @@ def check(tower, model, size):
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [("vit_base_patch16_224", 56), ("vit_base_patch32_clip_quickgelu_224", 24), ("vit_small_patch14_reg4_dinov2", 40)],
+    [
+        ("vit_base_patch16_224", 56),
+        ("vit_base_patch32_clip_quickgelu_224", 24),
+        ("vit_small_patch14_reg4_dinov2", 40),
+        ("vit_base_patch32_siglip_256", 24),
+        ("vit_pe_core_small_patch16_384", 40),
+    ],
 )
 def test_random_vits_equal_timm_at_other_sizes(timm, toy, tmp_path, name, size):
     model = towers.disturb(timm.create_model(name, **TINY_VIT))
@@ -49,6 +56,33 @@ def test_random_vits_equal_timm_at_other_sizes(timm, toy, tmp_path, name, size):
     )
     model.set_input_size(size)
     check(tower, model, size)
+
+
+def test_every_siglip_and_perception_encoder_has_timms_sizes_and_activation(timm, monkeypatch, tmp_path):
+    from timm.models import eva, vision_transformer
+
+    def arguments(variant, pretrained, **given):
+        return given
+
+    monkeypatch.setattr(vision_transformer, "_create_vision_transformer", arguments)
+    monkeypatch.setattr(eva, "_create_eva", arguments)
+    names = timm.list_models(["vit_*_siglip_???", "vit_pe_core_*"])
+    assert len(names) > 20
+    for name in names:
+        theirs = timm.models.model_entrypoint(name)()
+        ours, _ = our_timm.architecture(Settings(tmp_path, {"architecture": name}), Settings(tmp_path, {}), 224)
+        encoder = ours.encoder
+        assert (encoder.width, encoder.depth, encoder.heads) == (
+            theirs["embed_dim"],
+            theirs["depth"],
+            theirs["num_heads"],
+        )
+        assert encoder.mlp_width == int(encoder.width * theirs.get("mlp_ratio", 4))
+        assert encoder.activation == theirs.get("act_layer", "gelu")
+        assert (ours.patch, ours.class_token) == (theirs["patch_size"], theirs.get("class_token", True))
+        if "_pe_" in name:
+            assert (ours.rotary_grid, ours.rotary_grid) == theirs["ref_feat_shape"]
+            assert ours.rotary_offset == theirs.get("rope_grid_offset", 0)
 
 
 @pytest.mark.parametrize(

@@ -12,17 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from input_pipeline.io import files
-from lit_jax.formats import layout, model_folder, timm
+from input_pipeline.text.tokenizer import Tokenizer
+from lit_jax.formats import layout, model_folder, perception, timm
 from lit_jax.formats.bundle import Bundle, built_in
 from lit_jax.formats.export import fast_tokenizer, heads, transformers_towers
 from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import Notes, Unrepresentable, require, require_traits
 from lit_jax.formats.export.transformers_towers import Config
 from lit_jax.formats.layout import Layout
-from lit_jax.formats.open_clip import CLEANINGS, IMAGE, SETTINGS, TEXT, TIMM_VIT, WEIGHTS
+from lit_jax.formats.open_clip import CLEANINGS, IMAGE, SETTINGS, TEXT, WEIGHTS, hidden_layer
 from lit_jax.models import sizes
 from lit_jax.models.mixer import MixerSpec
+from lit_jax.models.perception import PerceptionSpec
 from lit_jax.models.resnet import ResNetSpec
+from lit_jax.models.text import TextSpec
 from lit_jax.models.transformer import TransformerSpec
 from lit_jax.models.two_tower import Weights
 from lit_jax.models.vit import ViTSpec
@@ -70,9 +73,11 @@ def write(model: Bundle, folder: Path, hub_id: str | None) -> Notes:
     image, text, quick_gelu = _towers(model)
     text_config: Config = text.config | {"context_length": model.tokenizer.framing.max_tokens}
     text_config["hf_tokenizer_name"] = hub_id or "."  # under local-dir:, open_clip reads the folder's own
+    tokenizer = model.tokenizer
     for clean, cleaning in CLEANINGS.items():
-        if cleaning == model.tokenizer.framing.cleaning:
+        if cleaning == model.tokenizer.framing.cleaning:  # open_clip does it, so tokenizer.json need not
             text_config["tokenizer_kwargs"] = {"clean": clean}
+            tokenizer = Tokenizer(tokenizer.vocabulary, dataclasses.replace(tokenizer.framing, cleaning="none"))
     if text.transformers_config:
         text_config["hf_model_name"] = hub_id or _PUBLIC_CONFIGS[text.transformers_config["model_type"]]
         text_config["hf_model_config"] = text.transformers_config
@@ -90,7 +95,7 @@ def write(model: Bundle, folder: Path, hub_id: str | None) -> Notes:
         config["init_logit_bias"] = float(model.weights["logit_bias"])
     files.write_json(folder / SETTINGS, {"model_cfg": config, "preprocess_cfg": _preprocessing(model)})
     model_folder.save_weights(weights, folder / WEIGHTS, {"format": "pt"})
-    fast_tokenizer.write(model.tokenizer, folder)
+    fast_tokenizer.write(tokenizer, folder)
 
     notice = _how_to_load(hub_id, text_config.get("hf_model_name"))
     if model.preprocessing.resize == "crop" and model.preprocessing.crop_rounding != "even":
@@ -111,20 +116,50 @@ def _how_to_load(hub_id: str | None, config_source: str | None) -> str:
 
 def _towers(model: Bundle) -> tuple[Tower, Tower, bool]:
     """Returns the image tower, the text tower and `quick_gelu`, one switch for both of open_clip's own towers."""
-    require_known(model.spec)
+    _require_known(model)
     fast_tokenizer.check(model.tokenizer)
     _preprocessing(model)
     text_encoder = built_in(model.spec.text).encoder
-    text_is_wrapped = text_encoder.post_norm or text_encoder.relative_buckets
+    text_is_wrapped = _is_wrapped(text_encoder)
     text = _transformers_text(model) if text_is_wrapped else _own_text(model)
     text_is_quick = text_encoder.activation == "quick_gelu"
 
     image = model.spec.image
-    if isinstance(image, ViTSpec) and image.class_token and image.pooling != "attention":
+    if isinstance(image, ViTSpec) and _suits_own_vit(image):
         image_is_quick = image.encoder.activation == "quick_gelu"
         if text_is_wrapped or image_is_quick == text_is_quick:
             return _own_image(model, image), text, image_is_quick
     return _timm_image(model), text, text_is_quick
+
+
+def _require_known(model: Bundle) -> None:
+    """Lets through two things that no other format holds: Perception Encoder, and a text tower's MLP."""
+    spec = model.spec
+    if isinstance(spec.image, PerceptionSpec):
+        shared = {field.name: getattr(spec.image, field.name) for field in dataclasses.fields(ViTSpec)}
+        shared |= {"kind": "vit", "encoder": dataclasses.replace(spec.image.encoder, rotary_base=0.0)}
+        spec = dataclasses.replace(spec, image=ViTSpec(**shared))
+    require_known(spec, unchecked=["text.projections"] if _has_text_mlp(model) else [])
+
+
+def _is_wrapped(text: TransformerSpec) -> bool:
+    """Tells whether a text tower is a BERT or T5, which open_clip takes from Transformers."""
+    return text.post_norm or text.relative_buckets > 0
+
+
+def _has_text_mlp(model: Bundle) -> bool:
+    """Tells whether the text tower's projection and head together are open_clip's hf_proj_type=mlp."""
+    text = model.spec.text
+    head = model.spec.text_head
+    if not isinstance(text, TextSpec) or not _is_wrapped(text.encoder) or head.bias:
+        return False
+    return text.projections == (hidden_layer(text.encoder.width, head.outputs),)
+
+
+def _suits_own_vit(spec: ViTSpec) -> bool:
+    if isinstance(spec, PerceptionSpec) or not spec.class_token or spec.pooling == "attention":
+        return False
+    return spec.encoder.qkv_bias and "gelu" in spec.encoder.activation
 
 
 def _preprocessing(model: Bundle) -> Config:
@@ -206,7 +241,8 @@ def _own_text(model: Bundle) -> Tower:
 
 
 def _transformers_text(model: Bundle) -> Tower:
-    spec = built_in(model.spec.text)
+    spec = dataclasses.replace(built_in(model.spec.text), projections=())
+    has_mlp = _has_text_mlp(model)
     config, table = transformers_towers.text_tower(spec, model.tokenizer)
     is_t5 = config["model_type"] == "mt5"
     require(spec.pooling != "last", "its text tower has last pooling, where open_clip's BERT and T5 have first or mean")
@@ -218,45 +254,72 @@ def _transformers_text(model: Bundle) -> Tower:
         theirs = transformers_towers.text_weights(spec, ours, table, "")
         if is_t5:  # open_clip keeps only the encoder
             theirs = layout.under("encoder.", theirs) | {"embed_tokens.weight": theirs["shared.weight"]}
-        return {f"text.transformer.{name}": x for name, x in theirs.items()} | {"text.proj.weight": kernel.T}
+        theirs = {f"text.transformer.{name}": x for name, x in theirs.items()}
+        if has_mlp:
+            hidden = np.asarray(ours["text.projections.0.dense.kernel"])
+            return theirs | {"text.proj.0.weight": hidden.T, "text.proj.2.weight": kernel.T}
+        return theirs | {"text.proj.weight": kernel.T}
 
     pooler = "mean_pooler" if spec.pooling == "mean" else "cls_last_hidden_state_pooler"
-    return Tower({"hf_pooler_type": pooler, "hf_proj_type": "linear", "hf_model_pretrained": False}, weights, config)
+    projection = "mlp" if has_mlp else "linear"
+    return Tower({"hf_pooler_type": pooler, "hf_proj_type": projection, "hf_model_pretrained": False}, weights, config)
 
 
 def _timm_image(model: Bundle) -> Tower:
     spec: Any = model.spec.image
-    describe: Any = {"vit": _vit, "mixer": _mixer, "resnet": _resnet, "bit": _bit}[spec.kind]
+    describe: Any = {"vit": _vit, "perception": _perception, "mixer": _mixer, "resnet": _resnet, "bit": _bit}[spec.kind]
     name, arguments, table = describe(spec)
 
     def weights() -> Weights:
-        theirs = layout.write(model.weights, table.places("image", spec, "visual.trunk."))
+        ours = perception.in_timms_order(spec, model.weights)
+        theirs = layout.write(ours, table.places("image", spec, "visual.trunk."))
         kernel, bias = heads.linear(model, "image")
         return theirs | {"visual.head.proj.weight": kernel.T, "visual.head.proj.bias": bias}
 
-    head = {"timm_pool": "", "timm_proj": "linear", "timm_proj_bias": True}
+    pooling = timm.POOLINGS[spec.pooling] if isinstance(spec, PerceptionSpec) else ""  # "" keeps the tower's own
+    head = {"timm_pool": pooling, "timm_proj": "linear", "timm_proj_bias": True}
     return Tower({"timm_model_name": name, "timm_model_kwargs": arguments} | head, weights)
 
 
 def _vit(spec: ViTSpec) -> tuple[str, Config, Layout]:
     encoder = spec.encoder
-    require_traits("image", encoder, "activation", "layer_scale", "qkv_bias")
-    require(spec.patch_bias, "its patches have no bias")
+    names = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}  # no argument sets the norms' epsilon
+    require_traits("image", encoder, "activation", "layer_scale", "qkv_bias", "input_norm", "norm_epsilon")
+    require(encoder.norm_epsilon in names, f"its image tower has norm_epsilon={encoder.norm_epsilon}")
+    require(spec.patch_bias != encoder.input_norm, "its image tower's stem is neither ViT's nor CLIP's")
     arguments = {
-        "img_size": spec.size,
-        "patch_size": spec.patch,
-        "embed_dim": encoder.width,
-        "depth": encoder.depth,
-        "num_heads": encoder.heads,
-        "mlp_ratio": _mlp_ratio(encoder),
         "act_layer": encoder.activation,
         "qkv_bias": encoder.qkv_bias,
+        "pre_norm": encoder.input_norm,
         "init_values": 1.0 if encoder.layer_scale else None,
-        "class_token": spec.class_token,
-        "global_pool": {"first": "token", "mean": "avg", "attention": "map"}[spec.pooling],
+        "global_pool": timm.POOLINGS[spec.pooling],
         "fc_norm": False,
     }
-    return "vit_base_patch16_224", arguments, TIMM_VIT
+    return names[encoder.norm_epsilon], _vit_sizes(spec) | arguments, timm.VIT
+
+
+def _perception(spec: PerceptionSpec) -> tuple[str, Config, Layout]:
+    require_traits("image", spec.encoder, **perception.TRAITS)
+    require(not spec.patch_bias, "its patches have a bias")
+    arguments = {
+        "ref_feat_shape": [spec.rotary_grid, spec.rotary_grid],
+        "rope_grid_offset": spec.rotary_offset,
+        "attn_pool_num_heads": spec.pool_heads,
+        "attn_pool_mlp_ratio": _mlp_ratio(spec.pool_sizes),
+    }
+    return "vit_pe_core_base_patch16_224", _vit_sizes(spec) | arguments, timm.VIT
+
+
+def _vit_sizes(spec: ViTSpec) -> Config:
+    return {
+        "img_size": spec.size,
+        "patch_size": spec.patch,
+        "embed_dim": spec.encoder.width,
+        "depth": spec.encoder.depth,
+        "num_heads": spec.encoder.heads,
+        "mlp_ratio": _mlp_ratio(spec.encoder),
+        "class_token": spec.class_token,
+    }
 
 
 def _resnet(spec: ResNetSpec) -> tuple[str, Config, Layout]:

@@ -73,6 +73,13 @@ def require_known(settings: Any, name: str = "", unchecked: Collection[str] = ()
             continue
         default = field.default if field.default_factory is MISSING else field.default_factory()
         known = KNOWN[type(settings)].get(field.name, [default])
-        require(known is None or value in known, f"it has {path}={value}")
+        require(known is None or value in known, f"it has {path}={_shown(value)}")
         if dataclasses.is_dataclass(value):
             require_known(value, path, unchecked)
+
+
+def _shown(value: Any) -> str:
+    """Spells a setting for a message. Layers go by their kinds."""
+    if isinstance(value, tuple):
+        return ",".join(str(getattr(item, "kind", item)) for item in value)
+    return str(value)

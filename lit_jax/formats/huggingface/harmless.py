@@ -40,5 +40,5 @@ TOKENIZER = """
     chat_template use_default_system_prompt clean_up_tokenization_spaces spaces_between_special_tokens errors
     trim_offsets max_length stride truncation truncation_strategy padding pad_to_multiple_of pad_token_type_id
     padding_side model_input_names do_basic_tokenize never_split add_bos_token add_eos_token keep_accents
-    do_lower_case strip_accents tokenize_chinese_chars add_prefix_space extra_ids
+    do_lower_case strip_accents tokenize_chinese_chars add_prefix_space extra_ids unk_id
 """

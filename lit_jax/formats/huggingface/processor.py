@@ -35,7 +35,8 @@ _CLASSES = {
     "Siglip": _Defaults(square=False),
 }
 # By the first word of model_type.
-_USUAL = {"dinov2": "Bit", "dinov3": "DINOv3ViT", "resnet": "ConvNext"} | {name.lower(): name for name in _CLASSES}
+_USUAL = {"dinov2": "Bit", "dinov3": "DINOv3ViT", "metaclip": "CLIP", "resnet": "ConvNext"}
+_USUAL |= {name.lower(): name for name in _CLASSES}
 
 
 def read(folder: Path, model_type: str) -> tuple[Preprocessing, Colour, Colour]:

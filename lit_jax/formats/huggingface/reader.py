@@ -17,19 +17,20 @@ from lit_jax.models.two_tower import HeadSpec, TwoTowerSpec
 
 
 def is_whole_model(folder: Path) -> bool:
-    config = Settings.read(folder / "config.json", optional=True)
+    config = Settings.read(_transformer_folder(folder) / "config.json", optional=True)
     return config.get("model_type", str, "") in WHOLE_MODELS
 
 
 def read_model(folder: Path, weights: bool = True) -> Bundle:
-    config = Settings.read(folder / "config.json")  # the towers' readers account for its keys
+    inner = _transformer_folder(folder)
+    config = Settings.read(inner / "config.json")  # the towers' readers account for its keys
     kind = config.one_of("model_type", WHOLE_MODELS)
     image = read_image_tower(folder, weights=False)
     text = read_text_tower(folder, weights=False)
     if image.preprocessing.size != getattr(image.spec, "size", None):
         raise InputError(f"In {folder}, config.json and preprocessor_config.json disagree on the images' size.")
 
-    if kind == "clip":
+    if kind != "siglip":
         width = config.get("projection_dim", Width, 512)
         image_head = HeadSpec("linear", image.spec.width, width)
         text_head = HeadSpec("linear", text.spec.width, width)
@@ -41,24 +42,25 @@ def read_model(folder: Path, weights: bool = True) -> Bundle:
 
     ours = {}
     if weights:
-        theirs = {name: x for name, x in hub.read_weights(folder).items() if not name.endswith(".position_ids")}
-        ours = layout.read(folder, theirs, names.model_places(spec))
+        theirs = {name: x for name, x in hub.read_weights(inner).items() if not name.endswith(".position_ids")}
+        ours = layout.read(inner, theirs, names.model_places(spec))
     return Bundle(spec, ours, image.preprocessing, text.tokenizer)
 
 
 def read_image_tower(folder: Path, weights: bool = True) -> ImageTower:
-    with _config(folder) as config:
+    transformer, *following = sentence_transformers.modules(folder)
+    with _config(transformer.folder) as config:
         kind = config.one_of("model_type", IMAGE_TOWERS)
         spec, table = IMAGE_TOWERS[kind](config)
-    for module in sentence_transformers.modules(folder):
-        if module.kind not in ("Transformer", "Normalize"):
+    for module in following:
+        if module.kind != "Normalize":
             raise InputError(f"{folder} has a {module.kind} module, which lit_jax follows only after a text tower.")
-    preprocessing, mean, std = processor.read(folder, kind)
+    preprocessing, mean, std = processor.read(transformer.folder, kind)
     spec = dataclasses.replace(spec, mean=mean, std=std)
 
     ours = {}
     if weights:
-        ours = table.read(folder, hub.read_weights(folder), "image", spec)
+        ours = table.read(transformer.folder, hub.read_weights(transformer.folder), "image", spec)
     return ImageTower(spec, ours, preprocessing)
 
 
@@ -77,10 +79,8 @@ def read_text_tower(folder: Path, weights: bool = True) -> TextTower:
     length = min(longest, spec.positions or 64)
     options = sentence_transformers.transformer_options(transformer.folder)
     reader = tokenizer.read(transformer.folder, config, length, **options)
-    if kind == "clip":
-        _check_pooled_token(config.section("text_config"), reader.framing)
-    elif kind == "clip_text_model":
-        _check_pooled_token(config, reader.framing)
+    if table is names.CLIP_TEXT and spec.causal:
+        _check_pooled_token(config, kind, reader.framing)
 
     ours = {}
     if weights:
@@ -90,10 +90,21 @@ def read_text_tower(folder: Path, weights: bool = True) -> TextTower:
     return sentence_transformers.extend(TextTower(spec, ours, reader), folder, following, weights)
 
 
-def _check_pooled_token(config: Settings, framing: Framing) -> None:
-    """Transformers' CLIP pools the token `eos_token_id`, unless that is 2, which older files hold."""
-    if config.get("eos_token_id", Index, 2) not in (2, *framing.end):
+def _check_pooled_token(config: Settings, kind: str, framing: Framing) -> None:
+    """Transformers pools the token `eos_token_id`. Its CLIP also takes the 2 of older files to mean the end."""
+    if kind in WHOLE_MODELS:
+        config = config.section("text_config")
+    if kind.startswith("clip"):
+        pools_end = config.get("eos_token_id", Index, 2) in (2, *framing.end)
+    else:
+        pools_end = config.get("eos_token_id", Index, 49_407) in framing.end
+    if not pools_end:
         config.refuse("eos_token_id", f"the tokenizer ends a text with {list(framing.end)}")
+
+
+def _transformer_folder(folder: Path) -> Path:
+    """Returns where Transformers' own files are. Sentence Transformers may keep them in a subfolder."""
+    return sentence_transformers.modules(folder)[0].folder
 
 
 def _config(folder: Path) -> Settings:

@@ -25,7 +25,7 @@ _POOLINGS: dict[str, tuple[Any, str]] = {
 }
 _ACTIVATIONS = ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU")
 # The modules that may come first, second, and later.
-_ORDER = [["Transformer"], ["Pooling", "Normalize"], ["Dense", "LayerNorm", "Normalize", "Dropout"]]
+_ORDER = [["Transformer", "CLIPModel"], ["Pooling", "Normalize"], ["Dense", "LayerNorm", "Normalize", "Dropout"]]
 
 
 class Module(NamedTuple):
@@ -58,6 +58,8 @@ def _module(path: Path, entry: Any, place: int) -> Module:
         inside = module.get("path", str, "")
         if not inside.isprintable() or len(inside) > 100 or inside.startswith("/") or ".." in inside:
             module.refuse("path", "a module must lie within the model's folder")
+        if kind == "CLIPModel":  # the older name of a Transformer that holds a CLIP
+            kind = "Transformer"
         return Module(kind, path.parent / inside)
 
 

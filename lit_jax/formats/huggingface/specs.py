@@ -16,7 +16,7 @@ from lit_jax.models.text import TextSpec
 from lit_jax.models.transformer import TransformerSpec
 from lit_jax.models.vit import ViTSpec
 
-WHOLE_MODELS = ("clip", "siglip")
+WHOLE_MODELS = ("clip", "metaclip_2", "siglip")
 ACTIVATIONS: dict[str, Any] = {
     **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
     **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh", "gelu_pytorch_tanh"], "gelu_tanh"),
@@ -296,6 +296,8 @@ IMAGE_TOWERS: dict[str, Callable[[Settings], tuple[ViTSpec | ResNetSpec, Layout]
     "bit": _bit,
     "clip": _clip_image,
     "clip_vision_model": _clip_image,
+    "metaclip_2": _clip_image,
+    "metaclip_2_vision_model": _clip_image,
     "siglip": _siglip_image,
     "siglip_vision_model": _siglip_image,
 }
@@ -310,6 +312,8 @@ TEXT_TOWERS: dict[str, Callable[[Settings], tuple[TextSpec, Layout]]] = {
     "mt5": _t5,
     "clip": _clip_text,
     "clip_text_model": _clip_text,
+    "metaclip_2": _clip_text,
+    "metaclip_2_text_model": _clip_text,
     "siglip": _siglip_text,
     "siglip_text_model": _siglip_text,
 }

@@ -51,7 +51,8 @@ _CLASSES: dict[str, tuple[str, dict[str, str]]] = {
     "Siglip": ("", {"pad": "</s>"}),
     **dict.fromkeys(["Siglip2", "Gemma", "PreTrained", "TokenizersBackend"], ("", {"pad": "<pad>"})),
 }
-_USUAL = {name.lower(): name for name in _CLASSES} | {"xlm": "XLMRoberta"}  # by the first word of model_type
+# By the first word of model_type.
+_USUAL = {name.lower(): name for name in _CLASSES} | {"xlm": "XLMRoberta", "metaclip": "XLMRoberta"}
 _ROLES = ("bos", "cls", "eos", "sep", "unk", "pad", "mask")
 # In a caption these are text, like the tokens that have a role.
 _CONTROLS = re.compile(r"\[(CLS|SEP|PAD|UNK|MASK)\]|<(/?s|pad|unk|mask|bos|eos|extra_id_\d+|\|\w+text\||\|padding\|)>")
