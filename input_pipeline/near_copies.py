@@ -2,15 +2,17 @@
 
 The embeddings are centred first. Those of one data set share a large part, which would make any two look alike.
 Two images are linked if their cosine reaches a threshold, and the images that a chain of links joins are a cluster.
+The threshold is raised where unrelated images would reach it, as they do in embeddings of few dimensions.
 No step holds more than a tile of the cosines.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy import sparse
 from scipy.sparse import csgraph
 from tqdm import tqdm
@@ -22,6 +24,8 @@ TILE = 1024  # images
 MOST_EXACT = 1 << 16  # images. Up to here, every image is compared with every other.
 TREES = 20  # beyond that, each image is compared with its neighbours in this many random trees
 MOST_WIDTH = 512  # wider embeddings are projected to this, which changes a cosine of 0.9 by about 0.01
+BY_CHANCE = 0.005  # the fraction of unrelated images that may be taken for near-copies
+MIXTURES = 1024  # that estimate the cosine which they reach
 ROUNDING = 1e-3  # of a cosine of float16 vectors
 
 Vectors = Float[np.ndarray, "images width"]
@@ -58,26 +62,87 @@ def find(read: Read, images: Indices, count: int, threshold: float) -> Clusters:
     label = np.arange(count)
     if len(images) < 2:
         return Clusters(label, np.zeros((0, 2), int))
-    links = _links(_unit_vectors(read, images), threshold)
+    vectors = _unit_vectors(read, images)
+    links = _links(vectors, max(threshold, chance_cosine(vectors)))
     found = _join(links, len(images), largest_cluster(len(images)))
     label[images] = images[found.label]
     return Clusters(label, images[found.cut])
 
 
+def among(ours: Vectors, theirs: Vectors, threshold: float) -> Bool[np.ndarray, " ours"]:
+    """Says which of our embeddings have a near-copy among theirs."""
+    mean = theirs.mean(axis=0)
+    theirs = _unit(theirs - mean)
+    cosines, _ = nearest(_tiles(ours - mean), _tiles(theirs))
+    return cosines >= max(threshold, chance_cosine(theirs)) - ROUNDING
+
+
+def chance_cosine(vectors: Vectors) -> float:
+    """Returns the cosine that an unrelated image seldom reaches with any of these centred unit vectors.
+
+    Random mixtures of the vectors stand in for unrelated images: they have the same covariance, and copy none.
+    """
+    rng = np.random.default_rng(0)
+    sample = vectors[:: math.ceil(len(vectors) / MIXTURES)].astype(np.float32)
+    unrelated = rng.standard_normal((MIXTURES, len(sample)), np.float32) @ sample
+    highest = np.full(MIXTURES, -1.0)
+    for tile in _tiles(vectors):
+        highest = np.maximum(highest, nearest([unrelated], [tile])[0])
+    return float(np.quantile(highest, 1 - BY_CHANCE))
+
+
+def nearest(
+    ours: Iterable[Vectors], theirs: Iterable[Vectors], to_device: Callable[[Vectors], Any] = np.asarray
+) -> tuple[Float[np.ndarray, " ours"], Int[np.ndarray, " ours"]]:
+    """Returns, for each of our vectors, its highest cosine with any of theirs, and which of theirs that is.
+
+    Args:
+        ours: Tiles of vectors, which pass by one at a time.
+        theirs: Tiles of vectors, which are all held.
+        to_device: Puts a tile where the products are to be computed.
+    """
+    held = [to_device(_unit(tile)) for tile in theirs]
+    starts = np.cumsum([0, *map(len, held)])
+    cosines, places = [np.zeros(0, np.float32)], [np.zeros(0, int)]
+    for tile in ours:
+        rows = to_device(_unit(tile))
+        best, place = np.full(len(tile), -np.inf, np.float32), np.zeros(len(tile), int)
+        for start, others in zip(starts, held, strict=False):
+            products = rows @ others.T
+            highest, where = np.asarray(products.max(axis=1)), np.asarray(products.argmax(axis=1))
+            place = np.where(highest > best, start + where, place)
+            best = np.maximum(highest, best)
+        cosines.append(best.clip(max=1))
+        places.append(place)
+    return np.concatenate(cosines), np.concatenate(places)
+
+
+def _unit(vectors: Vectors) -> Vectors:
+    vectors = np.asarray(vectors, np.float32)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-30)
+
+
 def _unit_vectors(read: Read, images: Indices) -> Vectors:
     """Returns the centred embeddings at unit length. Many of them lie in a mapped file, and not in memory."""
-    tiles = _tiles(images)
-    mean = sum(read(tile).sum(axis=0, dtype=np.float64) for tile in tiles) / np.float64(len(images))
-    projection = None
-    if len(mean) > MOST_WIDTH:
-        projection = np.random.default_rng(0).standard_normal((len(mean), MOST_WIDTH), np.float32)
+    embeddings = _read_narrow(read, images)
+    mean = embeddings.mean(axis=0, dtype=np.float64)
     vectors = columns.Numbers(np.float16)
-    for tile in tiles:
-        centred = (read(tile) - mean).astype(np.float32)
-        if projection is not None:
-            centred = centred @ projection
-        vectors.add(centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(min=1e-30))
+    for tile in _tiles(np.arange(len(images))):
+        vectors.add(_unit(embeddings[tile] - mean))
     return vectors.finish().reshape(len(images), -1)
+
+
+def _read_narrow(read: Read, images: Indices) -> Vectors:
+    """Reads each embedding once, since that may run a part of a tower, and projects those that are wide."""
+    embeddings, projection = columns.Numbers(np.float32), None
+    for tile in _tiles(images):
+        rows = np.asarray(read(tile), np.float32)
+        if projection is None and rows.shape[1] > MOST_WIDTH:
+            projection = np.random.default_rng(0).standard_normal((rows.shape[1], MOST_WIDTH), np.float32)
+        if projection is not None:
+            rows = rows @ projection
+        embeddings.add(rows)
+    return embeddings.finish().reshape(len(images), -1)
 
 
 def _links(vectors: Vectors, threshold: float) -> Int[np.ndarray, "links 2"]:
@@ -156,5 +221,5 @@ def _join(links: Int[np.ndarray, "links 2"], count: int, largest: int) -> Cluste
     return Clusters(parent, np.array(cut, int).reshape(-1, 2))
 
 
-def _tiles(rows: Indices) -> list[Indices]:
+def _tiles(rows: np.ndarray) -> list[np.ndarray]:
     return np.split(rows, range(TILE, len(rows), TILE))

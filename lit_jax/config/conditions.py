@@ -205,7 +205,6 @@ NO_HELD_OUT_DATA = Condition("without held-out data", lambda config: not has_hel
 NO_HELD_OUT_PAIRS = Condition(
     "without data.eval or data.eval_share", lambda config: not has_held_out_pairs(config), NOT_AUTO
 )
-NO_EVAL_SHARE = Condition("without data.eval_share", lambda config: not config.data.eval_share, NOT_AUTO)
 NO_QUERIES = Condition("without data.queries", lambda config: not config.data.queries)
 NO_ZERO_SHOT = Condition("without data.zero_shot", lambda config: not config.data.zero_shot)
 NO_TASKS = Condition("without eval.tasks", lambda config: not config.eval.tasks)

@@ -280,9 +280,9 @@ class DataConfig:
     eval_share: BelowOne = setting(0.0, CONSENT, HELD_OUT | TEACH, scoring=True)
     """The fraction of the training groups to hold out, in place of `data.eval`."""
     near_copy_cosine: PositiveFraction | None = setting(
-        0.9, CONSENT, HELD_OUT, unless=[when.NO_EVAL_SHARE], scoring=True
+        0.9, CONSENT, HELD_OUT, unless=[when.NO_HELD_OUT_PAIRS], scoring=True
     )
-    """Images whose stored embeddings are this close stay on one side of the held-out split. None: only copies do."""
+    """Images whose stored embeddings are this close are near-copies, which no split parts. None: not looked for."""
     queries: str | None = setting(None, DIGEST, HELD_OUT, scoring=True, in_auto=WINNER)
     """A table of queries with their right images, optionally graded, for nDCG@10, MRR and precision."""
     gallery: str | None = setting(None, DIGEST, HELD_OUT, unless=[when.NO_QUERIES], scoring=True, in_auto=WINNER)

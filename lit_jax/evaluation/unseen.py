@@ -20,7 +20,9 @@ Holds = Callable[[Contents], Bool[np.ndarray, " images"]]  # says which of these
 _ADVICE = "Score it on other images, or on these regardless with --config.eval.include_trained=True."
 
 
-def only(tasks: Tasks, seen: Seen, include_trained: bool, in_training: Holds | None = None) -> Tasks:
+def only(
+    tasks: Tasks, seen: Seen, include_trained: bool, in_training: Holds | None = None, who: str = "model"
+) -> Tasks:
     """Returns the tasks without the images that a model was trained on, and with caveats that say how many.
 
     Args:
@@ -29,6 +31,7 @@ def only(tasks: Tasks, seen: Seen, include_trained: bool, in_training: Holds | N
         include_trained: Scores those images too, and only adds the caveats.
         in_training: Knows the images that it is about to be trained on. A task that is nothing else is kept whole,
             since the user has then named the training data as the data to score.
+        who: What the messages call the model.
 
     Raises:
         InputError: if what the model has seen cannot be left out, or nothing would be left.
@@ -48,7 +51,7 @@ def only(tasks: Tasks, seen: Seen, include_trained: bool, in_training: Holds | N
         count = f"{int((now | before).sum()):,}"
         if not is_exact:
             count = f"about {min(len(chosen), now.sum() + before.sum() / seen.fraction):,.0f}"
-        overlap = f"The model was trained on {count} of the {len(chosen):,} {noun_of(images)} of {field}"
+        overlap = f"The {who} was trained on {count} of the {len(chosen):,} {noun_of(images)} of {field}"
 
         if include_trained or (now.any() and task.without(chosen[now | unreadable]) is None):
             caveats.append(f"{overlap}, so these scores say little about new {noun_of(images)}.")
@@ -63,17 +66,8 @@ def only(tasks: Tasks, seen: Seen, include_trained: bool, in_training: Holds | N
         hashes = contents.of(images, chosen)
         return holds_now(hashes) | seen.holds(hashes)
 
-    tasks = tasks.without(is_seen, fields=reduced)
+    tasks = tasks.without(is_seen, f"the {who} was trained on", reduced)
     for caveat in caveats:
         log.warning("%s", caveat)
         tasks.caveats.append(caveat)
     return tasks
-
-
-def caveats_on_baseline(tasks: Tasks, seen: Seen) -> list[str]:
-    """Returns a sentence for each task whose images flatter a baseline. They stay in the run's own score."""
-    caveats = []
-    for field, task in tasks.tasks.items():
-        if seen and (count := int(seen.holds(contents.of(*task.scored)).sum())):
-            caveats.append(f"The baseline was trained on at least {count:,} of the scored images of {field}.")
-    return caveats

@@ -11,7 +11,8 @@ from input_pipeline.errors import InputError
 from input_pipeline.io import files
 from input_pipeline.seen import Seen
 from lit_jax import __version__, features, formats, sharding
-from lit_jax.config import Config, DataConfig
+from lit_jax.config import Config, DataConfig, conditions, roles
+from lit_jax.config.setting import SOURCES, Resume
 from lit_jax.evaluation import gains, unseen
 from lit_jax.evaluation.run import open_alone
 from lit_jax.evaluation.tasks.task_set import Tasks
@@ -28,8 +29,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-# The fields of `data` that say how the training pairs are read, and how they are split.
-_TABLE = ("train", "format", "split", "image_folder", "image_column", "caption_column", "yfcc")
+# The fields of `data` that say how the training pairs are split.
 _SPLIT = ("eval_share", "group_column", "near_copy_cosine")
 
 
@@ -91,7 +91,7 @@ def _as_it_split(config: Config, run: Workdir) -> Config:
     trained, _ = run.read_config()
     changes = {}
     if config.data.train in (None, trained.data.train):
-        for field in _TABLE:
+        for field in _table_fields():
             changes[field] = getattr(config.data, field) or getattr(trained.data, field)
     if trained.data.eval_share:
         for field in _SPLIT:
@@ -100,6 +100,16 @@ def _as_it_split(config: Config, run: Workdir) -> Config:
                 log.warning("data.%s=%s has no effect: the run in %s held its pairs out by %s.", field, asked, run, own)
             changes[field] = own
     return dataclasses.replace(config, seed=trained.seed, data=dataclasses.replace(config.data, **changes))
+
+
+def _table_fields() -> list[str]:
+    """Lists the fields of `data` that name the training pairs, or say how any source is read."""
+    fields = []
+    for name, role in roles.collect(DataConfig).items():
+        is_of_any_source = role.modes >= SOURCES and role.resume is Resume.DIGEST
+        if is_of_any_source or conditions.TRAINING_PAIRS_UNREAD in role.unless:
+            fields.append(name)
+    return fields
 
 
 def _set_aside(output: Workdir) -> None:

@@ -17,7 +17,7 @@ from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.formats import export as exports
 from lit_jax.formats.export import upload
 from lit_jax.modes import teach
-from lit_jax.training import best, locked_towers, lora, resuming
+from lit_jax.training import best, locked_towers, lora, resuming, seen_images
 from lit_jax.training.checkpoints.manager import Checkpoints
 from lit_jax.training.data import open_data
 from lit_jax.training.init import initial_model
@@ -94,7 +94,8 @@ def _at_step(workdir: Workdir, step: str) -> tuple[Bundle, int]:
         one_device = sharding.everywhere(sharding.make_mesh(jax.local_devices()[:1]))
         like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=one_device) for name, x in trained.items()}
         trained = jax.device_get(lora.merged(checkpoints.weights(number, like), locked))
-        return dataclasses.replace(base, weights=locked | trained), number
+        model = dataclasses.replace(base, weights=locked | trained)
+        return seen_images.given_to(model, seen_images.in_workdir(workdir)), number
 
 
 def _step_number(workdir: Workdir, checkpoints: Checkpoints, step: str, best_score: str | None) -> int:
@@ -139,7 +140,7 @@ def _starting_model(workdir: Workdir, config: Config, with_heads: bool = True) -
         sample = open_data(config, workdir, keep=False).sample
     start = initial_model.assemble(config, sample)
     resuming.check(workdir, resuming.as_started(workdir, config), resuming.model_digests(config, start))
-    return start
+    return seen_images.given_to(start, seen_images.before(config))
 
 
 def _facts(workdir: Workdir | None) -> model_card.Facts | None:

@@ -1,5 +1,6 @@
 """--mode=sweep: trains variants of one config under several seeds, and ends in a table that compares them."""
 
+import contextlib
 import logging
 from collections.abc import Collection
 from pathlib import Path
@@ -17,6 +18,7 @@ from lit_jax.modes import sweep_table, trials
 from lit_jax.modes.trials import Trial
 from lit_jax.runtime import hosts
 from lit_jax.training import locked_towers, resuming
+from lit_jax.training.data import Data, open_data
 from lit_jax.training.gradient_cache import count_microbatches
 from lit_jax.training.init import initial_model
 from lit_jax.workdir import Kind, Workdir
@@ -117,10 +119,11 @@ def _run(planned: list[Trial], mesh: Mesh | None, accept_changes: bool) -> tuple
     """Returns each variant with its finished trials, and a sentence for each trial that failed."""
     variants = {trial.name: sweep_table.Variant(trial.name) for trial in planned}
     failures = []
-    for number, trial in enumerate(planned, 1):
+    for number, trial in enumerate(_in_order(planned), 1):
         title = f"{trial.name}, seed {trial.config.seed}"
         log.info("Trial %d of %d: %s.", number, len(planned), title)
-        ended = trials.run(trial, mesh, accept_changes=accept_changes, show=True)
+        data = _data_with_common_split(trial, planned)
+        ended = trials.run(trial, mesh, accept_changes=accept_changes, data=data, show=True)
         if isinstance(ended, trials.Finished):
             variants[trial.name].runs[trial.config.seed] = trial.workdir
         elif number == 1:  # the fault is probably every trial's
@@ -129,6 +132,33 @@ def _run(planned: list[Trial], mesh: Mesh | None, accept_changes: bool) -> tuple
             log.warning("%s", ended.error)
             failures.append(f"{title}: {ended.error}")
     return list(variants.values()), failures
+
+
+# Trials share a held-out split. Otherwise near-copies would flatter only those that have no stored embeddings.
+
+
+def _in_order(planned: list[Trial]) -> list[Trial]:
+    """Puts a trial that can find near-copies first, so that it draws the split."""
+    for first in planned:
+        config = first.config
+        images = features.choose(config, first.workdir.store, locked_towers.cuts(config)).image
+        if config.data.eval_share and not isinstance(images, features.Live):
+            return [first, *(trial for trial in planned if trial is not first)]
+    return planned
+
+
+def _data_with_common_split(trial: Trial, planned: list[Trial]) -> Data | None:
+    """Opens a new trial's data with the split of one that has started. Returns None if the trial is to open its own."""
+    config = trial.config
+    if not config.data.eval_share or trial.workdir.has_started():
+        return None
+    for peer in planned:
+        is_alike = (peer.config.init, peer.config.data.eval_share) == (config.init, config.data.eval_share)
+        if is_alike and peer.workdir.has_started():
+            with contextlib.suppress(InputError):  # the trial will meet the same fault, and report it as its own
+                return open_data(config, trial.workdir, peer=peer.workdir)
+            break
+    return None
 
 
 # Trials share a store exactly if the store's own record of their image towers is the same.

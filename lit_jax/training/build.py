@@ -113,6 +113,9 @@ class Run:
             seen = Seen.union([seen, data.draw.recovered])
         in_training = data.training.holds if self.trains else None
         tasks = unseen.only(data.tasks, seen, self.config.eval.include_trained, in_training)
+        if self.config.baseline:  # all scores are then of the same images, which neither model has seen
+            theirs = seen_images.of_model(self.config.baseline)
+            tasks = unseen.only(tasks, theirs, self.config.eval.include_trained, who="baseline")
         self.data = dataclasses.replace(data, tasks=tasks)
         if self.trains:
             return Seen.union([seen, data.training.seen()])
@@ -227,9 +230,7 @@ class Run:
     def model(self, trained: Weights) -> Model:
         """Returns the whole model with these trained weights."""
         whole = dataclasses.replace(self.start, weights=self.locked | self.merged(trained))
-        if self.seen:
-            whole = dataclasses.replace(whole, seen=self.seen.to_bytes())
-        return Model(whole, self.trainer.compute, self.mesh)
+        return Model(seen_images.given_to(whole, self.seen), self.trainer.compute, self.mesh)
 
     def evaluate(self, trained: Weights, full: bool = True) -> Evaluation:
         if not self.data.tasks:

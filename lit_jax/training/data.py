@@ -73,6 +73,7 @@ def open_data(
     host: Host | None = None,
     keep: bool = True,
     seen: Seen | None = None,
+    peer: Workdir | None = None,
 ) -> Data:
     """Opens this host's training pairs and the evaluation tasks.
 
@@ -83,6 +84,7 @@ def open_data(
         host: Stands in for this process.
         keep: Whether to cache in `workdir` what a restart can reuse.
         seen: The images that must not be held out. By default, those that the run's model has been trained on.
+        peer: A run that this one is to be compared with, and whose split it takes if the images are the same.
     """
     data = config.data
     _check_mixture(data)
@@ -97,7 +99,7 @@ def open_data(
     if data.eval_share:
         if seen is None:
             seen = seen_images.before(config, workdir)
-        return of_draw(config, held_out.draw(training.pairs, config, workdir, seen), division)
+        return of_draw(config, held_out.draw(training.pairs, config, workdir, seen, peer), division)
     if data.share < 1:
         training = training.map(lambda pairs: pairs.subset(data.share, config.seed))
     return _complete(config, training, tested)

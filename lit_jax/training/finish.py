@@ -5,14 +5,14 @@ import logging
 
 from input_pipeline.io import files
 from lit_jax.config import Config
-from lit_jax.evaluation import gains, unseen
+from lit_jax.evaluation import gains
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.tasks.task_set import Tasks
 from lit_jax.formats import model_card, model_folder
 from lit_jax.model import Model
 from lit_jax.reports import report
 from lit_jax.runtime import hosts
-from lit_jax.training import baseline, best, seen_images
+from lit_jax.training import baseline, best
 from lit_jax.training.data import Data
 from lit_jax.training.logging import summary
 from lit_jax.workdir import RESULTS_VERSION, Results, Workdir
@@ -26,7 +26,6 @@ def add_baseline(
     """Adds the scores of `config.baseline` to `results`, with the model's gain over them, and a warning if it lost."""
     name = str(config.baseline)
     theirs = baseline.evaluate(name, tasks, config.eval.protocol, model.compute, workdir)
-    evaluation.caveats.extend(unseen.caveats_on_baseline(tasks, seen_images.of_model(name)))
     results["baseline"] = {"model": name, "scores": theirs.scores, "intervals": theirs.intervals}
     results["gains"]["baseline"] = gains.record(gains.between(theirs, evaluation))
     if decline := best.decline(theirs.scores, evaluation.scores, config.best_score):

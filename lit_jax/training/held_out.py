@@ -5,16 +5,18 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pydantic
 
-from input_pipeline import holdout, holdout_by_name, near_copies
+from input_pipeline import contents, holdout, holdout_by_name, near_copies
 from input_pipeline.embeddings.identities import Index
 from input_pipeline.errors import InputError
 from input_pipeline.holdout import GroupMask, Groups, ImageMask, Record, Split
+from input_pipeline.host_data import HostData
 from input_pipeline.io import files
 from input_pipeline.near_copies import Clusters
 from input_pipeline.pairs import ImageSet, Indices, Pairs, location, noun_of, strings
@@ -23,7 +25,10 @@ from lit_jax.config import Config, DataConfig
 from lit_jax.features import Features
 from lit_jax.inference.encoders import ImageEncoder
 from lit_jax.models.vit import ViTSpec
+from lit_jax.runtime import hosts
 from lit_jax.workdir import Digests, Workdir
+
+MOST_COMPARED = 1 << 15  # training images of a host, with the images of `data.eval`
 
 _Hash = Annotated[int, pydantic.Field(strict=True, ge=0, lt=2**64)]
 
@@ -130,7 +135,7 @@ class _Earlier(NamedTuple):
         return holdout_by_name.split(pairs, self.config.data.eval_share, self.config.seed, self.record)
 
 
-def draw(pairs: Pairs, config: Config, workdir: Workdir | None, seen: Seen) -> Draw:
+def draw(pairs: Pairs, config: Config, workdir: Workdir | None, seen: Seen, peer: Workdir | None = None) -> Draw:
     """Holds out about `data.eval_share` of the groups.
 
     Args:
@@ -138,6 +143,7 @@ def draw(pairs: Pairs, config: Config, workdir: Workdir | None, seen: Seen) -> D
         config: The run's settings.
         workdir: A run that has started there keeps its split.
         seen: The images that the model has been trained on so far.
+        peer: A run that this one is to be compared with. A new run on the same images takes its split.
 
     Raises:
         InputError: if either side would have fewer than two groups.
@@ -147,8 +153,9 @@ def draw(pairs: Pairs, config: Config, workdir: Workdir | None, seen: Seen) -> D
     if own and not own.splits_by_content and own.config.data.eval_share == fraction:
         return Draw(own.split_by_name(pairs))
     groups = Groups(pairs)
-    if own and own.splits_by_content and own.record["near_copy_cosine"] == cosine:
-        recorded = groups.again(own.record, fraction)
+    followed = own or _read_earlier(peer)
+    if followed and followed.splits_by_content and followed.record["near_copy_cosine"] == cosine:
+        recorded = groups.again(followed.record, fraction)
         if recorded is not None:
             return Draw(recorded)
 
@@ -226,9 +233,36 @@ def _find_near_copies(
     width = _pooled_width(encoder)
 
     def read(chosen: Indices) -> np.ndarray:
-        return np.concatenate([rows[:, :width] for _, rows, _ in features.read(encoder, images, chosen)])
+        return np.concatenate([rows[:, :width].copy() for _, rows, _ in features.read(encoder, images, chosen)])
 
     return near_copies.find(read, ready, len(images), cosine)
+
+
+def count_near_copies(
+    scored: tuple[ImageSet, Indices], training: HostData, features: Features, encoder: ImageEncoder, cosine: float
+) -> int:
+    """Counts the scored images that are near-copies of training images, but no copies. All hosts must call this.
+
+    Of a large training set, each host compares an evenly spaced sample.
+    """
+    images, chosen = scored
+    chosen = chosen[~training.holds(contents.of(images, chosen))]
+    trained = training.pairs.pictures
+    sample = np.arange(0, len(trained), math.ceil(len(trained) / MOST_COMPARED))
+    ours, theirs = _read_pooled(images, chosen, features, encoder), _read_pooled(trained, sample, features, encoder)
+    found: list[int] = []
+    if len(ours) and len(theirs):
+        found = np.flatnonzero(near_copies.among(ours, theirs, cosine)).tolist()
+    return len(hosts.union_over_hosts(found))
+
+
+def _read_pooled(images: ImageSet, chosen: Indices, features: Features, encoder: ImageEncoder) -> near_copies.Vectors:
+    """Returns the pooled features of those of the chosen images that can be read."""
+    width = _pooled_width(encoder)
+    batches = [np.zeros((0, width), np.float32)]
+    for _, rows, readable in features.read(encoder, images, chosen):
+        batches.append(rows[readable, :width])
+    return np.concatenate(batches)
 
 
 def _pooled_width(encoder: ImageEncoder) -> int:

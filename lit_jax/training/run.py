@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from input_pipeline.errors import InputError
+from input_pipeline.pairs import noun_of
 from lit_jax import features, formats, sharding
 from lit_jax.config import Config, flatten
 from lit_jax.evaluation import gains
@@ -191,6 +192,8 @@ def conclude(run: build.Run, workdir: Workdir, outcome: Outcome) -> Results:
             outcome._replace(weights=end), start, config.blend, run.evaluate, config.best_score
         )
     model, evaluation = run.model(outcome.weights), outcome.evaluation
+    evaluation.caveats.extend(_caveats_on_choosing(run))
+    evaluation.caveats.extend(_caveats_on_near_copies(run))
     if config.extra.get(resuming.NO_TOKENS):
         evaluation.caveats.append("The heads read pooled features alone: the disk had no room for the tokens.")
 
@@ -205,6 +208,35 @@ def conclude(run: build.Run, workdir: Workdir, outcome: Outcome) -> Results:
     if config.baseline:
         finish.add_baseline(results, config, run.data.tasks, model, evaluation, workdir)
     return finish.write(workdir, model, evaluation, results, config)
+
+
+def _caveats_on_choosing(run: build.Run) -> list[str]:
+    """The best of several models on some data scores higher there than it will on new data."""
+    config, choices = run.config, []
+    if config.final_model == "best" or config.patience is not None:
+        choices.append("step")
+    if len(config.blend) > 1:
+        choices.append("blend")
+    if not (choices and run.trainer.steps and run.data.tasks):
+        return []
+    return [f"These scores are a little optimistic: the same data chose the model's {' and '.join(choices)}."]
+
+
+def _caveats_on_near_copies(run: build.Run) -> list[str]:
+    """The user chose the images of `data.eval`, so a likeness to training images does not take them out."""
+    data, cosine = run.data, run.config.data.near_copy_cosine
+    task = data.tasks.tasks.get("data.eval")
+    if task is None or data.draw or cosine is None or run.features.image.runs_tower or not run.trains:
+        return []
+    encoder = ImageEncoder(run.start.image, run.trainer.compute, run.mesh)
+    count = held_out.count_near_copies(task.scored, data.training, run.features.image, encoder, cosine)
+    if not count:
+        return []
+    noun = noun_of(data.train.pictures)
+    return [
+        f"At least {count:,} of the scored {noun} of data.eval are nearly the same as training {noun}, which flatters "
+        "the scores. data.exclude leaves those out of training, and --mode=dedup lists them for a run on images."
+    ]
 
 
 def _course_of_training(workdir: Workdir, outcome: Outcome) -> Results:

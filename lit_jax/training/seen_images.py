@@ -1,12 +1,14 @@
 """The images that a run's model has been trained on: by the models that it starts from, and in its workdir."""
 
+import dataclasses
+
 import numpy as np
 
 from input_pipeline.embeddings import external
 from input_pipeline.io import files
 from input_pipeline.seen import Seen
 from lit_jax.config import Config
-from lit_jax.formats import loading
+from lit_jax.formats import Bundle, loading
 from lit_jax.workdir import Workdir
 
 
@@ -27,6 +29,13 @@ def in_workdir(workdir: Workdir) -> Seen:
     if not (workdir.has_weights() and workdir.seen.exists()):
         return Seen()
     return Seen.from_bytes(np.frombuffer(files.read_bytes(workdir.seen), np.uint8), workdir)
+
+
+def given_to(model: Bundle, seen: Seen) -> Bundle:
+    """Returns the model with `seen` as its memory. An empty set leaves it as it is."""
+    if not seen:
+        return model
+    return dataclasses.replace(model, seen=seen.to_bytes())
 
 
 def write(seen: Seen, workdir: Workdir) -> None:

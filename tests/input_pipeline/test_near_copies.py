@@ -41,10 +41,22 @@ def test_random_trees_and_a_projection_find_the_copies_in_a_large_wide_set(monke
 
 
 def test_a_long_chain_does_not_swallow_the_set_and_its_closest_links_hold():
-    angle = np.linspace(0, 2 * np.pi, 100, endpoint=False).repeat(2)
-    found = find(np.stack([np.cos(angle), np.sin(angle)], axis=1))
+    angle = np.linspace(0, 2 * np.pi, 100, endpoint=False).repeat(2)[:, None] * np.arange(1, 11)
+    found = find(np.hstack([np.cos(angle), np.sin(angle)]))  # a closed curve, whose neighbours have a cosine of 0.93
     assert np.bincount(found.label).max() <= 20 and (found.label[::2] == found.label[1::2]).all()
     assert len(found.cut) >= 9 and (found.label[found.cut[:, 0]] != found.label[found.cut[:, 1]]).all()
+
+
+def test_images_that_are_close_by_chance_are_no_near_copies():
+    rng = np.random.default_rng(0)
+    embeddings = rng.normal(size=(600, 6))
+    embeddings[:50] = embeddings[50:100] + 0.01 * rng.normal(size=(50, 6))
+    unit = embeddings[100:] / np.linalg.norm(embeddings[100:], axis=1, keepdims=True)
+    assert (np.sort(unit @ unit.T)[:, -2] > 0.9).mean() > 0.5
+    label = find(embeddings).label
+    assert (label[:50] == label[50:100]).all() and len(set(label)) > 540
+    found = near_copies.among(embeddings[50:200], np.delete(embeddings, range(50, 200), axis=0), 0.9)
+    assert found[:50].all() and found[50:].sum() <= 3
 
 
 def test_images_without_an_embedding_stay_alone():

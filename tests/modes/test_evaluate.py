@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import socket
@@ -51,7 +52,10 @@ def test_a_training_runs_files_and_a_strangers_are_left_alone(toy, tmp_path):
 
 
 def test_a_share_of_the_training_pairs_or_given_embeddings_can_be_scored(toy, tmp_path):
-    assert run(toy, tmp_path / "share", data__eval=None, data__eval_share=0.25)["tasks"]["retrieval"]["pictures"] == 8
+    hashes = {hashlib.sha256((toy.folder / name).read_bytes()).digest() for name, _ in toy.rows}
+    held = sum(int.from_bytes(digest[:8], "little") * 0x9E3779B97F4A7C15 % 2**64 < 2**62 for digest in hashes)
+    results = run(toy, tmp_path / "share", data__eval=None, data__eval_share=0.25)
+    assert results["tasks"]["retrieval"]["pictures"] == held
 
     wanted = run(toy, tmp_path / "pictures", data__store_dtype="float32")["scores"]
     [shard] = (tmp_path / "pictures/store").glob("*.embeddings.npy")

@@ -50,7 +50,7 @@ def test_a_sweep_shares_a_store_resumes_and_tabulates_paired_gains(toy, tmp_path
     assert not decodes and len(list(tmp_path.glob("store_*"))) == 1
     assert len(first) == 2 and first == {path: path.stat().st_mtime_ns for path in first}
 
-    score = "text_to_image_r5"
+    score = "text_to_image_mrr"
     runs = {name: [Workdir(tmp_path / name / f"seed_{seed}") for seed in (0, 1)] for name in table}
     values = {name: [each.read_results()["scores"][score] for each in runs[name]] for name in table}
     rows = rows_of(tmp_path, score)

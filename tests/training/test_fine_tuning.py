@@ -61,8 +61,8 @@ def test_a_run_stops_for_good_when_its_patience_ends(toy, tmp_path):
 
 def test_a_baseline_is_scored_on_the_same_pairs_and_shown(toy, tmp_path, capsys, caplog):
     fine_tune(toy, tmp_path / "better", steps=40, optimizer__learning_rate=1e-2)
-    results = fine_tune(toy, tmp_path / "run", steps=1, baseline=tmp_path / "better")
-    wanted = lit_jax.evaluate(lit_jax.load(tmp_path / "better"), pairs=toy.table).scores
+    results = fine_tune(toy, tmp_path / "run", steps=1, baseline=tmp_path / "better", eval__include_trained=True)
+    wanted = lit_jax.evaluate(lit_jax.load(tmp_path / "better"), pairs=toy.table, include_trained=True).scores
     assert results["baseline"]["scores"] == pytest.approx(wanted)
     assert "baseline  before   after" in capsys.readouterr().out and "is better as it is" in caplog.text
     assert "The baseline is" in (tmp_path / "run/report.html").read_text()

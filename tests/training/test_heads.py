@@ -140,7 +140,7 @@ def test_only_the_anchors_train_and_the_loaded_model_scores_as_the_stored_one(to
     moved = {name.split(".")[-1] for name in end if not np.array_equal(start[name], end[name])}
     assert moved == {"anchors", "offset", "log_scale"} and start["image_head.mean_token"].any()
     assert results["scores"]["validation_loss"] < results["scores_before"]["validation_loss"]
-    live = lit_jax.evaluate(lit_jax.load(workdir), pairs=toy.table).scores
+    live = lit_jax.evaluate(lit_jax.load(workdir), pairs=toy.table, include_trained=True).scores
     assert live["validation_loss"] == pytest.approx(results["scores"]["validation_loss"], abs=0.02)
     assert_close(export_mode.at_step(workdir, "latest")[0].weights, end)
 

@@ -11,8 +11,8 @@ from input_pipeline import seen
 from input_pipeline.errors import InputError
 from input_pipeline.sources import Options, mixture
 from lit_jax import config as configs
-from lit_jax.modes import evaluate, sweep
-from lit_jax.training import held_out, run, seen_images
+from lit_jax.modes import evaluate, export, sweep
+from lit_jax.training import build, held_out, run, seen_images
 from lit_jax.training.data import open_data
 from lit_jax.workdir import Workdir
 from tests import markup, toys
@@ -28,6 +28,16 @@ def table(folder, numbers, seed=int, name="pairs.csv"):
     rows = (f"{n}.png,{toys.COLOURS[n % 4]} {toys.THINGS[n // 4 % 8]},item {n // 2}\n" for n in numbers)
     (folder / name).write_text("filepath,caption,item\n" + "".join(rows))
     return folder / name
+
+
+def retaken(folder):
+    """A table of 90 images. Image n + 30 is a copy of n, and n + 60 is the same shot in other bytes."""
+    pairs = table(folder, range(90), seed=lambda number: number % 30)
+    for number in range(60, 90):
+        image = toys.picture(number % 30)
+        image.putpixel((0, 0), tuple(value ^ 1 for value in image.getpixel((0, 0))))
+        image.save(folder / f"{number}.png")
+    return pairs
 
 
 def train(toy, workdir, accept_changes=False, **fields):
@@ -73,12 +83,7 @@ def shots(tmp_path):
 
 
 def test_copies_and_near_copies_in_the_store_stay_on_one_side_also_on_resuming(toy, tmp_path):
-    pairs = table(tmp_path, range(90), seed=lambda number: number % 30)
-    for number in range(60, 90):  # the same shot, in other bytes
-        image = toys.picture(number % 30)
-        image.putpixel((0, 0), tuple(value ^ 1 for value in image.getpixel((0, 0))))
-        image.save(tmp_path / f"{number}.png")
-    fields = {"data__train": pairs, "data__eval_share": 0.3, "data__near_copy_cosine": 0.999}
+    fields = {"data__train": retaken(tmp_path), "data__eval_share": 0.3, "data__near_copy_cosine": 0.999}
     by_content = numbers(open_data(toy.config(**fields)).draw.split.held_out)
     assert all((n in by_content) == (n + 30 in by_content) for n in range(30))
     assert any((n in by_content) != (n + 60 in by_content) for n in range(30))
@@ -97,6 +102,23 @@ def test_near_copies_among_given_embeddings_stay_on_one_side_in_every_trial_of_a
     held = listed(tmp_path / "sweep/fitted/seed_0")
     assert 15 < len(held) < 60 and held == {(number + 60) % 180 for number in held}
     assert listed(tmp_path / "sweep/untrained/seed_0") == held
+
+
+def test_a_trial_without_embeddings_takes_the_split_of_one_that_has_them(toy, tmp_path):
+    variants = ({"name": "live", "data.store": "off"}, {"name": "stored"})
+    fields = {"data__train": retaken(tmp_path), "data__eval_share": 0.3, "data__near_copy_cosine": 0.999}
+    sweep.sweep(
+        toy.config(**FITTED, **fields, sweep__variants=variants, sweep__seeds=(0,)), tmp_path / "s", toys.mesh(1)
+    )
+    held = listed(tmp_path / "s/live/seed_0")
+    assert held == listed(tmp_path / "s/stored/seed_0") == {(number + 30) % 90 for number in held}
+
+
+def test_a_run_that_trains_its_last_blocks_finds_near_copies_by_its_starting_tower(toy, tmp_path):
+    fields = {"data__train": retaken(tmp_path), "data__eval_share": 0.3, "data__near_copy_cosine": 0.999}
+    config = toy.config(locking="UL", image__trained_blocks=1, **fields)
+    held = numbers(run.settle_split(build.Run(config, toys.mesh(1), Workdir(tmp_path / "run"))).split.held_out)
+    assert held == {(number + 30) % 90 for number in held}
 
 
 def test_scores_of_the_training_data_say_so_in_the_results_the_report_and_the_card(trained):
@@ -148,17 +170,49 @@ def test_overlap_that_only_a_sample_shows_is_refused(trained, tmp_path, monkeypa
     assert not lit_jax.evaluate(model, pairs=table(tmp_path, range(40, 60))).caveats
 
 
-def test_a_baseline_that_saw_the_held_out_images_is_named(toy, trained, tmp_path):
-    train(toy, tmp_path / "run", data__train=table(tmp_path, range(40)), data__eval_share=0.25, baseline=trained)
-    assert_told_everywhere(tmp_path / "run", "The baseline was trained on")
+def test_images_that_the_baseline_saw_are_left_out_of_both_scores_or_refused(toy, trained, tmp_path):
+    fields = {"data__train": table(tmp_path, range(100, 120)), "baseline": trained}
+    with pytest.raises(InputError, match=r"baseline was trained on 10 of the 10.*nothing is left"):
+        train(toy, tmp_path / "run", data__eval=table(tmp_path, range(30, 40), name="val.csv"), **fields)
+    results = train(toy, tmp_path / "run", data__eval=table(tmp_path, range(30, 50), name="val.csv"), **fields)
+    unseen = lit_jax.evaluate(lit_jax.load(trained), pairs=table(tmp_path, range(40, 50), name="new.csv"))
+    assert scored(results) == 10 and results["baseline"]["scores"] == pytest.approx(unseen.scores)
+    assert_told_everywhere(tmp_path / "run", "The baseline was trained on 10 of the 20")
+    assert len(seen_images.of_model(str(tmp_path / "run"))) == 20
+
+
+def test_near_copies_of_training_images_in_the_users_own_test_set_are_counted(toy, tmp_path, shots):
+    rows = np.load(shots)
+    for name, chosen in {"fit": range(50), "scored": [*range(105, 120), 0]}.items():  # five other shots, and a copy
+        np.save(tmp_path / f"{name}.npy", rows[list(chosen)])
+        lines = (f"/{n}.png,{toys.THINGS[n % 8]}\n" for n in chosen)
+        (tmp_path / f"{name}.csv").write_text("filepath,caption\n" + "".join(lines))
+    results = train(toy, tmp_path / "run", data__train=tmp_path / "fit.npy", data__eval=tmp_path / "scored.npy")
+    assert scored(results) == 15
+    assert_told_everywhere(tmp_path / "run", "At least 5 of the scored images")
+
+
+def test_a_blend_and_each_checkpoint_remember_and_a_chosen_blend_is_called_optimistic(toy, trained, tmp_path):
+    fields = {
+        "data__train": table(tmp_path, range(100, 120)),
+        "data__eval": table(tmp_path, range(50, 60), name="v.csv"),
+    }
+    train(toy, tmp_path / "run", init=trained, head_init="random", steps=2, blend=(0.3, 0.6), **fields)
+    assert_told_everywhere(tmp_path / "run", "a little optimistic")
+    (tmp_path / "run/results.json").rename(tmp_path / "results.json")  # as if it were still running
+    for step, count in [(None, 60), ("latest", 60), ("0", 40)]:
+        export.run(str(tmp_path / "run"), step, "lit_jax", tmp_path / f"step_{step}")
+        assert len(seen_images.of_model(str(tmp_path / f"step_{step}"))) == count
+    lit_jax.load(tmp_path / "run").save(tmp_path / "saved")
+    assert len(seen_images.of_model(str(tmp_path / "saved"))) == 60
 
 
 def test_eval_mode_takes_the_runs_own_fraction_and_groups(toy, tmp_path, caplog):
     fields = {"data__train": table(tmp_path, range(60)), "data__eval_share": 0.25, "data__group_column": "item"}
-    wanted = train(toy, tmp_path / "run", **fields)["scores"]
-    config = toy.config(data__train=None, data__eval_share=0.5)
+    wanted = train(toy, tmp_path / "run", data__store_dtype="float32", **fields)["scores"]
+    config = toy.config(data__train=None, data__eval_share=0.5, data__store_dtype="float32")
     again = evaluate.run(config, str(tmp_path / "run/model"), tmp_path / "eval")["scores"]
-    assert again == pytest.approx(wanted, rel=1e-3)  # the run read its captions' features in float16
+    assert again == pytest.approx(wanted, rel=1e-4)
     assert "data.eval_share=0.5 has no effect" in caplog.text
     assert scored(evaluate.run(config, str(toy.model), tmp_path / "run")) == len(listed(tmp_path / "run"))
 

@@ -1,7 +1,6 @@
 """Checkpoints, signals, consent and the lock."""
 
 import contextlib
-import functools
 import json
 import os
 import shutil
@@ -16,7 +15,7 @@ from lit_jax.config import flatten, roles
 from lit_jax.config.roles import Resume
 from lit_jax.main import main
 from lit_jax.modes import export
-from lit_jax.training import best, build, loop, resuming, run
+from lit_jax.training import best, build, resuming, run
 from lit_jax.training.logging import monitor
 from lit_jax.training.preemption import Preemption, Stopped
 from lit_jax.workdir import Kind, Workdir
@@ -153,7 +152,7 @@ def test_a_stopped_run_can_be_ended_where_it_stands(toy, tmp_path, monkeypatch, 
 def test_a_deadline_stops_early_and_the_same_call_goes_on(toy, tmp_path, monkeypatch):
     config, seen = toy.config(log_every=10), []
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "Loop", functools.partial(loop.Loop, deadline=time.monotonic()))
+        patch.setattr(run, "fit", lambda *arguments, real=run.fit: real(*arguments[:-1], time.monotonic()))
         results = train(config, tmp_path, callbacks=[lambda step, metrics: seen.append((step, metrics["loss"]))])
     assert (results["step"], results["stopped_early"], saved(tmp_path)) == (1, True, [1])
     assert seen == [(1, results["loss"])]

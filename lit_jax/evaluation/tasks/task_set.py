@@ -57,11 +57,11 @@ class Tasks:
 
     def digests(self) -> dict[str, str | None]:
         """A digest of each task's data as the user gave it, whatever `without` has left out."""
-        found = {field: task.digest() for field, task in self._opened.items()}
-        for field in ("data.eval", "data.queries", "data.zero_shot"):
-            if field in self._opened:
-                found[contents.IMAGE_OF + field] = contents.digest(contents.of(*self._opened[field].scored))
-        return {"data.eval": None, "data.zero_shot": None} | found
+        found: dict[str, str | None] = {"data.eval": None, "data.zero_shot": None}
+        for field, task in self._opened.items():
+            found[field] = task.digest()
+            found[contents.IMAGE_OF + field] = contents.digest(contents.of(*task.scored))
+        return found
 
     def replacing(self, field: str, task: Task) -> "Tasks":
         """Returns these tasks with one of them scored in another way. The caveats and digests stay."""
