@@ -159,16 +159,7 @@ def draw(pairs: Pairs, config: Config, workdir: Workdir | None, seen: Seen, peer
         if recorded is not None:
             return Draw(recorded)
 
-    start, recovered = None, Seen()
-    earlier = own or _run_that_made(config.init)
-    if earlier and earlier.splits_by_content:
-        start = groups.sides(fraction, earlier.record)
-    elif earlier and not seen:
-        held = _held_by_release(earlier, pairs, config)
-        if held is not None:
-            recovered = Seen.of(groups.contents[~held])
-            if earlier.config.data.eval_share == fraction:
-                start = groups.holding(held)
+    start, recovered = _inherited(own or _run_that_made(config.init), groups, config, seen)
 
     # Moving only a sample of the seen images would hide from the evaluation that the others are held out.
     seen, trained = Seen.union([seen, recovered]), None
@@ -177,6 +168,22 @@ def draw(pairs: Pairs, config: Config, workdir: Workdir | None, seen: Seen, peer
     split = groups.split(fraction, start, trained)
     split.record["near_copy_cosine"] = cosine
     return Draw(split, groups, start, trained, recovered)
+
+
+def _inherited(earlier: _Earlier | None, groups: Groups, config: Config, seen: Seen) -> tuple[GroupMask | None, Seen]:
+    """Returns the groups that an earlier run held out, and what it trained on if its model does not remember that."""
+    fraction = config.data.eval_share
+    if earlier is None:
+        return None, Seen()
+    if earlier.splits_by_content:
+        return groups.sides(fraction, earlier.record), Seen()
+    held = None if seen else _held_by_release(earlier, groups.pairs, config)
+    if held is None:
+        return None, Seen()
+    recovered = Seen.of(groups.contents[~held])
+    if earlier.config.data.eval_share != fraction:
+        return None, recovered
+    return groups.holding(held), recovered
 
 
 def _held_by_release(earlier: _Earlier, pairs: Pairs, config: Config) -> ImageMask | None:
