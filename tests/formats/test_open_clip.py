@@ -1,5 +1,6 @@
 """Folders of models that open_clip itself built, against open_clip's own embeddings."""
 
+import dataclasses
 import json
 import shutil
 
@@ -9,8 +10,12 @@ from PIL import Image
 
 import lit_jax
 from lit_jax import config, formats
-from lit_jax.formats import model_folder
+from lit_jax.formats import model_folder, perception
 from lit_jax.formats.export import export, fast_tokenizer
+from lit_jax.formats.open_clip import hidden_layer
+from lit_jax.models.perception import PerceptionSpec
+from lit_jax.models.two_tower import HeadSpec, TwoTowerSpec
+from lit_jax.training import run
 from lit_jax.training.init import initial_model
 from tests import exported, towers
 
@@ -85,8 +90,8 @@ def test_we_embed_as_open_clip_does_and_export_back_to_it(name, tmp_path):
 
     model_folder.write(ours, tmp_path / "ours")
     export(formats.load_model(str(tmp_path / "ours")), "open_clip", tmp_path / "back")
-    run = exported.consumer("open_clip", tmp_path / "back")
-    for found, expected in zip(run(paths, TEXTS), (images, texts), strict=True):
+    embed = exported.consumer("open_clip", tmp_path / "back")
+    for found, expected in zip(embed(paths, TEXTS), (images, texts), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
     again = formats.load_model(str(tmp_path / "back"))
     assert again.tokenizer.framing == ours.tokenizer.framing
@@ -97,6 +102,28 @@ def test_we_embed_as_open_clip_does_and_export_back_to_it(name, tmp_path):
 def folder(tmp_path_factory):
     export(exported.MODELS["clip"](), "open_clip", path := tmp_path_factory.mktemp("open_clip") / "model")
     return path
+
+
+@pytest.mark.heavy
+def test_a_fine_tuned_perception_encoder_and_text_mlp_go_back(toy, tmp_path):
+    encoder = exported.encoder(depth=1, **perception.TRAITS)
+    image = PerceptionSpec(encoder, 16, 8, "attention", patch_bias=False, resize_as="timm", pool_mlp_width=24)
+    text, tokenizer = exported.text_tower("bert")
+    text = dataclasses.replace(text, projections=(hidden_layer(16, 8),))
+    spec = TwoTowerSpec(image, text, HeadSpec("linear", 16, 8, bias=True), HeadSpec("linear", 12, 8))
+    start = exported.with_weights(spec, tokenizer)
+    export(start, "open_clip", tmp_path / "start")
+
+    fields = {"init": str(tmp_path / "start"), "locking": "UU", "data.train": toy.fields()["data.train"]}
+    sizes = {"steps": 2, "batch_size": 8}
+    run.train(config.build(config.defaults(), fields | sizes), tmp_path / "run")
+    tuned = formats.load_model(str(tmp_path / "run"))
+    export(tuned, "open_clip", tmp_path / "back")
+    back = formats.load_model(str(tmp_path / "back"))
+    assert back.spec == spec
+    np.testing.assert_equal(back.weights, tuned.weights)
+    for name in ("image.positions", "text.projections.0.dense.kernel"):
+        assert np.abs(back.weights[name] - start.weights[name]).max() > 0
 
 
 def test_it_serves_as_init_and_as_either_towers(folder):

@@ -123,18 +123,19 @@ def test_every_architecture_that_we_accept_has_timms_shapes_and_settings(timm, t
             continue
         with torch.device("meta"):
             model = timm.create_model(name)
-        names = getattr(our_timm, spec.kind.upper())
+        names = our_timm.VIT if isinstance(spec, ViTSpec) else getattr(our_timm, spec.kind.upper())
         theirs = {key: np.broadcast_to(np.float32(0), x.shape) for key, x in model.state_dict().items()}
         if getattr(model, "no_embed_class", False):
             theirs["pos_embed"] = np.pad(theirs["pos_embed"], [(0, 0), (1, 0), (0, 0)])
         assert {key: x.shape for key, x in names.select(theirs).items()} == {
             key: like.shape for key, like in layout.their_shapes(names.places("image", spec)).items()
         }, name
-        if spec.kind == "vit":
+        if isinstance(spec, ViTSpec):
             block, ours = model.blocks[0], spec.encoder
-            quick = "Quick" in type(block.mlp.act).__name__
-            wanted = (block.attn.num_heads, block.norm1.eps, "quick_gelu" if quick else "gelu", "token")
-            assert (ours.heads, ours.norm_epsilon, ours.activation, model.global_pool) == wanted, name
+            activations = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu"}
+            assert (ours.heads, ours.norm_epsilon) == (block.attn.num_heads, block.norm1.eps), name
+            assert ours.activation == activations[type(block.mlp.act).__name__], name
+            assert our_timm.POOLINGS[spec.pooling] == model.global_pool, name
         accepted.append(name)
     assert len(accepted) > 50
 
