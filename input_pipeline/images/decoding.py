@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import io
 import math
 import os
@@ -20,7 +21,18 @@ MAX_PIXELS = 120_000_000  # of one image, and of all the large images that a pro
 MAX_SIDE = 100_000  # a filter's weights take memory by the side, not by the area
 MAX_ASPECT = 16  # beyond it, an image is a thin strip
 LARGE = 1 << 21  # pixels. A smaller image takes a few megabytes, and a core holds one at a time.
-SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+PLUGIN_SUFFIXES = (".heic", ".heif", ".hif", ".jxl")  # read with the extra `photos`
+SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+    *PLUGIN_SUFFIXES,
+)
+UNREAD_SUFFIXES = (  # of images that a folder's listing names as left out
+    *(".arw", ".cr2", ".cr3", ".crw", ".dng", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw"),
+    *(".apng", ".dcm", ".dds", ".eps", ".exr", ".hdr", ".ico", ".j2k", ".jp2", ".jpx", ".jxr", ".mpo", ".pbm"),
+    *(".pcx", ".pgm", ".pnm", ".psd", ".qoi", ".svg", ".tga", ".xcf"),
+)
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
+_JXL_STARTS = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 # Pillow's other readers include ones that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _WHITE = (255, 255, 255)
@@ -135,14 +147,38 @@ def _open(given: Any, stack: contextlib.ExitStack) -> Image.Image:
     try:
         return Image.open(given, formats=_FORMATS)
     except UnidentifiedImageError:
-        if hasattr(given, "seekable") and given.seekable():
-            given.seek(0)
-            if given.read(4) in TiffImagePlugin.PREFIXES:
-                raise ValueError("a damaged TIFF, or one of 32-bit colours or 16- or 64-bit floats") from None
-        raise ValueError("not an image in a known format") from None
+        return _open_rarer(given)
+
+
+def _open_rarer(file: IO[bytes]) -> Image.Image:
+    """Opens what Pillow itself does not, or says what it is."""
+    start = b""
+    if hasattr(file, "seekable") and file.seekable():
+        file.seek(0)
+        start = file.read(12)
+    if start[4:8] == b"ftyp" and start[8:] in _HEIF_BRANDS:
+        return _open_by_plugin(file, "HEIC", "pillow_heif.HeifImagePlugin", "HEIF")
+    if start.startswith(_JXL_STARTS):
+        return _open_by_plugin(file, "JPEG XL", "pillow_jxl", "JXL")
+    if start[:4] in TiffImagePlugin.PREFIXES:
+        raise ValueError("a damaged TIFF, or one of 32-bit colours or 16- or 64-bit floats")
+    raise ValueError("not an image in a known format")
+
+
+def _open_by_plugin(file: IO[bytes], kind: str, module: str, pillow_format: str) -> Image.Image:
+    try:
+        importlib.import_module(module)  # which registers the format
+    except ImportError:
+        raise ValueError(f"{kind} images need the extra photos: pip install 'lit_jax[photos]'") from None
+    try:
+        return Image.open(file, formats=[pillow_format])
+    except UnidentifiedImageError:
+        raise ValueError(f"a damaged {kind} image") from None
 
 
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:
+    if image.format == "JXL" and not getattr(image, "jpeg", False):  # its decoder turns all but a repacked JPEG
+        return None
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # malformed EXIF says nothing about the pixels

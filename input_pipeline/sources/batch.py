@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Int
 
-from input_pipeline.errors import InputError
 from input_pipeline.io.columns import as_text
 from input_pipeline.sources import columns
 from input_pipeline.sources.cell_text import flatten, flatten_column, texts_of_arrow, texts_of_values
@@ -25,7 +24,6 @@ PLACE_TYPE = pa.binary(PLACE.itemsize)
 NOWHERE = bytes(PLACE.itemsize)
 
 NO_IMAGE = "no image"
-SEVERAL_IMAGES = "a list of several images, which leaves unclear which one the caption describes"
 UNREADABLE = "cannot be read"  # starts the fault of a row that may be whole, but that the disk did not give
 
 
@@ -39,7 +37,7 @@ class Batch(NamedTuple):
     Attributes:
         cells: Each column is `TEXT` or `TEXTS`. An empty cell is "" or [], and null stands for anything that is not
             text. Nested fields are columns such as `item/sku`. A column that nothing will read may be all null.
-        numbers: Each row's line or number, for messages.
+        numbers: Each row's line or number, for messages. A row of several images is repeated for each, with its number.
         images: Each row's image by name, in a format that knows it without a column of paths.
         places: Each row's `PLACE`, in a format that holds the images themselves.
         faults: Why each row must be left out, or "".
@@ -50,6 +48,14 @@ class Batch(NamedTuple):
     images: pa.Array | None = None
     places: pa.Array | None = None
     faults: pa.Array | None = None
+
+    def take(self, rows: slice | Int[np.ndarray, " taken"]) -> "Batch":
+        def of(column: Any) -> Any:
+            if column is None:
+                return None
+            return column[rows] if isinstance(rows, slice) else column.take(rows)
+
+        return Batch(*map(of, self))
 
 
 class Record(NamedTuple):
@@ -125,19 +131,6 @@ def cells_of_arrow(table: pa.RecordBatch, options: Options) -> pa.Table:
             names.append(name)
             cells.append(texts_of_arrow(column) if columns.may_have_role(name, options) else pa.nulls(len(column)))
     return pa.table(cells, names)
-
-
-def one_image(cell: Any) -> Any:
-    """Takes the image out of a cell, which may be a list of one or Hugging Face's struct. None if there is none."""
-    if isinstance(cell, list) or (isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim == 1):
-        if len(cell) > 1:
-            raise InputError(SEVERAL_IMAGES)
-        cell = cell[0] if len(cell) else None
-    if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, str | bytes) and not cell:
-        return None
-    return cell
 
 
 def several_images(fields: Sequence[str]) -> str:

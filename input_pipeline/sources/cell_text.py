@@ -76,6 +76,24 @@ def texts_of_values(values: list[Any]) -> pa.Array:
     return pa.array([_text(value) for value in values], TEXT)
 
 
+def repeat(text: str, count: int) -> pa.Array:
+    return pa.repeat(pa.scalar(text, TEXT), count)
+
+
+def as_lists(cells: pa.Array) -> pa.Array:
+    """Makes a list of one of each text. A column of lists stays as it is."""
+    if cells.type == TEXTS:
+        return cells
+    return pa.LargeListArray.from_arrays(np.arange(len(cells) + 1), cells, mask=cells.is_null())
+
+
+def joined(cells: pa.Array, separator: str) -> pa.Array:
+    """Makes a text of each list. A column of texts stays as it is."""
+    if cells.type == TEXT:
+        return cells
+    return pc.binary_join(cells, pa.scalar(separator, TEXT))
+
+
 def _is_image_struct(keys: Iterable[str]) -> bool:
     return set(keys) in ({"path"}, {"bytes", "path"})
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from input_pipeline.errors import InputError
 from input_pipeline.images.decoding import SUFFIXES
-from input_pipeline.sources.options import Options
+from input_pipeline.sources.options import TEMPLATE_FIELD, Options
 
 Header = Sequence[str]
 Choice = TypeVar("Choice")
@@ -20,6 +20,17 @@ Choice = TypeVar("Choice")
 IMAGE_NAMES = (
     r"(image|img|picture|photo)(path|file|filename|name)?|file(path|name)?|path",
     r"(image|img|picture|photo)s(path)?",
+    r"(main|base|primary|product|featured)?(image|img|picture|photo)s?\d{0,2}(src|path|file|filename|name)?\d{0,2}",
+)
+# Such a column may hold paths all the same, so its cells decide.
+URL_NAMES = (r"(main|product)?(image|img|picture|photo).*(url|link)s?\d*", r".*(url|link)")
+MORE_IMAGE_NAMES = r"(additional|other|extra|gallery)(image|img|picture|photo)s?(src|path|file|url|link)?s?\d{0,2}"
+# The key that a catalogue repeats, or leaves out, in the rows that add images to an item.
+ITEM_NAMES = (
+    r"(product|url)?(handle|slug)",
+    r"(product|item|article|listing)(id|no|nr|number|code|sku)",
+    r"sku|asin|ean|gtin|upc",
+    r"id",
 )
 CAPTION_NAMES = (
     r"(captions?|title|text|txt|description|sentence)\d*",
@@ -34,6 +45,7 @@ LABEL_NAMES = (
     r"(label|class|category)(name|text)s?",
     r"labels?|class(es)?|categor(y|ies)",
     r"target|(label|class)id|cls",
+    r"tags",
 )
 QUERY_NAMES = (r"query", r"(search)?quer(y|ies)(text)?|search(term|text)?")
 GRADE_NAMES = (r"grades?", r"(is)?relevan(ce|t|cy)(grade|score|level|label)?|q?rel", r"judge?ment|score|label")
@@ -57,14 +69,22 @@ class ColumnError(InputError):
 class Roles(NamedTuple):
     """The columns of a table of pairs, each by its place in the header."""
 
-    image: int | None  # None: the format itself knows each row's image, or only captions are read
+    images: list[int]  # empty: the format itself knows each row's image, or only captions are read
     captions: list[int]
+    templates: list[list[str | int]]  # each is its words and its columns, in order
     yfcc: bool  # the captions are YFCC's title, description and tags
     group: int | None
     id: int | None
     language: int | None
     split: int | None
     metadata: list[int]
+    item: int | None  # the key by which a row may add an image to the item above it
+    describing: list[int]  # which are all empty in such a row
+
+    def of_item(self) -> list[int]:
+        """Lists the columns that are read, other than those of the images."""
+        places = (*self.captions, *_places(self.templates), self.group, self.id, self.language, self.split)
+        return [place for place in (*places, *self.metadata) if place is not None]
 
 
 class QueryRoles(NamedTuple):
@@ -90,14 +110,17 @@ def find_roles(where: object, header: Header, options: Options, knows_images: bo
     image: list[int] = []
     image_is_optional = options.only == "caption" and not options.image_column
     if not knows_images and (not image_is_optional or candidates(header, "image", options)):
-        image = find_column(where, header, "image", options)
+        image = find_images(where, header, options)
 
     yfcc = _yfcc_columns(header, options)
     # Images with nothing but their names each lack a caption. There is no column that the user could name.
     only_names = knows_images and set(header) <= set(NAME_FIELDS)
     captions: list[int] = []
+    templates: list[list[str | int]] = []
     if options.only != "image" and not only_names:
-        captions = yfcc or find_column(where, header, "caption", options, image)
+        templates = _templates(where, header, options)
+        if options.caption_column or not templates:
+            captions = yfcc or find_column(where, header, "caption", options, image)
     taken = image + captions
 
     def if_named(role: str) -> int | None:
@@ -105,16 +128,70 @@ def find_roles(where: object, header: Header, options: Options, knows_images: bo
             return None
         return find_column(where, header, role, options, taken)[0]
 
+    metadata = [_one_called(where, header, name, "keep_columns") for name in options.keep_columns]
+    item = None
+    if options.only != "caption":
+        keys = [place for place in _fitting(header, ITEM_NAMES) if place not in taken]
+        item = keys[0] if keys else if_named("id")
     return Roles(
-        image=image[0] if image else None,
+        images=image,
         captions=captions,
+        templates=templates,
         yfcc=bool(yfcc and captions),
         group=if_named("group"),
         id=if_named("id"),
         language=if_named("language"),
         split=split_column(["" if place in taken else name for place, name in enumerate(header)]),
-        metadata=[_metadata_column(where, header, name) for name in options.keep_columns],
+        metadata=metadata,
+        item=item,
+        describing=captions or _fitting(header, CAPTION_NAMES) or _places(templates) or metadata,
     )
+
+
+def find_images(where: object, header: Header, options: Options) -> list[int]:
+    """Finds the columns of a row's images: image, and any such as image_2 and additional_images."""
+    found = candidates(header, "image", options)
+    if not found and not options.image_column:
+        found = _fitting(header, URL_NAMES)[:1]
+    if len({_stem(header[place]) for place in found}) != 1 or len({header[place] for place in found}) < len(found):
+        return find_column(where, header, "image", options)  # which says what is wrong
+    if options.image_column:
+        return found
+    return with_further_images(header, found[0])
+
+
+def with_further_images(header: Header, first: int) -> list[int]:
+    """Lists a column of images, and after it those that go on with it."""
+    stem = _stem(header[first])
+
+    def goes_on(name: str) -> bool:
+        is_numbered = _stem(name) == stem and plain(name) != stem
+        return is_numbered or bool(re.fullmatch(MORE_IMAGE_NAMES, plain(name)))
+
+    return [first, *(place for place, name in enumerate(header) if place != first and goes_on(name))]
+
+
+def _stem(name: str) -> str:
+    """What image_1_path and image_2_path have in common. Longer numbers, as in image_256, are sizes."""
+    return re.sub(r"(?<!\d)\d{1,2}(?!\d)", "", plain(name))
+
+
+def _templates(where: object, header: Header, options: Options) -> list[list[str | int]]:
+    has_columns = any(_called(header, name) for name in options.template_columns())
+    if options.evaluation and not has_columns and candidates(header, "caption", options):
+        return []  # they are for the training table, and this one has real captions
+    templates = []
+    for template in options.caption_templates:
+        parts: list[str | int] = TEMPLATE_FIELD.split(template)
+        if len(parts) == 1:
+            raise InputError(f"data.caption_templates has {template!r}, which names no column, as {{colour}} would.")
+        parts[1::2] = [_one_called(where, header, str(name), "caption_templates") for name in parts[1::2]]
+        templates.append(parts)
+    return templates
+
+
+def _places(templates: list[list[str | int]]) -> list[int]:
+    return [part for template in templates for part in template if isinstance(part, int)]
 
 
 def find_column(where: object, header: Header, role: str, options: Options, taken: Sequence[int] = ()) -> list[int]:
@@ -135,7 +212,8 @@ def find_column(where: object, header: Header, role: str, options: Options, take
 def candidates(header: Header, role: str, options: Options) -> list[int]:
     """Lists the columns that could play a role: image, caption, group, id or language."""
     if named := getattr(options, f"{role}_column"):
-        return _called(header, named)
+        numbered = [place for place, name in enumerate(header) if role == "image" and _stem(name) == plain(named)]
+        return _called(header, named) or numbered
     if role == "image":
         # Where the image may be missing, a column with a rarer name is more likely something else.
         return _fitting(header, IMAGE_NAMES[:1] if options.only == "caption" else IMAGE_NAMES)
@@ -147,7 +225,8 @@ def candidates(header: Header, role: str, options: Options) -> list[int]:
 
 def roles_filled(header: Header, options: Options) -> int:
     """Counts how many of the two main roles, image and caption, a header has a column for."""
-    return sum(bool(candidates(header, role, options)) for role in ("image", "caption"))
+    has_captions = candidates(header, "caption", options) or any(_called(header, x) for x in options.template_columns())
+    return bool(candidates(header, "image", options)) + bool(has_captions)
 
 
 def split_column(header: Header) -> int | None:
@@ -168,18 +247,23 @@ def split_by_answer(column: str) -> dict[str, str]:
 def holds_image(name: str, options: Options) -> bool:
     """True if a column of this name, and of bytes, holds the images themselves."""
     if options.image_column:
-        return plain(name) == plain(options.image_column)
+        return plain(options.image_column) in (plain(name), _stem(name))
     usual = re.fullmatch(r"(image|img|picture|photo)(bytes|data|encoded|raw)?", plain(name))
     return bool(usual) or f".{name.lower()}" in SUFFIXES
 
 
 def may_have_role(name: str, options: Options) -> bool:
     """False for a column that nothing will read, which need not be turned into text."""
-    if plain(name) in map(plain, options.named_columns()):
+    if {plain(name), _stem(name)} & set(map(plain, options.named_columns())):
         return True
     if name in NAME_FIELDS + CAPTION_FIELDS or _last_part(name) == "path":
         return True
-    return bool(_fitting([name], IMAGE_NAMES + CAPTION_NAMES + YFCC_NAMES) or _fitting([_last_part(name)], SPLIT_NAMES))
+    usual = (*IMAGE_NAMES, *URL_NAMES, MORE_IMAGE_NAMES, *ITEM_NAMES, *CAPTION_NAMES, *YFCC_NAMES)
+    return bool(_fitting([name, _stem(name)], usual) or _fitting([_last_part(name)], SPLIT_NAMES))
+
+
+def has_label(header: Header) -> bool:
+    return bool(_fitting(header, LABEL_NAMES))
 
 
 def find_label(where: object, header: Header, named: str | None) -> str:
@@ -269,14 +353,6 @@ def without_number(name: str) -> str:
     return plain(name).rstrip("0123456789")
 
 
-def urls_error(where: object, column: str = "") -> ColumnError:
-    in_column = f", in the column {column}" if column else ""
-    return ColumnError(
-        f"{where} gives its images as URLs{in_column}. Download them, for example with img2dataset, and give its "
-        "output folder or the paths of the files."
-    )
-
-
 def _last_part(name: str) -> str:
     return name.rpartition("/")[2]
 
@@ -303,20 +379,16 @@ def _yfcc_columns(header: Header, options: Options) -> list[int]:
     return []
 
 
-def _metadata_column(where: object, header: Header, name: str) -> int:
+def _one_called(where: object, header: Header, name: str, field: str) -> int:
     found = _called(header, name)
     if len(found) != 1:
         has = "several columns" if found else "no column"
-        raise _error(where, header, f"{has} {name!r} for data.keep_columns")
+        raise _error(where, header, f"{has} {name!r} for data.{field}")
     return found[0]
 
 
 def _missing(where: object, header: Header, role: str, options: Options, taken: Sequence[int]) -> ColumnError:
     named, flag = getattr(options, f"{role}_column"), f"--config.data.{role}_column"
-    urls = _fitting(header, [".*(url|link)"])
-    if role == "image" and urls and not named:
-        error = urls_error(where, header[urls[0]])
-        return ColumnError(f"{error} If one of {', '.join(header)[:500]} has paths, use {flag}.")
     free = [name for place, name in enumerate(header) if name and place not in taken] or ["NAME"]
     example = free[0] if role == "image" else free[-1]
     fault = f"no column {named!r}" if named else f"no {role} column"

@@ -21,6 +21,7 @@ from input_pipeline.sources.formats import (
     saved_dataset,
     tar,
     tfds,
+    workbook,
 )
 from input_pipeline.sources.locate import Found
 from input_pipeline.sources.options import Options
@@ -29,7 +30,7 @@ from input_pipeline.sources.source import Source
 from input_pipeline.sources.tables import METADATA, FolderSource, Table, TableSource, reading
 
 LINES = dict.fromkeys(("csv", "tsv", "txt"), delimited.table) | dict.fromkeys(("jsonl", "ndjson"), json_lines.table)
-FORMATS = (*LINES, "json", "coco", "npy", *locate.KINDS, "tfds")
+FORMATS = (*LINES, "json", "coco", *workbook.SUFFIXES, "npy", *locate.KINDS, "tfds")
 BESIDE_EMBEDDINGS = (".tsv", ".csv", ".jsonl", ".parquet")
 
 
@@ -60,9 +61,11 @@ def find_table(path: Path) -> Table:
             return LINES[suffix](path)
         if suffix == "json":
             return json_file.table(path, Options())[0]
+        if suffix in workbook.SUFFIXES:
+            return workbook.table(path, Options())[0]
         if (kind := locate.kind_of(path.name)) in parquet.SHARDS:
             return parquet.SHARDS[kind](path, files.stamp(path)).as_table()
-    raise InputError(f"{path} is not a .csv, .tsv, .jsonl, .json, .parquet or .arrow table.")
+    raise InputError(f"{path} is not a .csv, .tsv, .jsonl, .json, .xlsx, .parquet or .arrow table.")
 
 
 def resolve(source: str, kind: str | None = None, data_dir: str | None = None) -> tuple[str, Path, str | None]:
@@ -84,6 +87,8 @@ def _in_file(source: str, path: Path, options: Options) -> Source:
         return TableSource.of(LINES[kind](path), options)
     if kind in ("json", "coco"):
         return TableSource.of(*json_file.table(path, options))
+    if kind in workbook.SUFFIXES:
+        return TableSource.of(*workbook.table(path, options))
     if kind == "npy":
         matrix, table = open_matrix(path), find_table(_beside_embeddings(path))
         return EmbeddingSource(name=str(path), options=options, unit=table.unit, path=path, matrix=matrix, table=table)
@@ -195,8 +200,8 @@ def _in_shards(source: str, found: Found, options: Options) -> Source:
     if len(found) > 1:
         raise InputError(f"{source} must match tar, Parquet or TFRecord shards. Name a folder, or join tables with ::.")
     raise InputError(
-        f"{source} is not a .csv, .tsv, .jsonl or .json table of pairs, or a .tar, .parquet, .arrow or .tfrecord "
-        "shard. If it is one under another name, say which with --config.data.format."
+        f"{source} is not a .csv, .tsv, .jsonl, .json or .xlsx table of pairs, or a .tar, .parquet, .arrow or "
+        ".tfrecord shard. If it is one under another name, say which with --config.data.format."
     )
 
 

@@ -21,6 +21,10 @@ from input_pipeline.pairs import ImageFiles, ImageSet, NamedImages, strings
 
 # Only a path with one of these can need cleaning: a backslash, ~, //, . or .., a last slash, #0, or a bracket.
 _UNCLEAN = r"\\|^~|//|(^|/)\.\.?(/|$)|/$|#\d+$|^[\[{]"
+_HIDDEN = re.compile(
+    r"(?i)/(\.|(__MACOSX|@eaDir|@__thumb|[#@]recycle|[#~]snapshot|@Recently-Snapshot|\$Recycle\.Bin|Recycler"
+    r"|System Volume Information|Network Trash Folder)/)"
+)
 
 
 class NamedBytes(io.BytesIO):
@@ -78,8 +82,8 @@ def image_files(
 
 
 def visible(names: Iterable[str]) -> list[str]:
-    """Leaves out the hidden files that operating systems and tools leave behind."""
-    return [name for name in names if "/." not in f"/{name}" and "__MACOSX/" not in name]
+    """Leaves out the hidden files, thumbnails and recycle bins that operating systems and file servers leave behind."""
+    return [name for name in names if not _HIDDEN.search(f"/{name}")]
 
 
 def common_folder(paths: list[str]) -> str:

@@ -1,5 +1,6 @@
 """Finding the image files that a table names: beside it, in `data.image_folder`, or in a folder nearby."""
 
+import collections
 import dataclasses
 import logging
 import os
@@ -15,13 +16,15 @@ from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io import files
 from input_pipeline.io.columns import as_text, take
 from input_pipeline.pairs import ImageFiles, ImageSet, Pairs, Selected, image_names, strings
-from input_pipeline.sources import splits
+from input_pipeline.sources import other_spellings, splits
 from input_pipeline.sources.image_files import BucketFiles, common_folder, image_files, visible
 from input_pipeline.sources.options import Options
+from input_pipeline.sources.other_spellings import is_rooted
 
 log = logging.getLogger(__name__)
 
 DEPTH, FOLDERS = 4, 5_000  # the search's limits, since a table may lie in a home directory
+CHECKED = 5_000  # paths. If any of them is spelled otherwise on the disk, all are looked up.
 _FOR_IMAGES = re.compile(r"(?i)(.*[-_ ])?(images?|imgs?|pictures|photos)")
 _FOR_TABLES = re.compile(r"(?i)(.*[-_ ])?(annotations?|anns?|captions?|labels|meta(data)?|texts?|splits|tables|csvs?)")
 
@@ -41,14 +44,16 @@ def find(table: Path, pairs: Pairs, options: Options, usual: Sequence[Path] = ()
     """
     finder = _Finder(table, pairs, options)
     here, example = finder.here, finder.sample[0]
-    if options.only == "caption" or os.path.isabs(example) or files.is_remote(example):
+    if options.only == "caption" or files.is_remote(example):
         return finder.at(here)
+    if os.path.isabs(example) and finder.holds_most(here):
+        return finder.mended_at(here)
     if options.image_folder:
         return finder.in_named_folder(options.image_folder, usual)
 
     best = finder.best_of(usual)
     if finder.holds_most(best):
-        return finder.at(best)
+        return finder.mended_at(best)
     if found := finder.search([here]) or finder.search(_around(here)):
         return found
     if usual and not _count(best, finder.sample):
@@ -77,6 +82,33 @@ class _Finder:
         images = image_files(self.source, base, self.names, self.options.max_unreadable, paths)
         return dataclasses.replace(self.pairs, pictures=images)
 
+    def mended_at(self, base: Path | str) -> Pairs:
+        """Does what `at` does for a folder that holds most of the images, and finds the others' files if it can."""
+        if files.is_remote(base):
+            return self.at(base)
+        checked = self.paths[:: max(1, len(self.paths) // CHECKED)]
+        found = self._respelled(base, checked)
+        if not found:
+            return self.at(base)
+        if len(checked) < len(self.paths):
+            found = self._respelled(base, self.paths)
+        log.info("%s: %d path(s) are spelled otherwise on the disk, such as %s.", self.source, len(found), min(found))
+        return self.at(base, as_text(found.get(path, path) for path in strings(self.paths)))
+
+    def _respelled(self, base: Path | str, paths: pa.Array) -> dict[str, str]:
+        folder = os.path.abspath(base)
+        missing = [path for path in strings(paths) if not os.path.exists(os.path.join(folder, path))]
+        respell = other_spellings.respeller(folder)
+        found = {path: file for path in missing if (file := respell(path)) and os.path.exists(file)}
+        rooted = [path for path in missing if is_rooted(path) and path not in found]
+        return found | _match_loosely(self.table, rooted, [Path(folder)], self._role(), anywhere=False)
+
+    def _match(self, names: Sequence[str], roots: Sequence[Path]) -> dict[str, str]:
+        role = self._role()
+        found = _match(self.table, [name for name in names if not is_rooted(name)], roots, role)
+        others = [name for name in names if name not in found]
+        return found | _match_loosely(self.table, others, roots, role, anywhere=bool(self.options.image_folder))
+
     def holds_most(self, folder: Path) -> bool:
         return 2 * _count(folder, self.sample) >= len(self.sample)
 
@@ -93,7 +125,7 @@ class _Finder:
         """Looks in `data.image_folder`. Nothing else is searched, since files of the same names may be masks."""
         folder = _named_folder(name, self.here)
         if self.holds_most(folder):
-            return self.at(folder)
+            return self.mended_at(folder)
         if found := self.search([folder]):
             return found
         if _count(folder, self.sample):
@@ -103,7 +135,7 @@ class _Finder:
         own = self.best_of(usual)
         if has_other_images and self.holds_most(own):
             log.warning("data.image_folder=%s lacks the images of %s. Its paths start from %s.", name, self.source, own)
-            return self.at(own)
+            return self.mended_at(own)
         raise InputError(
             f"data.image_folder={name} lacks the images of {self.source}, such as {self.sample[0]}. "
             "Check that it is mounted and filled, or name another folder."
@@ -111,17 +143,16 @@ class _Finder:
 
     def search(self, roots: Sequence[Path]) -> Pairs | None:
         """Looks for the images anywhere below these folders. Returns None unless most of them are there."""
-        role = self._role()
-        found = _match(self.table, self.sample, roots, role)
+        found = self._match(self.sample, roots)
         if 2 * len(found) < len(self.sample):
             return None
         log.info("%s: its images are such as %s.", self.source, next(iter(found.values())))
         if len(self.sample) < len(self.paths):
             bases = {file.removesuffix(path) for path, file in found.items()}
-            all_end_in_path = all(file.endswith(path) for path, file in found.items())
+            all_end_in_path = all(file.endswith(path) and not is_rooted(path) for path, file in found.items())
             if len(found) == len(self.sample) and all_end_in_path and len(bases) == 1:
-                return self.at(bases.pop())
-            found = _match(self.table, list(strings(self.paths)), roots, role)
+                return self.mended_at(bases.pop())
+            found = self._match(list(strings(self.paths)), roots)
         return self.at(roots[0], as_text(found.get(path, path) for path in strings(self.paths)))
 
     def _role(self) -> str | None:
@@ -185,6 +216,28 @@ def _match(table: Path, names: Sequence[str], roots: Sequence[Path], role: str |
     return {name: _one_of(table, name, paths, role) for name, paths in fitting.items() if paths}
 
 
+def _match_loosely(
+    table: Path, names: Sequence[str], roots: Sequence[Path], role: str | None, anywhere: bool
+) -> dict[str, str]:
+    """Finds the files of names that are another machine's, or in another letter case or Unicode form."""
+    if not names:
+        return {}
+    listed = ((str(root), f"{folder}/{file}") for root in roots for folder, file in _files(root))
+    fitting = other_spellings.match(names, listed, anywhere)
+    found = {name: _one_of(table, name, paths, role) for name, paths in fitting.items()}
+    claims: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name, file in found.items():
+        if is_rooted(name):
+            claims[file][other_spellings.folded(name)] = name
+    for file, claimants in claims.items():
+        if len(claimants) > 1:
+            raise InputError(
+                f"{table} names {' and '.join(list(claimants.values())[:2])}, and {file} may be either. "
+                "Write the paths as they are on this machine."
+            )
+    return found
+
+
 def _one_of(table: Path, name: str, paths: list[str], role: str | None) -> str:
     """Of the files that fit a name, chooses the one in its split's folder."""
     if len(paths) == 1:
@@ -194,7 +247,10 @@ def _one_of(table: Path, name: str, paths: list[str], role: str | None) -> str:
     paths = in_split or paths
     if len({os.path.realpath(path) for path in paths}) == 1:
         return paths[0]
-    folders = sorted({path.rsplit("/", name.count("/") + 1)[0] for path in paths})
+    if len(set(map(other_spellings.folded, paths))) == 1:
+        raise InputError(f"{table} names {name}, and {' and '.join(paths[:5])} differ only in letter case or accents.")
+    depth = 1 if is_rooted(name) else name.count("/") + 1
+    folders = sorted({path.rsplit("/", depth)[0] for path in paths})
     likeliest = max(folders, key=lambda folder: bool(_FOR_IMAGES.fullmatch(posixpath.basename(folder))))
     advice = f"Name the folder with --config.data.image_folder={likeliest}" if len(folders) > 1 else "Add the suffix"
     raise InputError(f"{table} names {name}, which may be any of {', '.join(paths[:5])}. {advice}")

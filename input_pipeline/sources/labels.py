@@ -1,7 +1,8 @@
 """Labelled images. They are read as pairs, whose labels then become `Classes`."""
 
+import logging
 import re
-import unicodedata
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,24 +10,31 @@ import pyarrow.compute as pc
 
 from input_pipeline.errors import InputError
 from input_pipeline.io.columns import distinct
-from input_pipeline.pairs import Classes
-from input_pipeline.sources import captions, columns
+from input_pipeline.pairs import Classes, Pairs
+from input_pipeline.sources import columns, label_cells
 from input_pipeline.sources.image_files import names_image
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.to_pairs import to_pairs
 
+log = logging.getLogger(__name__)
+
+
+class _Labelled(NamedTuple):
+    pairs: Pairs
+    names: list[str]  # of all classes
+    labels_of_cell: label_cells.Labels
+    cell_of_pair: np.ndarray
+
 
 def of_table(source: Source, label_column: str | None) -> Classes:
-    """Reads a table with a label column. An image in several rows, or with a list, has several labels."""
+    """Reads a table of labels. An image in several rows, with a list or with several ones, has several labels."""
     try:
-        pairs = to_pairs(_with_labels_for_captions(source, label_column))
+        pairs, names, labels_of_cell, cell_of_pair = _read(source, label_column)
     except InputError as error:  # in the words that this table's user knows
         error.args = (re.sub(r"( a| and| no) caption\b", r"\1 label", str(error)),)
         raise
 
-    cells, cell_of_pair = distinct(pairs.captions)
-    labels_of_cell = [_labels(cell) for cell in cells.to_pylist()]
-    names = sorted({name for labels in labels_of_cell for name in labels})
+    names = sorted(set(names))
     if all(name.isdecimal() for name in names):
         names.sort(key=lambda name: (len(name), name))
     if len(names) < 2:
@@ -75,26 +83,54 @@ def _by_image(image: np.ndarray, label: np.ndarray, image_count: int) -> tuple[n
     return first, pa.ListArray.from_arrays(offsets, label)
 
 
-def _with_labels_for_captions(source: Source, label_column: str | None) -> Source:
+def _read(source: Source, label_column: str | None) -> _Labelled:
     headers = source.headers()
     if any(map(names_image, headers[0])):  # it has no header: the format reads an image and a word, or asks for one
-        return source.with_options(caption_column=label_column)
+        return _of_one_column(source.with_options(caption_column=label_column))
 
-    def find(header: columns.Header) -> Source:
-        image_column = source.options.image_column
-        if not columns.candidates(header, "image", source.options) and not source.has_places:
-            image_column = None  # it was named for the run's other tables
-        label = columns.find_label(source.name, header, label_column)
-        return source.with_options(image_column=image_column, caption_column=label)
+    def with_its_images(header: columns.Header) -> Source:
+        if columns.candidates(header, "image", source.options) or source.has_places:
+            return source
+        return source.with_options(image_column=None)  # it was named for the run's other tables
 
-    return columns.in_any(headers, find)
+    try:
+        header, label = columns.in_any(headers, lambda x: (x, columns.find_label(source.name, x, label_column)))
+    except columns.ColumnError:
+        header = max(headers, key=lambda each: columns.roles_filled(each, source.options))
+        found = _of_a_column_for_each_class(with_its_images(header), header, label_column)
+        if found is None:
+            raise
+        return found
+    return _of_one_column(with_its_images(header).with_options(caption_column=label, keep_columns=(label,)))
 
 
-def _labels(cell: str) -> list[str]:
-    """Lists a cell's labels, spelled as those of class folders are."""
-    items = captions.parse_list(cell)
-    if items is None:
-        is_list_of_numbers = re.fullmatch(r"\[[\d, ]+\]", cell)
-        items = re.findall(r"\d+", cell) if is_list_of_numbers else [cell]
-    words = (" ".join(unicodedata.normalize("NFC", item).replace("_", " ").split()) or item for item in items)
-    return [re.sub(r"^(\d+)\.0$", r"\1", name) for name in words]  # beside an empty cell, pandas writes 3 as 3.0
+def _of_one_column(source: Source) -> _Labelled:
+    pairs = to_pairs(source)
+    if pairs.metadata is not None:  # which has each list whole, where the captions are its items
+        cells, cell_of_pair = distinct(pairs.metadata)
+        if vectors := label_cells.of_vectors(cells.to_pylist()):
+            return _Labelled(pairs, *vectors, cell_of_pair)
+    cells, cell_of_pair = distinct(pairs.captions)
+    labels = label_cells.of_texts(source.name, source.options.caption_column or "", cells.to_pylist())
+    return _Labelled(pairs, list({name for each in labels for name in each}), labels, cell_of_pair)
+
+
+def _of_a_column_for_each_class(source: Source, header: columns.Header, named: str | None) -> _Labelled | None:
+    """Reads the columns that the user has listed, as in cat,dog, or else all that say yes or no. None without two."""
+    names = [name for name in header if name and columns.split_column([name]) is None and header.count(name) == 1]
+    if named:
+        names = [name.strip() for name in named.split(",")]
+    elif columns.has_label(header):
+        return None
+    if len(names) < 2 or not set(names) <= set(header):
+        return None
+    try:
+        pairs = to_pairs(source.with_options(only="image", keep_columns=tuple(names)))
+    except columns.ColumnError:
+        return None
+    rows, row_of_pair = distinct(pairs.metadata)
+    classes, labels = label_cells.of_columns(source.name, names, [row.split("\0") for row in rows.to_pylist()])
+    if len(classes) < 2:
+        return None
+    log.info("%s has a column for each class: %.500s.", source.name, ", ".join(classes))
+    return _Labelled(pairs, classes, labels, row_of_pair)

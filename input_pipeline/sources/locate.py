@@ -4,16 +4,20 @@ import collections
 import functools
 import glob
 import itertools
+import logging
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from input_pipeline.errors import InputError
-from input_pipeline.images.decoding import SUFFIXES
+from input_pipeline.errors import InputError, printable
+from input_pipeline.images.decoding import SUFFIXES, UNREAD_SUFFIXES
 from input_pipeline.io import files
 from input_pipeline.sources.image_files import visible
 from input_pipeline.sources.shards import MAX_SHARDS
+
+log = logging.getLogger(__name__)
 
 KINDS = {
     "webdataset": r".*\.(tar|tar\.gz|tgz)",
@@ -26,6 +30,7 @@ KINDS = {
 _KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in KINDS.items()), re.IGNORECASE | re.DOTALL)
 # What the page of a published data set shows.
 _ILLUSTRATION = re.compile(r"(?i)(assets|docs|figures)/.*|(preview|cover|banner|logo|teaser|thumbnail|overview)[^/]*")
+_IN_THUMBNAILS = re.compile(r"(?i)(.*/)?_?thumb(?:nail)?s?/([^/]+)")
 
 Found = dict[Path, files.Stamp]
 Stamps = dict[str, files.Stamp]  # by name within a folder
@@ -47,7 +52,27 @@ def listing(folder: Path, unseen: list[str]) -> Stamps:
     for name in sorted(closed):
         if visible([name]) and os.path.basename(name) != "lost+found":
             unseen.append(_why_unseen(os.path.join(folder, name)))
-    return {name: stamps[name] for name in visible(stamps)}
+    names = _without_thumbnails(visible(stamps))
+    _warn_of_unread_images(folder, names)
+    return {name: stamps[name] for name in names}
+
+
+def _without_thumbnails(names: list[str]) -> list[str]:
+    """Leaves out thumbs/1.jpg where 1.jpg is beside that folder. Elsewhere the thumbnails may be the data."""
+    matches = (_IN_THUMBNAILS.fullmatch(name) for name in names if "thumb" in name.lower())
+    originals = {match[0]: (match[1] or "") + posixpath.splitext(match[2])[0] for match in matches if match}
+    if not originals:
+        return names
+    stems = {posixpath.splitext(name)[0] for name in names if name.lower().endswith(SUFFIXES)}
+    return [name for name in names if originals.get(name) not in stems]
+
+
+def _warn_of_unread_images(folder: Path, names: list[str]) -> None:
+    unread = [name for name in names if name.lower().endswith(UNREAD_SUFFIXES)]
+    if unread:
+        formats = ", ".join(sorted({posixpath.splitext(name)[1].lower() for name in unread}))
+        sentence = f"{folder}: leaving out {len(unread):,} image(s) in formats that are not read ({formats})"
+        log.warning("%s, such as %s. Convert them to JPEG or PNG.", printable(sentence), printable(unread[0]))
 
 
 def expand(source: str, unseen: list[str]) -> Found:

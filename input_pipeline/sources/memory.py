@@ -17,7 +17,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.images import decoding
 from input_pipeline.io import files
 from input_pipeline.pairs import ImageSet, NamedImages, Pairs, sources_in
-from input_pipeline.sources import batch, captions, columns, image_folder, rows, splits
+from input_pipeline.sources import batch, captions, columns, image_folder, image_lists, rows, splits, urls
 from input_pipeline.sources.batch import NO_IMAGE, Record
 from input_pipeline.sources.cell_text import flatten
 from input_pipeline.sources.columns import Header
@@ -27,7 +27,6 @@ from input_pipeline.sources.image_files import NamedBytes, clean_path, image_fil
 from input_pipeline.sources.options import Options
 from input_pipeline.sources.shards import content_keys
 from input_pipeline.sources.source import Places, Source
-from input_pipeline.sources.tables import refuse_urls
 from input_pipeline.sources.to_pairs import to_pairs
 
 
@@ -35,9 +34,9 @@ def read(data: Any, options: Options, name: str = "the pairs") -> Pairs:
     """Opens pairs in memory.
 
     Args:
-        data: Any iterable of (image, caption or list of captions) or of dicts, a dict of columns, a pandas or Arrow
-            table, or a Hugging Face Dataset or DatasetDict. An image is a path, a Pillow image, an array or bytes.
-            `Pairs` are returned as they are.
+        data: Any iterable of (image, caption or list of captions) or of dicts, a dict of columns, a pandas, polars or
+            Arrow table, or a Hugging Face Dataset or DatasetDict. An image is a path, a Pillow image, an array or
+            bytes. `Pairs` are returned as they are.
         options: Which columns and which split to take, as for a file.
         name: What messages call the data.
 
@@ -55,6 +54,8 @@ def read(data: Any, options: Options, name: str = "the pairs") -> Pairs:
 
 def find(data: Any, options: Options, name: str) -> "MemorySource":
     """Makes a source of the data or, of a DatasetDict, of its wanted split."""
+    if hasattr(data, "collect") and not hasattr(data, "__len__"):  # a polars LazyFrame
+        data = data.collect()
     parts = [data]
     if python_objects.is_dataset_dict(data):
         chosen = splits.choose(name, [str(split) for split in data], options, certain=True)
@@ -92,22 +93,24 @@ class MemorySource(Source):
         return rows.of_batches(self.name, batch.of_records(self._records(), self.options), self.options)
 
     def _records(self) -> Iterator[tuple[int, Record]]:
-        image_column = functools.lru_cache(64)(self._image_column)
+        image_columns = functools.lru_cache(64)(self._image_columns)
         found = (row for part in self.parts for row in python_objects.rows(part, self.options, self.name))
         for number, row in enumerate(found):
-            column = image_column(tuple(row))
-            fields = {name: value for name, value in row.items() if name != column}
-            try:
-                record = self._record(fields, batch.one_image(row[column]), f"row {number}")
-            except (InputError, UnicodeError) as error:
-                raise InputError(f"{self.name}, row {number}: {str(error).rstrip('.')}.") from None
-            yield number, record
+            names = image_columns(tuple(row))
+            fields = {name: value for name, value in row.items() if name not in names}
+            images = image_lists.of_row(row[name] for name in names) or [None]
+            for place, image in enumerate(images, 1):
+                try:
+                    record = self._record(fields, image, f"row {number}" if place == 1 else f"row {number}/{place}")
+                except (InputError, UnicodeError) as error:
+                    raise InputError(f"{self.name}, row {number}: {str(error).rstrip('.')}.") from None
+                yield number, record
 
-    def _image_column(self, header: Header) -> str:
-        usual = [name for name in header if columns.holds_image(name, self.options)]
-        if len(usual) == 1:
-            return usual[0]
-        return header[columns.find_column(self.name, header, "image", self.options)[0]]
+    def _image_columns(self, header: Header) -> list[str]:
+        usual = [place for place, name in enumerate(header) if columns.holds_image(name, self.options)]
+        if len(usual) == 1 and not self.options.image_column:
+            return [header[place] for place in columns.with_further_images(header, usual[0])]
+        return [header[place] for place in columns.find_images(self.name, header, self.options)]
 
     def _record(self, fields: Mapping[str, Any], image: Any, name: str) -> Record:
         if image is None:
@@ -147,7 +150,8 @@ class MemorySource(Source):
         base, limit = Path(self.options.image_folder or ".").expanduser(), self.options.max_unreadable
         paths = [index for index, item in enumerate(items) if isinstance(item, str)]
         if len(paths) == len(items):
-            refuse_urls(self.name, names, self.options)
+            if urls.start(names, self.options):
+                raise urls.error(self.name)
             return image_files(self.name, base, names, limit)
         for index in paths:  # among other images, files are known by their content too
             path = files.path(items[index]) if files.is_remote(items[index]) else base.absolute() / items[index]

@@ -1,9 +1,12 @@
 """What the user says about a source, where that cannot be told from its files."""
 
 import dataclasses
+import re
 from typing import Literal
 
 from input_pipeline.lanes import Lane
+
+TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Options:
     image_folder: str | None = None  # where a table's images are, if not beside it
     evaluation: bool = False  # without a `split`, take the validation or test split
     keep_columns: tuple[str, ...] = ()  # whose cells become `Pairs.metadata`
+    caption_templates: tuple[str, ...] = ()  # such as "{colour} {type}", each of which makes a caption of columns
     lazy: bool = dataclasses.field(default=False, repr=False)  # a large source is only found, not read
     lane: Lane | None = dataclasses.field(default=None, repr=False)  # the part of a large source to read
 
@@ -38,4 +42,7 @@ class Options:
     def named_columns(self) -> list[str]:
         """Lists every column that the user has named."""
         roles = (self.image_column, self.caption_column, self.group_column, self.id_column, self.language_column)
-        return [name for name in (*roles, *self.keep_columns) if name]
+        return [name for name in (*roles, *self.keep_columns, *self.template_columns()) if name]
+
+    def template_columns(self) -> list[str]:
+        return [name for template in self.caption_templates for name in TEMPLATE_FIELD.findall(template)]

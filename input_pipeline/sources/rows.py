@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from jaxtyping import Int
 
 from input_pipeline.io.columns import as_text
-from input_pipeline.sources import columns
-from input_pipeline.sources.batch import PLACE, PLACE_TYPE, SEVERAL_IMAGES, Batch
-from input_pipeline.sources.cell_text import TEXT, TEXTS
+from input_pipeline.sources import columns, items
+from input_pipeline.sources.batch import PLACE, PLACE_TYPE, Batch
+from input_pipeline.sources.cell_text import TEXT, TEXTS, as_lists, joined, repeat
 from input_pipeline.sources.columns import ColumnError, Roles
 from input_pipeline.sources.options import Options
 
@@ -50,6 +50,11 @@ def of_batches(where: object, batches: Iterable[Batch], options: Options) -> Ite
     Raises:
         ColumnError: If the columns of the first batch leave a role unclear. The message calls the file `where`.
     """
+    for found in items.of_batches(_with_roles(where, batches, options), options):
+        yield _rows(found, options)
+
+
+def _with_roles(where: object, batches: Iterable[Batch], options: Options) -> Iterator[tuple[Batch, Roles]]:
     header, roles = None, None
     for batch in batches:
         names, knows_images = batch.cells.column_names, batch.images is not None
@@ -60,7 +65,7 @@ def of_batches(where: object, batches: Iterable[Batch], options: Options) -> Ite
                 roles = columns.find_roles(where, names, options, knows_images)
         header = names
         if len(batch.numbers):
-            yield _rows(batch, roles)
+            yield batch, roles
 
 
 def replace(rows: pa.Table, name: str, column: pa.Array) -> pa.Table:
@@ -73,8 +78,9 @@ def places_of(rows: pa.Table) -> np.ndarray:
     return np.frombuffer(column.buffers()[1] or b"", PLACE, len(column), column.offset * PLACE.itemsize)
 
 
-def _rows(batch: Batch, roles: Roles) -> pa.Table:
-    header, blank = batch.cells.column_names, _repeat("", len(batch.numbers))
+def _rows(found: items.Items, options: Options) -> pa.Table:
+    batch, roles = found.batch, found.roles
+    header, blank = batch.cells.column_names, repeat("", len(batch.numbers))
 
     def cells(place: int | None) -> pa.Array:
         if place is None:
@@ -82,24 +88,29 @@ def _rows(batch: Batch, roles: Roles) -> pa.Table:
         column = batch.cells.column(place).combine_chunks()
         return column.fill_null([] if column.type == TEXTS else "")
 
-    caption_cells = [cells(place) for place in roles.captions] or [blank]
+    caption_cells = [cells(place) for place in roles.captions]
     if roles.yfcc:  # a list of tags is one text
-        caption_cells = [_joined(column, ",") for column in caption_cells]
-    captions = _captions(caption_cells)
+        caption_cells = [joined(column, ",") for column in caption_cells]
+    for template in roles.templates:
+        parts = [joined(cells(part), ", ") if isinstance(part, int) else part for part in template]
+        caption_cells.append(_filled_in(parts))
+    captions = _captions(caption_cells or [blank])
 
-    images = first_items(cells(roles.image)) if batch.images is None else batch.images
+    groups = first_items(cells(roles.group))
+    if options.only is None or options.id_column:  # in a mere set of images, one that two items share is still one
+        groups = pc.if_else(pc.equal(groups, ""), found.labels, groups)
     splits = first_items(cells(roles.split))
     if roles.split is not None and (meanings := columns.split_by_answer(header[roles.split])):
         splits = as_text(meanings.get(answer.lower(), "") for answer in splits.to_pylist())
-    metadata = [_joined(cells(place), ", ") for place in roles.metadata] or [blank]
+    metadata = [joined(cells(place), ", ") for place in roles.metadata] or [blank]
 
     rows = {
         "number": batch.numbers[captions.row],
         "fault": _faults(batch, roles).take(captions.row),
-        "image": images.take(captions.row),
+        "image": batch.images.take(captions.row),
         "caption": captions.texts,
-        "kind": np.where(roles.yfcc, captions.column, -1),
-        "group": first_items(cells(roles.group)).take(captions.row),
+        "kind": np.where(roles.yfcc & (captions.column < len(roles.captions)), captions.column, -1),
+        "group": groups.take(captions.row),
         "id": _for_each_caption(cells(roles.id), captions),
         "language": _for_each_caption(cells(roles.language), captions),
         "split": splits.take(captions.row),
@@ -110,10 +121,16 @@ def _rows(batch: Batch, roles: Roles) -> pa.Table:
     return pa.table(rows | {"place": batch.places.take(captions.row)}, schema=WITH_PLACES)
 
 
+def _filled_in(parts: list[str | pa.Array]) -> pa.Array:
+    """Joins a template's words and columns. A row in which one of the columns is empty gets no caption from it."""
+    texts = [pa.scalar(x, TEXT) if isinstance(x, str) else pc.if_else(pc.equal(x, ""), None, x) for x in parts]
+    return pc.utf8_trim_whitespace(pc.binary_join_element_wise(*texts, pa.scalar("", TEXT))).fill_null("")
+
+
 def _captions(cells: list[pa.Array]) -> _Captions:
     """Lists the captions in these columns row by row. A row that has none gets an empty one."""
     row_count = len(cells[0])
-    lists = [_as_lists(column) for column in cells]
+    lists = [as_lists(column) for column in cells]
     texts = pa.concat_arrays([*(each.flatten() for each in lists), as_text([""])])
     rows_by_column = [pc.list_parent_indices(each).to_numpy() for each in lists]
     row = np.concatenate(rows_by_column)
@@ -149,35 +166,17 @@ def _for_each_caption(cells: pa.Array, captions: _Captions) -> pa.Array:
 
 def _faults(batch: Batch, roles: Roles) -> pa.Array:
     """Says for each row why it must be left out. The format's own reason comes first."""
-    faults = _repeat("", len(batch.numbers)) if batch.faults is None else batch.faults
+    faults = repeat("", len(batch.numbers)) if batch.faults is None else batch.faults
 
     def note(where: pa.ChunkedArray, fault: str) -> pa.Array:
         is_new = pc.and_(where.combine_chunks().fill_null(False), pc.equal(faults, ""))
         return pc.if_else(is_new, pa.scalar(fault, TEXT), faults)
 
-    if roles.image is not None and batch.cells[roles.image].type == TEXTS:
-        faults = note(pc.greater(pc.list_value_length(batch.cells[roles.image]), 1), SEVERAL_IMAGES)
-    for place in (roles.image, *roles.captions, roles.group, roles.id, roles.language, *roles.metadata):
-        if place is not None and batch.cells[place].null_count:
+    for place in (*roles.images[:1], *roles.of_item()):
+        if place != roles.split and batch.cells[place].null_count:
             name = batch.cells.column_names[place]
             faults = note(batch.cells[place].is_null(), f"its cell in the column {name[:50]} is not text, or not UTF-8")
     return faults
-
-
-def _repeat(text: str, count: int) -> pa.Array:
-    return pa.repeat(pa.scalar(text, TEXT), count)
-
-
-def _as_lists(cells: pa.Array) -> pa.Array:
-    if cells.type == TEXTS:
-        return cells
-    return pa.LargeListArray.from_arrays(np.arange(len(cells) + 1), cells)
-
-
-def _joined(cells: pa.Array, separator: str) -> pa.Array:
-    if cells.type == TEXT:
-        return cells
-    return pc.binary_join(cells, pa.scalar(separator, TEXT))
 
 
 def first_items(cells: pa.Array) -> pa.Array:

@@ -5,7 +5,6 @@ import csv
 import dataclasses
 import os
 import posixpath
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from input_pipeline.errors import InputError, StorageError
 from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io.columns import as_text
 from input_pipeline.pairs import ImageSet, Pairs, image_names, strings
-from input_pipeline.sources import columns, dividing, image_folder, rows, splits
+from input_pipeline.sources import dividing, image_folder, rows, splits, urls
 from input_pipeline.sources.batch import Batch, DamagedError
 from input_pipeline.sources.columns import Header
 from input_pipeline.sources.image_files import clean_paths, image_files
@@ -78,11 +77,6 @@ def reading(path: object) -> Iterator[None]:
         raise InputError(f"{error.filename or path} cannot be read: {error.strerror or error}.") from None
 
 
-def refuse_urls(source: str, names: pa.Array, options: Options) -> None:
-    if len(names) and re.match(r"(https?|s3):/", names[0].as_py()) and options.only != "caption":
-        raise columns.urls_error(source)
-
-
 @dataclasses.dataclass(kw_only=True)
 class TableSource(Source):
     """Tables that name image files.
@@ -118,7 +112,8 @@ class TableSource(Source):
     def _rows_of(self, table: Table) -> Iterator[pa.Table]:
         folder = os.path.relpath(str(table.path.parent), str(self.tables[0].path.parent))
         for each in table.rows(self.options):
-            refuse_urls(self.name, each["image"], self.options)
+            if urls.start(each["image"], self.options):
+                raise urls.error_of_table(table.path, table.headers(self.options), self.options)
             if folder != ".":
                 each = rows.replace(each, "image", as_text(_below(folder, name) for name in each["image"].to_pylist()))
             yield each
@@ -127,7 +122,6 @@ class TableSource(Source):
         return clean_paths(names)
 
     def images(self, names: pa.Array, places: Places) -> ImageSet:
-        refuse_urls(self.name, names, self.options)
         first, paths = self.tables[0], clean_paths(names)
         shown = names if first.keeps_spelling else paths
         return image_files(self.name, first.path.parent, shown, self.options.max_unreadable, paths)

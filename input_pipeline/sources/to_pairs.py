@@ -107,7 +107,7 @@ def _collect(source: Source, batches: Iterable[pa.Table]) -> _Table:
         "image": True,
         "caption": True,
         "split": True,
-        "group": options.group_column,
+        "group": True,  # without a group column, the items that have several images
         "id": options.id_column,
         "language": options.language_column,
         "metadata": options.keep_columns,
@@ -122,6 +122,7 @@ def _collect(source: Source, batches: Iterable[pa.Table]) -> _Table:
             places.add(places_of(rows).view(np.uint8))
 
     has_splits = not texts["split"].is_blank()
+    has_groups = options.group_column or not texts["group"].is_blank()
     whole = {name: column.finish() for name, column in texts.items()}
     all_kinds = kinds.finish()
     return _Table(
@@ -129,7 +130,7 @@ def _collect(source: Source, batches: Iterable[pa.Table]) -> _Table:
         places=places.finish().view(PLACE),
         captions=whole["caption"],
         kinds=all_kinds if all_kinds.max() >= 0 else None,
-        group_labels=whole.get("group"),
+        group_labels=whole["group"] if has_groups else None,
         ids=whole.get("id"),
         languages=whole.get("language"),
         metadata=whole.get("metadata"),

@@ -303,6 +303,8 @@ class DataConfig:
     """The column of images or their paths. None: found by its name."""
     caption_column: str | None = setting(None, DIGEST, SOURCES, unless=[when.NO_HUB_REFERENCE])
     """The column of captions. None: found by its name."""
+    caption_templates: tuple[str, ...] = setting((), DIGEST, SOURCES, unless=[when.NO_HUB_REFERENCE])
+    """Each makes a caption of a row's columns, as "{colour} {type} for {gender}" does."""
     group_column: str | None = setting(None, DIGEST, HELD_OUT)
     """Rows with one value in this column, such as a product's, count as matches. None: rows of one image."""
     id_column: str | None = setting(None, DIGEST, ENCODE)

@@ -9,7 +9,7 @@ from lit_jax.config.conditions import BUILT_IN_HEADS
 from lit_jax.config.fields import DEFAULTS
 
 # The lists whose items may have commas in them.
-_NEVER_SPLIT = ("searches", "data.templates", "sweep.variants")
+_NEVER_SPLIT = ("searches", "data.templates", "data.caption_templates", "sweep.variants")
 _STORE_SWITCH = {"off": "off", "false": "off", "on": None, "true": None}
 _BOOLEANS = {"true": True, "false": False}
 

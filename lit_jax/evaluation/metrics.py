@@ -187,6 +187,24 @@ def mean_per_class(name: str, asked: Queries, labels: Labels, hits: Values) -> E
     return Evaluation.of(asked._replace(weights=weights), {name: hits})
 
 
+def mean_average_precision(name: str, search: Search, image: Labels, label: Labels) -> Evaluation:
+    """For images with several labels: the mean, over the classes that have images, of how well each ranks them.
+
+    `label[i]` is a right class of `image[i]`. Images that tie share the lowest of their ranks, as in scikit-learn.
+    """
+    classes = np.unique(label)
+    images = np.asarray(search.queries, np.float32)
+    values = []
+    for each in classes:
+        scores = images @ np.asarray(search.gallery[each], np.float32)
+        right = np.sort(scores[image[label == each]])
+        right_so_far = len(right) - np.searchsorted(right, right)
+        all_so_far = len(scores) - np.searchsorted(np.sort(scores), right)
+        values.append(np.mean(right_so_far / all_so_far))
+    asked = Queries(search.asked.gallery[classes], np.arange(len(classes)), search.asked.keys)
+    return Evaluation.of(asked, {name: np.array(values)})
+
+
 def cosines(left: Embeddings, left_rows: Labels, right: Embeddings, right_rows: Labels) -> Float[np.ndarray, " n"]:
     """The cosine of each `left[left_rows[i]]` with `right[right_rows[i]]`, in chunks to save memory."""
     chunks = (slice(first, first + 4096) for first in range(0, max(1, len(left_rows)), 4096))

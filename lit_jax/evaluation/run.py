@@ -1,5 +1,6 @@
 """Evaluating a loaded model from Python."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from input_pipeline import sources
 from input_pipeline.errors import InputError
 from input_pipeline.seen import Seen
-from input_pipeline.sources import mixture
+from input_pipeline.sources import memory, mixture
 from lit_jax import config as configs
 from lit_jax.config import Config, DataConfig, EvalConfig
 from lit_jax.evaluation import unseen
@@ -21,7 +22,7 @@ def evaluate(
     model: Model,
     tasks: str | Sequence[str] = (),
     *,
-    pairs: str | os.PathLike[str] | None = None,
+    pairs: Any = None,
     classes: str | os.PathLike[str] | None = None,
     templates: str | Sequence[str] | Path | None = None,
     **fields: Any,
@@ -32,11 +33,15 @@ def evaluate(
         print(lit_jax.evaluate(model, pairs="val.tsv", language_column="lang"))
         print(lit_jax.evaluate(model, queries="judged.csv", gallery="catalogue/"))
 
+    `pairs` is a source's path, or any data in memory that `lit_jax.train` takes.
     `templates` are those for `classes` or, as a `Path`, a file of them for every task.
     Other keywords are fields of the config's `eval` section or, failing that, of its `data` section.
     Images that the model was trained on are left out, unless `include_trained=True`.
     Returns the scores with their 95% intervals. Raises `InputError` for data or settings that cannot be scored.
     """
+    in_memory = None
+    if pairs is not None and not isinstance(pairs, str | os.PathLike):
+        in_memory, pairs = pairs, "<eval pairs in memory>"
     changes: dict[str, Any] = {"eval.tasks": tasks, "data.eval": pairs, "data.zero_shot": classes}
     changes["eval.templates" if isinstance(templates, Path) else "data.templates"] = templates
     for name, value in fields.items():
@@ -44,14 +49,18 @@ def evaluate(
         changes[f"{section}.{name}"] = value
     config = configs.build(Config(), changes)
     seen = Seen.from_bytes(model.bundle.seen, "the model")
-    return unseen.only(open_alone(config.data, config.eval), seen, config.eval.include_trained).evaluate(model, None)
+    opened = open_alone(config.data, config.eval, in_memory)
+    return unseen.only(opened, seen, config.eval.include_trained).evaluate(model, None)
 
 
-def open_alone(data: DataConfig, settings: EvalConfig) -> Tasks:
+def open_alone(data: DataConfig, settings: EvalConfig, in_memory: Any = None) -> Tasks:
     """Opens the tasks of an evaluation that is not part of a training run."""
-    tasks = open_tasks(
-        data, settings, mixture.read_evaluation(data.eval, sources.Options.of(data)) if data.eval else None
-    )
+    options, pairs = sources.Options.of(data), None
+    if in_memory is not None:
+        pairs = memory.read(in_memory, dataclasses.replace(options, split=None, evaluation=True), "the pairs")
+    elif data.eval:
+        pairs = mixture.read_evaluation(data.eval, options)
+    tasks = open_tasks(data, settings, pairs)
     if not tasks:
         raise InputError(
             "Say what to evaluate on: pairs with --config.data.eval=TABLE, queries with --config.data.queries=TABLE, "

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Float, Int
 
+from lit_jax.search import local_numbers
 from lit_jax.search.layout import Mask
 
 BLANKS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "None")
@@ -21,7 +22,7 @@ FALSE = ("false", "f", "no", "n", "0", "0.0")
 NUMBER = r"^[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?$"
 CODE = r"^[-+]?0[0-9]"  # such as 007, which is not 7
 DATE = r"^[0-9]{4}(-[0-9]{2}|(-[0-9]{2}-|/[0-9]{2}/)[0-9]{2}([ T].*)?)$"
-# What may be a number or a date, but means different things in different countries: 1,234, $5 and 01/02/2024.
+# What may be a number or a date, but means different things in different countries: 1,234 and 01/02/2024.
 UNCLEAR_NUMBER = r"^[-+]?(\p{Sc} ?[0-9.,]+|[0-9.,]+ ?\p{Sc}|[0-9.]+,[0-9.,]+)$"
 UNCLEAR_DATE = r"^([0-9]{1,2}|\pL{3,9})[-/. ]+([0-9]{1,2}|\pL{3,9})[-/., ]+([0-9]{2}|[0-9]{4})\b"
 
@@ -78,7 +79,9 @@ class Column:
 
     @functools.cached_property
     def unclear_numbers(self) -> pa.Array:
-        return self.texts.filter(self._matching(UNCLEAR_NUMBER))
+        looks_like_one = self._matching(UNCLEAR_NUMBER) | self._matching(local_numbers.AMOUNT)
+        is_dotted_code = self._matching(r"^[0-9]+(\.[0-9]*){2,}$")  # such as the version 1.2.3
+        return self.texts.filter(looks_like_one & ~is_dotted_code & np.isnan(self.numbers))
 
     @functools.cached_property
     def unclear_dates(self) -> pa.Array:
@@ -99,7 +102,8 @@ class Column:
         A float32 19.99 is often written out as the float64 that equals it, 19.989999771118164. It gets back the
         spelling that it was meant to have.
         """
-        texts = pc.if_else(self._matching(NUMBER), self.texts, None)
+        texts = local_numbers.respelled(self.texts)
+        texts = pc.if_else(pc.match_substring_regex(texts, NUMBER), texts, None)
         wide = _as_floats(texts)
         with np.errstate(over="ignore"):
             narrow = wide.astype(np.float32)

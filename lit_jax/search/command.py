@@ -18,6 +18,7 @@ LOCATING = ("data.format", "data.split", "data.image_folder", "data.image_column
 FIELDS = (
     *LOCATING,
     "data.caption_column",
+    "data.caption_templates",
     "data.id_column",
     "data.keep_columns",
     "data.exclude",

@@ -77,6 +77,7 @@ def _check_ids(source: str, pairs: Pairs, names: pa.Array) -> None:
     """Refuses ids that do not each name one thing.
 
     Rows that differ only in their captions are one thing, since a table may list an image once for each caption.
+    So are the rows of an item with several images, which have a group label.
     """
     advice = "Name a column that tells the rows apart, or none. A column of data.keep_columns may hold anything."
     blank = np.flatnonzero(pc.equal(pc.utf8_trim_whitespace(pairs.ids), ""))
@@ -88,6 +89,10 @@ def _check_ids(source: str, pairs: Pairs, names: pa.Array) -> None:
     things = pa.table({"id": pairs.ids, "image": pairs.picture})
     if pairs.metadata is not None:
         things = things.append_column("cells", pairs.metadata)
+    if pairs.group_labels is not None:
+        is_alone = pc.equal(pairs.group_labels, "")
+        own = {name: pc.if_else(is_alone, things[name].cast(names.type), "") for name in things.column_names[1:]}
+        things = pa.table({"id": pairs.ids, "item": pairs.group_labels} | own)
     id_of_row = matching.numbered(things.select(["id"]))
     thing_of_row = matching.numbered(things)
     first_with_id = matching.first_rows(id_of_row)[id_of_row]

@@ -57,6 +57,12 @@ def meeting(cells, condition):
         (["Cafe\u0301", "Caf\u00e9", "Cafe"], "x=Caf\u00e9", [0, 1]),
         (["Cafe\u0301", "Caf\u00e9", "Cafe"], "x~fe\u0301", [0, 1]),
         (["20", "20,00"], "x='20'", [0]),
+        (["9,50", "30,00", "1.234,50", "1.234", "19", ""], "x<20", [0, 4]),
+        (["$1,299", "$25", "-$5"], "x>100", [0]),
+        (["9.50 USD", "1,299.00 USD", "USD 20"], "x<=20", [0, 2]),
+        (["1 234,50 \u20ac", "20,- \u20ac", "20\u00a0\u20ac", "5"], "x=20", [1, 2]),
+        (["CHF 1'234.50", "CHF 12.00"], "x>1000", [0]),
+        (["1.234", "2"], "x<2", [0]),
         (["20", "20,00"], "x=20,00", [1]),
         (["2024-31", "A-1"], "x=2024-31", [0]),
         (["1" * 30_000, "1" * 29_999, "5"], "x>" + "1" * 29_999, [0]),
@@ -78,7 +84,7 @@ def test_what_is_no_date_is_not_compared_with_dates(condition):
 
 @pytest.mark.parametrize(
     ("cell", "condition"),
-    [(cell, "x=20") for cell in ("20,00", "$20", "20 \u20ac", "1,234.5")]
+    [(cell, "x=20") for cell in ("20,000", "1.234 \u20ac", "1,2,3")]
     + [
         (cell, "x!=2024-01-31") for cell in ("31/01/2024", "1/31/24 10:00", "31.01.2024", "31 Jan 2024", "Jan 31, 2024")
     ],
@@ -86,6 +92,12 @@ def test_what_is_no_date_is_not_compared_with_dates(condition):
 def test_a_local_spelling_that_might_equal_the_value_is_refused_and_not_missed(cell, condition):
     with pytest.raises(InputError, match=r"a row has .* in quotes"):
         meeting(["", cell], condition)
+
+
+@pytest.mark.parametrize("cells", [["$5", "5 \u20ac"], ["9,50", "9.50", "1,234"]])
+def test_two_currencies_or_two_decimal_marks_are_refused(cells):
+    with pytest.raises(InputError, match="a row has"):
+        meeting(cells, "x<20")
 
 
 def test_a_cell_that_is_no_date_and_a_long_value_that_is_no_number_are_refused():

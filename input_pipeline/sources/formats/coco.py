@@ -39,7 +39,7 @@ def table(path: Path, content: dict[str, Any], options: Options) -> tuple[Table,
             f"{path} is not a COCO caption file{lacks}. One has images (id, file_name) and annotations "
             "(image_id, caption), and one of Karpathy's has images (filename, split, sentences)."
         ) from None
-    needs_captions = not options.caption_column and options.only != "image"
+    needs_captions = not (options.caption_column or options.caption_templates) and options.only != "image"
     if "categories" in content and needs_captions and not _has_captions(records):
         raise InputError(f"{path} marks objects, and has no captions. COCO's are in files named captions_*.json.")
 

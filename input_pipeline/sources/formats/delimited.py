@@ -19,7 +19,7 @@ import pyarrow.csv
 from input_pipeline.errors import InputError
 from input_pipeline.images.decoding import SUFFIXES
 from input_pipeline.io.columns import as_text, buffers
-from input_pipeline.sources import columns
+from input_pipeline.sources import columns, urls
 from input_pipeline.sources.batch import Batch
 from input_pipeline.sources.columns import ColumnError, Header
 from input_pipeline.sources.image_files import names_image
@@ -141,7 +141,7 @@ def _implied_header(path: Path, first_line: list[_Reading], options: Options) ->
         is_file = [_names_file(cell) for cell in cells]
         has_url = any(re.match("https?://", cell) for cell in cells)
         if has_url and len(cells) > 1 and not any(is_file):
-            raise columns.urls_error(path)
+            raise urls.error(path)
         is_pair = sorted(is_file) == [False, True] and any(map(str.isalpha, cells[is_file.index(False)]))
         is_lone_image = is_file == [True] and options.only == "image"
         if (is_pair or is_lone_image) and not options.caption_column:
@@ -154,11 +154,20 @@ def _names_file(cell: str) -> bool:
     return names_image(cell) and not re.match("https?://", cell)
 
 
+def _together(parsed: list[pa.Array], records: list[list[str]]) -> list[pa.Array]:
+    """Puts the records that Python parsed below the columns that Arrow did."""
+    return [
+        pc.utf8_trim_whitespace(pa.concat_arrays([column, as_text(record[place] for record in records)]))
+        for place, column in enumerate(parsed)
+    ]
+
+
 class _Parser:
     def __init__(self, path: Path, separator: str, header: list[str], options: Options) -> None:
         self.path, self.separator, self.header = path, separator, header
         # Where quotes are unbalanced, the image column tells a new row from the next line of a caption.
         self.roles = columns.find_roles(path, header, options)
+        self.image = self.roles.images[0] if self.roles.images else None
         self.width = max(index for index, name in enumerate(header) if name) + 1
         between = separator.replace("|", r"\|")
         cell = f'(?: *(?:[^ "{separator}][^{separator}]*)?|"(?:[^"]|"")*")'
@@ -168,34 +177,61 @@ class _Parser:
         """Parses the records that start within `count` lines, the first being line `number`, and counts theirs."""
         regular = pc.match_substring_regex(lines[:count], self._regular).to_numpy(zero_copy_only=False)
         regular &= pc.binary_length(lines[:count]).to_numpy() > 0
-        starts, records, used = [], [], 0
+        starts, records, overlong, used = [], [], {}, 0
         for index in np.flatnonzero(~regular).tolist():
             if index >= used:
                 record, length = self._record(lines, index)
                 if any(cell.strip() for cell in record[self.width :]):
-                    raise InputError(
-                        f"{self.path}, line {number + index} has more cells than the header's {self.width}. "
-                        f"Put double quotes round a caption that holds {self.separator!r}."
-                    )
+                    overlong[index] = len(records)
                 starts.append(index)
                 records.append(record + [""] * self.width)
                 used = index + length
                 regular[index:used] = False
 
+        parsed_columns = self._split(lines[:count].filter(regular))
+        ends_in_text = bool(overlong) and self._ends_in_text(parsed_columns)
+        are_few = 2 * len(overlong) < regular.sum() + len(records)
+        for index, row in overlong.items():
+            mended = self._with_the_rest_last(_line(lines, index), are_few)
+            if not ends_in_text or mended is None:
+                raise InputError(
+                    f"{self.path}, line {number + index} has more cells than the header's {self.width}. "
+                    f"Put double quotes round a caption that holds {self.separator!r}."
+                )
+            records[row] = mended
+
         place = np.concatenate([np.flatnonzero(regular), np.array(starts, int)])
-        cells = [
-            pc.utf8_trim_whitespace(pa.concat_arrays([parsed, as_text(record[column] for record in records)]))
-            for column, parsed in enumerate(self._split(lines[:count].filter(regular)))
-        ]
+        cells = _together(parsed_columns, records)
         order = np.argsort(place, kind="stable")
         order = order[self._is_data(cells)[order]]
         table = pa.table([column.take(order) for column in cells], self.header[: self.width])
         return Batch(table, number + place[order]), max(count, used)
 
+    def _ends_in_text(self, cells: list[pa.Array]) -> bool:
+        """True if the last column is the only one of free text, so that a separator too many can only be its own."""
+        texts = set(self.roles.captions)
+        for place, column in enumerate(cells):
+            has_words = pc.match_substring_regex(column[:1000], r"\pL +\pL").to_numpy(zero_copy_only=False)
+            if place not in self.roles.images and 2 * has_words.sum() > len(has_words):
+                texts.add(place)
+        return self.separator in ",;" and texts == {self.width - 1}
+
+    def _with_the_rest_last(self, line: str, are_few: bool) -> list[str] | None:
+        """Splits a line whose last cell has separators and no quotes. None if the cells look shifted instead."""
+        record = line.rstrip(f"{self.separator} \n").split(self.separator, self.width - 1)
+        pieces = record[-1].split(self.separator)
+        if any(cell.lstrip().startswith('"') for cell in record) or any(_names_file(x.strip()) for x in pieces):
+            return None
+        if not any(map(str.isalpha, pieces[0])):  # the end of a number with a decimal comma
+            return None
+        # If most rows have a cell more, the header lacks a name, unless spaces show that these are sentences.
+        is_prose = not pieces[0].startswith(" ") and all(piece.startswith(" ") for piece in pieces[1:])
+        return record if are_few or is_prose else None
+
     def _is_data(self, cells: list[pa.Array]) -> np.ndarray:
         """False for empty rows, and for the header where files that were joined repeat it."""
         filled = np.any([pc.binary_length(column).to_numpy() > 0 for column in cells], axis=0)
-        telling = range(self.width) if self.roles.image is None else [self.roles.image]
+        telling = range(self.width) if self.image is None else [self.image]
         is_header = np.all([np.asarray(pc.equal(cells[column], self.header[column])) for column in telling], axis=0)
         return filled & ~is_header
 
@@ -236,13 +272,13 @@ class _Parser:
 
     def _is_row(self, line: str, first: str) -> bool:
         """Whether `line` holds a pair of its own although the record that began at `first` already has an image."""
-        whole = line.count(self.separator) >= max([self.roles.image or 0, *self.roles.captions[:1]])
+        whole = line.count(self.separator) >= max([self.image or 0, *self.roles.captions[:1]])
         return whole and self._names_image(first) and self._names_image(line)
 
     def _names_image(self, line: str) -> bool:
         """Only the image column counts: another may hold a web address or a thumbnail."""
-        if self.roles.image is None:
+        if self.image is None:
             return False
         cells = line.split(self.separator)
         surplus = max(0, len(cells) - self.width)  # separators in a caption push the column to the right
-        return any(cell.strip(' "\n').lower().endswith(SUFFIXES) for cell in cells[self.roles.image :][: surplus + 1])
+        return any(cell.strip(' "\n').lower().endswith(SUFFIXES) for cell in cells[self.image :][: surplus + 1])

@@ -11,6 +11,7 @@ from input_pipeline.errors import StorageError
 from input_pipeline.io import files
 from input_pipeline.sources import batch, splits
 from input_pipeline.sources.batch import NOWHERE, UNREADABLE, Record
+from input_pipeline.sources.formats import workbook
 from input_pipeline.sources.formats.members import MAX_TEXT, Member, Members
 from input_pipeline.sources.options import Options
 from input_pipeline.sources.tables import Table
@@ -20,14 +21,18 @@ def has_sidecars(names: Iterable[str], options: Options) -> bool:
     """True if any image has a text file of its own name."""
     members: Members[str] = Members(options)
     parts = [members.split(posixpath.basename(name)) for name in names]
-    images = {stem for stem, suffix in parts if members.is_image(suffix)}
-    return any(stem in images for stem, suffix in parts if members.is_text(suffix))
+    images = {name for stem, suffix in parts if members.is_image(suffix) for name in (stem, f"{stem}.{suffix}")}
+    return any(
+        stem in images or ".".join(members.split(stem)) in images for stem, suffix in parts if members.is_text(suffix)
+    )
 
 
 def tables_in(names: Iterable[str]) -> list[str]:
     """Lists the files that may hold a folder's captions, where it has neither a metadata.csv nor a text an image."""
     suffixes = (".csv", ".tsv", ".jsonl", ".json", ".txt", ".parquet")
-    return [name for name in names if name.lower().endswith(suffixes) and not re.search("(?i)readme|licen[cs]e", name)]
+    names = [name for name in names if not re.search(r"(?i)readme|licen[cs]e|~\$", name)]  # ~$ is Excel's lock file
+    workbooks = [name for name in names if name.lower().rpartition(".")[2] in workbook.SUFFIXES]
+    return [name for name in names if name.lower().endswith(suffixes)] or workbooks
 
 
 def table(root: Path, names: Sequence[str]) -> Table:
@@ -54,12 +59,22 @@ def _records(root: Path, names: Sequence[str], options: Options) -> Iterator[Rec
 
     # img2dataset's statistics are not the text of a missing image.
     samples = members.samples(_side_by_side(members, [name for name in names if not name.endswith("_stats.json")]))
+    if options.only == "image":
+        samples = _each_image_alone(members, samples)
     if not files.is_remote(root):
         yield from map(record, samples)
         return
     with ThreadPoolExecutor(32) as pool:
         while chunk := list(itertools.islice(samples, 4096)):
             yield from pool.map(record, chunk)
+
+
+def _each_image_alone(members: Members[str], samples: Iterable[list[Member[str]]]) -> Iterator[list[Member[str]]]:
+    """Where no caption is to be paired, 1.jpg and 1.png are simply two images."""
+    for sample in samples:
+        images = [member for member in sample if members.is_image(member.suffix)]
+        texts = [member for member in sample if member not in images]
+        yield from [[image, *texts] for image in images] or [sample]
 
 
 def _side_by_side(members: Members[str], names: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -64,7 +64,8 @@ def _with_one_set_of_keys(objects: Iterable[Numbered], options: Options) -> Iter
     @functools.lru_cache(256)
     def renamings(keys: tuple[str, ...]) -> list[tuple[list[str], str]]:
         found = []
-        for role in ("image",) if options.yfcc or options.only == "image" else ("image", "caption"):
+        keeps_texts = options.yfcc or options.only == "image" or options.caption_templates
+        for role in ("image",) if keeps_texts else ("image", "caption"):
             own = [keys[place] for place in columns.candidates(keys, role, options)]
             names = {columns.without_number(key) for key in own}
             if len(names) == 1 and columns.without_number(first_keys.setdefault(role, own[0])) not in names:

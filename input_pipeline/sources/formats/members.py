@@ -1,11 +1,12 @@
 """Files with the same stem are one sample: 17.jpg, 17.txt and 17.json, in a tar or in a folder."""
 
+import collections
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from input_pipeline.images.decoding import SUFFIXES
+from input_pipeline.images.decoding import PLUGIN_SUFFIXES, SUFFIXES
 from input_pipeline.sources import batch, columns
 from input_pipeline.sources.batch import NO_IMAGE, Record
 from input_pipeline.sources.cell_text import JSON_AS_TEXT, flatten
@@ -13,6 +14,7 @@ from input_pipeline.sources.options import Options
 
 MAX_TEXT = 1 << 20  # bytes
 TEXT_SUFFIXES = ("txt", "text", "caption", "cls", "json")
+_OR_APART = ", or give each its own text, as in 1.jpg.txt"
 
 Handle = TypeVar("Handle")  # what the format needs to read a member
 
@@ -51,9 +53,9 @@ class Members(Generic[Handle]):
     def samples(self, files: Iterable[tuple[str, Handle]]) -> Iterator[list[Member[Handle]]]:
         """Yields the members of each stem. A stem may be used again, if each time they are complete and adjacent."""
         members = (Member(*self.split(name), name, handle) for name, handle in files)
-        wanted = (member for member in members if self.is_image(member.suffix) or self.is_text(member.suffix))
+        wanted = [member for member in members if self.is_image(member.suffix) or self.is_text(member.suffix)]
         runs_by_stem: dict[str, list[list[Member[Handle]]]] = {}
-        for stem, run in itertools.groupby(wanted, lambda member: member.stem):
+        for stem, run in itertools.groupby(self._by_whole_names(wanted), lambda member: member.stem):
             runs_by_stem.setdefault(stem, []).append(list(run))
         for runs in runs_by_stem.values():
             joined = [member for run in runs for member in run]
@@ -63,6 +65,24 @@ class Members(Generic[Handle]):
             else:
                 yield joined
 
+    def _by_whole_names(self, members: list[Member[Handle]]) -> list[Member[Handle]]:
+        """Gives red.jpg.txt the stem of red.jpg. If there is a red.png too, each image's name becomes its stem."""
+        if not any(member.stem.lower().endswith(SUFFIXES) for member in members):
+            return members
+        images = {f"{x.stem}.{x.suffix}": x for x in members if self.is_image(x.suffix)}
+        images_of_stem = collections.Counter(image.stem for image in images.values())
+        present = {(member.stem, member.suffix) for member in members}
+        stems = {}
+        for text in members:
+            image = images.get(".".join(self.split(text.stem)))
+            if image is None or text.stem in images_of_stem:
+                continue
+            if images_of_stem[image.stem] > 1:
+                stems[image.name] = text.stem
+            elif (image.stem, text.suffix) not in present:
+                stems[text.name] = image.stem
+        return [member._replace(stem=stems.get(member.name, member.stem)) for member in members]
+
     def record(
         self, sample: list[Member[Handle]], read: Callable[[Handle], bytes], place: Callable[[Handle], bytes]
     ) -> Record:
@@ -71,8 +91,10 @@ class Members(Generic[Handle]):
         if len(by_suffix) < len(sample):
             return Record({}, stem, fault="repeated names leave unclear which caption is which image's")
         images = [member for member in sample if self.is_image(member.suffix)]
+        # Beside a phone's HEIC photo, a JPEG of the same name is its copy.
+        images = [image for image in images if f".{image.suffix}" not in PLUGIN_SUFFIXES] or images
         if len(images) > 1:
-            return Record({}, images[0].name, fault=batch.several_images([image.suffix for image in images]))
+            return Record({}, images[0].name, fault=batch.several_images([x.suffix for x in images]) + _OR_APART)
         if not images:
             named = self.options.image_column
             return Record({}, sample[0].name, fault=f"no .{named}, the image column" if named else NO_IMAGE)

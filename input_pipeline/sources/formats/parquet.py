@@ -14,7 +14,7 @@ from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
 from input_pipeline.io.columns import as_text
 from input_pipeline.io.disk_cache import DiskCache
-from input_pipeline.sources import batch, columns, rows
+from input_pipeline.sources import batch, columns, image_lists, rows
 from input_pipeline.sources.batch import NO_IMAGE, NOWHERE, PLACE_TYPE, Batch, DamagedError
 from input_pipeline.sources.cell_text import TEXT, texts_of_arrow
 from input_pipeline.sources.columns import ColumnError
@@ -51,36 +51,41 @@ class Parquet(Shard):
 
     def batches(self, options: Options) -> Iterator[Batch]:
         with self._open() as file:
-            column = self._image_column(file.schema, options)
+            image_columns = self._image_columns(file.schema, options)
             first, ends = 0, [0] * file.parts  # how many bytes of images each part has had so far
             for part, table in self._tables(file, options, ROWS_WITH_IMAGES):
-                places, faults = [], []
-                for cell in table[column].to_pylist():
-                    image, fault = self._content(cell)
-                    places.append(batch.place_of(image, ends[part], part) if image else NOWHERE)
-                    faults.append(fault)
-                    ends[part] += len(image)
                 numbers = np.arange(first, first + len(table))
-                cells = batch.cells_of_arrow(_with_paths_for_images(table, column), options)
-                names = _names(cells, f"{column}/path", numbers)
-                yield Batch(cells, numbers, names, pa.array(places, PLACE_TYPE), as_text(faults))
+                without_images = _with_paths_for_images(table.drop_columns(image_columns[1:]), image_columns[0])
+                cells = batch.cells_of_arrow(without_images, options)
+                name_of_row = _names(cells, f"{image_columns[0]}/path", numbers).to_pylist()
+                taken, names, places, faults = [], [], [], []
+                for row, contents in enumerate(self._contents(table, image_columns)):
+                    for count, (image, fault) in enumerate(contents, 1):
+                        taken.append(row)
+                        names.append(name_of_row[row] if count == 1 else f"{name_of_row[row]}/{count}")
+                        places.append(batch.place_of(image, ends[part], part) if image else NOWHERE)
+                        faults.append(fault)
+                        ends[part] += len(image)
+                if len(taken) > len(table):
+                    cells = cells.take(taken)
+                yield Batch(cells, numbers[taken], as_text(names), pa.array(places, PLACE_TYPE), as_text(faults))
                 first += len(table)
 
     def image(self, part: int, start: int, size: int, options: Options) -> bytes:
         def unpack(images: IO[bytes]) -> None:
             with contextlib.suppress(DamagedError), self._open() as file:  # the index ends at the damage too
-                column = self._image_column(file.schema, options)
-                for table in self._read(file.reader, part, [column], ROWS_WITH_IMAGES):
-                    images.writelines(self._content(cell)[0] for cell in table[0].to_pylist())
+                image_columns = self._image_columns(file.schema, options)
+                for table in self._read(file.reader, part, image_columns, ROWS_WITH_IMAGES):
+                    images.writelines(image for row in self._contents(table, image_columns) for image, _ in row)
 
-        return self.cache.read((self.key, options.image_column, part), unpack, start, size)
+        return self.cache.read((self.key, options.image_column, part, "all images"), unpack, start, size)
 
     def holds_images(self, options: Options) -> bool:
         """False for a file that has no column of bytes, or that starts with structs which have only their path."""
         with self._open() as file:
             if not _columns_of_bytes(file.schema, options):
                 return False
-            column = self._image_column(file.schema, options)
+            column = self._image_columns(file.schema, options)[0]
             tables = self._read(file.reader, 0, [column], ROWS_WITH_IMAGES) if file.parts else iter(())
             cells: list[Any] = next((table[0].to_pylist() for table in tables), [])
         items = [item for cell in cells for item in (cell if isinstance(cell, list) else [cell])]
@@ -95,10 +100,14 @@ class Parquet(Shard):
             for table in self._read(file.reader, part, wanted, size):
                 yield part, hugging_face.with_class_names(table, classes)
 
-    def _content(self, cell: Any) -> tuple[bytes, str]:
-        """Returns a cell's image, or else why it has none. Among rows with bytes, some may have only a path."""
+    def _contents(self, table: pa.RecordBatch, image_columns: list[str]) -> Iterator[list[tuple[bytes, str]]]:
+        """Yields the `_content` of each row's images."""
+        for cells in zip(*(table[name].to_pylist() for name in image_columns), strict=True):
+            yield [self._content(image) for image in image_lists.of_row(cells)] or [(b"", NO_IMAGE)]
+
+    def _content(self, image: bytes | str) -> tuple[bytes, str]:
+        """Returns an image's bytes, or else why it has none. Among rows with bytes, some may have only a path."""
         try:
-            image = batch.one_image(cell)
             if isinstance(image, str):
                 image = files.read_bytes(files.path(image) if "://" in image else self.path.parent / image)
         except StorageError:
@@ -109,13 +118,15 @@ class Parquet(Shard):
             return b"", "no bytes, and no file at its path"
         return (image, "") if image else (b"", NO_IMAGE)
 
-    def _image_column(self, schema: pa.Schema, options: Options) -> str:
+    def _image_columns(self, schema: pa.Schema, options: Options) -> list[str]:
         found = _columns_of_bytes(schema, options)
-        if len(found) > 1:
-            raise InputError(f"{self.path} has {batch.several_images(found)}.")
         if not found:
             raise ColumnError(f"{self.path} has no column of images, although the first shard has one.")
-        return found[0]
+        binary = [field.name for field in schema if hugging_face.holds_bytes(field.type)]
+        of_one_item = [binary[place] for place in columns.with_further_images(binary, binary.index(found[0]))]
+        if not set(found) <= set(of_one_item):
+            raise InputError(f"{self.path} has {batch.several_images(found)}.")
+        return found if options.image_column else of_one_item
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[_Opened]:

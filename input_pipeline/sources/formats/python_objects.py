@@ -21,7 +21,9 @@ _TAKES = "a list of (image, caption), a pandas or Arrow table, or a Hugging Face
 
 
 def is_dataset_dict(data: Any) -> bool:
-    return isinstance(data, Mapping) and bool(data) and all(hasattr(each, "features") for each in data.values())
+    if not isinstance(data, Mapping) or not data:
+        return False
+    return all(hasattr(each, "features") and hasattr(each, "with_format") for each in data.values())  # not columns
 
 
 def rows(data: Any, options: Options, name: str) -> Iterator[Row]:

@@ -66,7 +66,8 @@ def find_pairs(source: str, folder: Path, options: Options) -> ShardSource:
     dataset, split = _Dataset(folder), options.split
     if not split or (split != splits.ALL and splits.is_name(split)):  # anything else is in TFDS's own syntax
         split = "+".join(splits.choose(source, list(dataset.info.splits), options, certain=True))
-    captions = {key: names for key, names in dataset.class_names().items() if key == options.caption_column}
+    in_captions = (options.caption_column, *options.template_columns())
+    captions = {key: names for key, names in dataset.class_names().items() if key in in_captions}
     shards = dataset.shards(split, captions)
     return ShardSource(name=source, options=dataclasses.replace(options, split=splits.ALL), shards=shards)
 

@@ -60,6 +60,8 @@ class ZeroShot:
         found, ranking = metrics.zero_shot(search, embedder.model.mesh)
         if len(image) == len(images):  # each image has one class
             found |= metrics.mean_per_class("zero_shot_mean_per_class", search.asked, test.label, ranking.recall(1))
+        else:
+            found |= metrics.mean_average_precision("zero_shot_map", search, image, test.label)
         found = found.under(self.name)
         task = self.name or "zero_shot"
         found.tasks[task] = {

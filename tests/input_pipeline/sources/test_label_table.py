@@ -1,6 +1,8 @@
 import io
 import json
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -123,3 +125,31 @@ def test_a_table_scores_as_the_same_class_folders_do(toy, tmp_path):
         for classes in (tmp_path / "test.csv", toy.folder / "classes")
     ]
     assert found[0] == found[1] and {"zero_shot_top1", "few_shot_1"} <= found[0].keys()
+
+
+def test_several_labels_score_as_in_scikit_learn(toy, tmp_path):
+    from sklearn.metrics import average_precision_score
+
+    import lit_jax
+
+    paths, names = sorted(map(str, toy.folder.glob("classes/*/*.png"))), ["blue", "green", "red"]
+    right = np.random.default_rng(0).random((len(paths), 3)) < 0.5
+    right[~right.any(axis=1), 0] = True
+    rows = [f"{path},{a:d},{b:d},{c:d}\n" for path, (a, b, c) in zip(paths, right.tolist(), strict=True)]
+    (tmp_path / "t.csv").write_text("image,blue,green,red\n" + "".join(rows))
+    model = lit_jax.load(toy.model)
+    scores = lit_jax.evaluate(model, classes=tmp_path / "t.csv", templates="{}", include_trained=True).scores
+    cosines = model.encode_images(paths) @ model.encode_texts(names).T
+    assert scores["zero_shot_map"] == pytest.approx(average_precision_score(right, cosines))
+    assert scores["zero_shot_top1"] == pytest.approx(right[np.arange(len(paths)), cosines.argmax(1)].mean())
+
+
+def test_evaluate_takes_pairs_in_memory(toy, tmp_path):
+    import lit_jax
+
+    paths = sorted(map(str, toy.folder.glob("classes/*/*.png")))
+    pairs = {"image": paths, "text": [Path(path).parent.name for path in paths]}
+    pq.write_table(pa.table(pairs), tmp_path / "t.parquet")
+    model = lit_jax.load(toy.model)
+    found = [lit_jax.evaluate(model, pairs=each, include_trained=True) for each in (pairs, tmp_path / "t.parquet")]
+    assert found[0].scores == found[1].scores and "text_to_image_r1" in found[0].scores

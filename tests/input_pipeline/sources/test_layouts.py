@@ -145,14 +145,6 @@ def test_image_structs_with_bytes_or_paths(tmp_path, suffix, listed, embedded):
     assert read(tmp_path, files | {f"t.{suffix}": table(suffix, rows)}, f"t.{suffix}") == EXPECTED
 
 
-@pytest.mark.parametrize(
-    ("suffix", "cell"), [("parquet", [b"a", b"b"]), ("parquet", ["a.jpg", "b.jpg"]), ("jsonl", ["a.jpg", "b.jpg"])]
-)
-def test_several_images_in_a_cell_are_refused(tmp_path, suffix, cell):
-    with pytest.raises(InputError, match="a list of several images"):
-        read(tmp_path, {f"t.{suffix}": table(suffix, [{"images": cell, "text": "x"}])}, f"t.{suffix}")
-
-
 @pytest.mark.parametrize("suffix", TABLES)
 def test_class_numbers_are_no_captions(tmp_path, suffix, caplog):
     rows = [{"image": "a.jpg", "label": 0, "text": 7}, {"image": "b.jpg", "label": 1, "text": 42}]

@@ -103,9 +103,8 @@ def test_pandas_and_datasets(forms, caplog):
         ((7, "a"), "row 1: an image is .* not int"),
         ((None, "a"), "row 1 has None"),
         ((np.zeros((2, 3, 4, 5)), "a"), r"row 1: .*2, 3, 4, 5"),
-        ((list(PIXELS), "a"), "row 1: a list of several images"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_bad_row_is_named_and_not_printed(item, message):
     with pytest.raises(InputError, match=message) as error:

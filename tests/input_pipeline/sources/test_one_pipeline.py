@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from input_pipeline.sources import Options, batch, column_names, memory, parallel, read_classes, read_pairs
-from tests.input_pipeline.sources.writers import TABLES, fill, pack, table
+from tests.input_pipeline.sources.writers import TABLES, fill, pack, pairs_of, table
 
 IMAGES = {f"{name}.jpg": name.encode() for name in "abcdef"}
 WORDS = ["a dog", "NA", " spaced ", 'a 5" nail, bent', "niño 犬", "two\nlines", "", ""]
@@ -87,6 +87,51 @@ def test_random_rows_in_every_format(tmp_path, monkeypatch, seed):
     for name, pairs in found.items():
         assert described(pairs) == expected(rows, grouped), name
     assert len({found[name].digest() for name in ("dicts", *(f"t.{suffix}" for suffix in TABLES))}) == 1
+
+
+def random_catalogue(rng):
+    """Items of one to four images each, spread over two columns and over further rows, and the pairs that they give."""
+    rows, wanted = [], []
+    for item in range(rng.randint(1, 6)):
+        images = [f"{item}-{number}.jpg" for number in range(rng.randint(1, 4))]
+        cells = {"sku": f"S{item}", "title": f"item {item}", "colour": rng.choice(["red", "blue", ""]), "size": "L"}
+        texts = [cells["title"]] + ([f"{cells['colour']} item {item}"] if cells["colour"] else [])
+        wanted += [((image.encode(), text, f"S{item}", "L"), item) for image in images for text in texts]
+        while images:
+            count = rng.randint(1, 3)
+            own, images = images[:count], images[count:]
+            cut = rng.randint(1, len(own))
+            rows.append(cells | {"image": own[:cut], "image_2": own[cut:]})
+            cells = dict.fromkeys(cells, "") | {"sku": rng.choice([f"S{item}", ""])}
+    return rows, wanted
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_catalogues_in_every_format(tmp_path, monkeypatch, seed):
+    import polars
+
+    rng = random.Random(seed)
+    monkeypatch.setattr(batch, "ROWS", rng.choice([1, 2, 1000]))
+    rows, wanted = random_catalogue(rng)
+
+    def spelled(write):
+        return [row | {name: write(row[name]) for name in ("image", "image_2")} for row in rows]
+
+    as_text = spelled(rng.choice([", ".join, "|".join, ";".join, " ".join, "\n".join, json.dumps]))
+    contents = {f"t.{suffix}": table(suffix, as_text) for suffix in TABLES}
+    contents |= {f"lists.{suffix}": table(suffix, rows) for suffix in ("jsonl", "parquet")}
+    contents["bytes.parquet"] = table("parquet", spelled(lambda names: [name.encode() for name in names]))
+    monkeypatch.chdir(fill(tmp_path, {cells[0].decode(): cells[0] for cells, _ in wanted} | contents))
+    options = Options(id_column="sku", keep_columns=("size",), caption_templates=("{title}", "{Colour} {title}"))
+
+    found = {name: read_pairs(name, options) for name in contents}
+    found["dicts"] = memory.read(rows, options)
+    found["LazyFrame"] = memory.read(polars.LazyFrame(as_text), options)
+    for name, pairs in found.items():
+        texts = zip(pairs_of(pairs), pairs.ids.to_pylist(), pairs.metadata.to_pylist(), strict=True)
+        assert [(*pair, sku, size) for pair, sku, size in texts] == [cells for cells, _ in wanted], name
+        assert numbered(pairs.group[pairs.picture]) == numbered([item for _, item in wanted]), name
+    assert len({pairs.digest() for name, pairs in found.items() if name != "bytes.parquet"}) == 1
 
 
 @pytest.mark.parametrize("suffix", ["json", "jsonl", "parquet", "arrow"])

@@ -241,6 +241,21 @@ def pack(members, tar_format=tarfile.PAX_FORMAT):
     return file.getvalue()
 
 
+def workbook(sheets, merged=()):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+        for cells in merged:
+            sheet.merge_cells(cells)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
 def table(suffix, rows):
     """The bytes of a table of dicts."""
     file = io.BytesIO()
@@ -251,6 +266,8 @@ def table(suffix, rows):
         return text.getvalue().encode()
     if suffix in ("json", "jsonl"):
         return (json.dumps(rows) if suffix == "json" else "\n".join(map(json.dumps, rows))).encode()
+    if suffix == "xlsx":
+        return workbook({"Sheet": [list(rows[0]), *(list(row.values()) for row in rows)]})
     if suffix == "parquet":
         pq.write_table(pa.Table.from_pylist(rows), file, write_page_checksum=True)
     else:
@@ -259,4 +276,4 @@ def table(suffix, rows):
     return file.getvalue()
 
 
-TABLES = ["csv", "tsv", "jsonl", "json", "parquet", "arrow"]
+TABLES = ["csv", "tsv", "jsonl", "json", "parquet", "arrow", "xlsx"]
