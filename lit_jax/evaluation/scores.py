@@ -18,6 +18,7 @@ _SPELLINGS = (
     ("auroc", "AUROC"),
     ("ndcg", "nDCG"),
     ("mrr", "MRR"),
+    ("_map$", " mAP"),
     ("_", " "),
 )
 

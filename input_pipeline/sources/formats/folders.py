@@ -18,13 +18,12 @@ from input_pipeline.sources.tables import Table
 
 
 def has_sidecars(names: Iterable[str], options: Options) -> bool:
-    """True if any image has a text file of its own name."""
+    """True if any image has a text file of its own name: red.txt or red.jpg.txt."""
     members: Members[str] = Members(options)
     parts = [members.split(posixpath.basename(name)) for name in names]
     images = {name for stem, suffix in parts if members.is_image(suffix) for name in (stem, f"{stem}.{suffix}")}
-    return any(
-        stem in images or ".".join(members.split(stem)) in images for stem, suffix in parts if members.is_text(suffix)
-    )
+    texts = (stem for stem, suffix in parts if members.is_text(suffix))
+    return any(stem in images or ".".join(members.split(stem)) in images for stem in texts)
 
 
 def tables_in(names: Iterable[str]) -> list[str]:

@@ -117,7 +117,10 @@ def test_random_catalogues_in_every_format(tmp_path, monkeypatch, seed):
     def spelled(write):
         return [row | {name: write(row[name]) for name in ("image", "image_2")} for row in rows]
 
-    as_text = spelled(rng.choice([", ".join, "|".join, ";".join, " ".join, "\n".join, json.dumps]))
+    def as_json(names):  # Parquet's names keep the brackets of a list of one, and so give another digest
+        return names[0] if len(names) == 1 else json.dumps(names)
+
+    as_text = spelled(rng.choice([", ".join, "|".join, ";".join, " ".join, "\n".join, as_json]))
     contents = {f"t.{suffix}": table(suffix, as_text) for suffix in TABLES}
     contents |= {f"lists.{suffix}": table(suffix, rows) for suffix in ("jsonl", "parquet")}
     contents["bytes.parquet"] = table("parquet", spelled(lambda names: [name.encode() for name in names]))
