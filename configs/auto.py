@@ -1,9 +1,9 @@
-"""The best model for your pairs that can be found in 20 minutes, and never one behind a published model.
+"""The best model for your pairs that can be found in 20 minutes, starting from a published one: SigLIP 2 B/16.
 
     lit-jax --config=auto --workdir=runs/mine --config.data.train=train.tsv
 
-It holds out some groups and tries candidates, the cheapest first. --config.auto.minutes sets the time.
---config.data.eval names pairs on which only the winner is scored, so they play no part in the choice.
+It embeds the pairs once, compares what can be fitted to them by cross-validation, and fits the winner on all of them.
+--config.auto.minutes sets the time. --config.data.eval names pairs that score the winner, and choose nothing.
 """
 
 from ml_collections import ConfigDict

@@ -66,9 +66,10 @@ class Split:
 class Groups:
     """A table's groups, numbered from 0, which can be split in several ways without hashing them again."""
 
-    def __init__(self, pairs: Pairs) -> None:
+    def __init__(self, pairs: Pairs, hashes: Contents | None = None) -> None:
+        """`hashes` are the images' contents, if they are at hand."""
         self.pairs = pairs
-        self.contents = _contents_of_all(pairs.pictures)
+        self.contents = _contents_of_all(pairs.pictures) if hashes is None else hashes
         _, self.of_image = np.unique(pairs.group, return_inverse=True)
         self.of_pair = self.of_image[pairs.picture]
 
@@ -93,10 +94,10 @@ class Groups:
             return held
         return held ^ np.isin(self.hashes, np.array(record["moved"], np.uint64))
 
-    def tied_hashes(self, near: Clusters | None = None) -> UInt64[np.ndarray, " pairs"]:
-        """Returns a uniform hash for each pair, which is the same for all pairs that must stay on one side."""
+    def tied_hashes(self, near: Clusters | None = None) -> UInt64[np.ndarray, " images"]:
+        """Returns a uniform hash for each image, which is the same for all images that must stay on one side."""
         tie = self._ties(near)
-        return self.hashes[self._leaders(tie)][tie][self.of_pair]
+        return self.hashes[self._leaders(tie)][tie][self.of_image]
 
     def again(self, record: Record, fraction: float) -> Split | None:
         """Returns the recorded split, or None if it was of other images, groups or another fraction."""

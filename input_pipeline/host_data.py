@@ -186,7 +186,7 @@ class HostData:
             digest = digests[0]  # as runs from before lanes recorded it
         else:
             digest = hashlib.sha256(repr(digests).encode()).hexdigest()
-        images = "".join(self.lanes.gather([contents.digest(hashes) for hashes in self._contents]))
+        images = "".join(self.lanes.gather([contents.digest(hashes) for hashes in self.content_hashes]))
         return {
             "data.train": digest,
             "data.lanes": str(self.lanes.count),
@@ -194,14 +194,15 @@ class HostData:
         }
 
     @functools.cached_property
-    def _contents(self) -> list[Contents]:
+    def content_hashes(self) -> list[Contents]:
+        """Those of each part's images."""
         return [contents.of(pairs.pictures, lane=lane) for lane, pairs in zip(self.lanes.mine, self.parts, strict=True)]
 
     def holds(self, hashes: Contents) -> Bool[np.ndarray, " images"]:
         """Says which of these images, which every host must name alike, are among the training images of any host."""
         found = np.zeros(len(hashes), bool)
         index = Index(hashes)
-        mine = [np.unique(index.find(part)) for part in self._contents]
+        mine = [np.unique(index.find(part)) for part in self.content_hashes]
         for rows in self.lanes.gather([rows[rows >= 0].tolist() for rows in mine]):
             found[rows] = True
         return found[index.find(hashes)] & hashes.any(axis=1)  # the index knows the first of several copies
@@ -209,14 +210,19 @@ class HostData:
     def seen(self) -> Seen:
         """Returns what a model remembers of all these images."""
         if self.lanes.count == 1:
-            return Seen.of(self._contents[0])
-        total = sum(self.lanes.gather([len(hashes) for hashes in self._contents]))
-        sent = self.lanes.gather([Seen.of(hashes, total).to_bytes().tobytes().hex() for hashes in self._contents])
+            return Seen.of(self.content_hashes[0])
+        total = sum(self.lanes.gather([len(hashes) for hashes in self.content_hashes]))
+        sent = self.lanes.gather([Seen.of(hashes, total).to_bytes().tobytes().hex() for hashes in self.content_hashes])
         return Seen.union(Seen.from_bytes(np.frombuffer(bytes.fromhex(text), np.uint8), "a lane") for text in sent)
 
     @functools.cached_property
     def _digests(self) -> list[str]:
         return [pairs.digest() for pairs in self.parts]
+
+    @property
+    def batch_multiple(self) -> int:
+        """What the size of a batch must divide by."""
+        return self.lanes.count
 
     def count_pairs(self) -> int:
         return sum(self.lanes.gather([len(pairs) for pairs in self.parts]))

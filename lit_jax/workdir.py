@@ -95,7 +95,6 @@ class Workdir:
         self.baseline = path / "baseline.json"
         self.kernels = path / "kernels.json"
         self.tracker = path / "tracker.json"
-        self.auto_state = path / "auto.json"
         self.sweep_table = path / "sweep.csv"
         self.duplicates_page = path / "duplicates.html"
 
@@ -107,7 +106,7 @@ class Workdir:
         self.targets = path / "targets"  # the teacher's embeddings, in --mode=teach
         self.cache = path / "kept"  # what a restart reuses
         self.profile = path / "profile"
-        self.candidates = path / "candidates"  # auto's runs, each in a workdir of its own
+        self.candidates = path / "candidates"  # the run that trains auto's winner
 
     def __str__(self) -> str:
         return str(self.path)
@@ -159,7 +158,8 @@ class Workdir:
                 return [Workdir(results.parent) for results in found]
         return []
 
-    def _inner_runs(self) -> list["Workdir"]:
+    def inner_runs(self) -> list["Workdir"]:
+        """The student of --mode=teach, the runs of --config=auto, or a sweep's trials."""
         kind = self.kind()
         if kind is Kind.TEACH:
             return [self.student]
@@ -181,7 +181,7 @@ class Workdir:
             return True
         if self._has(self.checkpoints) and any(self.checkpoints.glob("[0-9]*")):
             return True
-        return any(run.has_weights() for run in self._inner_runs())
+        return any(run.has_weights() for run in self.inner_runs())
 
     def has_started(self) -> bool:
         """Whether its run, or one inside it, has taken a step or has finished. Until then, any other may follow it."""
@@ -189,7 +189,7 @@ class Workdir:
             return True
         if self._has(self.metrics) and any(line["step"] > 0 for line in self.read_metrics()):
             return True
-        return any(run.has_started() for run in self._inner_runs())
+        return any(run.has_started() for run in self.inner_runs())
 
     def _has(self, path: Path) -> bool:
         return path.exists() and path.name in self._read_record().files
@@ -320,7 +320,7 @@ class Workdir:
         if config.baseline:
             outputs += [self.baseline, self.outcomes_baseline]
         if kind is Kind.AUTO:
-            return [*outputs, self.auto_state, self.held_out_split, self.held_out_pairs, self.ranks]
+            return [*outputs, self.held_out_split, self.held_out_pairs, self.ranks]
         outputs.append(self.parameters)
         if config.data.eval_share:
             outputs += [self.held_out_split, self.held_out_pairs]

@@ -28,23 +28,23 @@ class Wanted:
     Attributes:
         inputs: Those of each of this host's lanes.
         lanes: How the source is divided.
-        chosen: The ones that are wanted, if not all of them are. Then there is one lane.
+        chosen: The ones that are wanted of each lane, if not all of them are.
     """
 
     inputs: Sequence[ImageSet]
     lanes: Lanes
-    chosen: Indices | None = None
+    chosen: Sequence[Indices] | None = None
 
     @classmethod
     def on_every_host(cls, inputs: ImageSet, chosen: Indices | None, host: Host) -> "Wanted":
         """For a source that every host holds whole, such as evaluation data."""
-        return cls([inputs], Lanes(host=host), chosen)
+        return cls([inputs], Lanes(host=host), None if chosen is None else [chosen])
 
     @functools.cached_property
     def parts(self) -> list[Part]:
         """What is wanted of each lane. It is worked out late, since it hashes every caption."""
         if self.chosen is not None:
-            return [Part(self.inputs[0], self.chosen)]
+            return [Part(inputs, chosen) for inputs, chosen in zip(self.inputs, self.chosen, strict=True)]
         return [Part(inputs, _distinct(inputs)) for inputs in self.inputs]
 
     @property

@@ -3,6 +3,7 @@
 from lit_jax.config import roles
 from lit_jax.config.conditions import TOKEN_HEADS
 from lit_jax.config.fields import (
+    AdaptConfig,
     AugmentConfig,
     Config,
     DataConfig,
@@ -19,6 +20,7 @@ from lit_jax.config.recipes import Computed, defaults, recipe, shipped_recipes
 
 __all__ = [
     "TOKEN_HEADS",
+    "AdaptConfig",
     "AugmentConfig",
     "Computed",
     "Config",

@@ -20,6 +20,8 @@ def check_together(config: Config) -> None:
         raise InputError("The candidates of auto share their embeddings, so data.store cannot be off. Name a folder.")
     if loss.max_scale and loss.initial_scale > loss.max_scale:
         raise InputError(f"loss.initial_scale={loss.initial_scale:g} is above loss.max_scale={loss.max_scale:g}.")
+    if config.adapt.strength and not (config.init or config.auto.minutes):
+        raise InputError("adapt.strength adapts a published model. Name it with --config.init.")
     _check_locking(config)
     _check_token_heads(config)
     if not config.auto.minutes:  # auto holds out pairs by itself

@@ -63,6 +63,8 @@ def has_held_out_data(config: "Config") -> bool:
 # The towers
 
 BESIDE_INIT = Condition("beside init", lambda config: config.init, NOT_AUTO)
+NOT_ADAPTING = Condition("without adapt.strength", lambda config: not config.adapt.strength)
+HEADS_OF_INIT = Condition("beside init", lambda config: config.init and not config.adapt.strength, NOT_AUTO)
 INIT_TO_BEAT = Condition("beside init, which is the model to beat", lambda config: config.init)
 EXTERNAL = Condition("where data.train holds embeddings", has_external_embeddings)
 BOTH_LOCKED = Condition("with both towers locked", lambda config: config.locking == "LL", NOT_AUTO)
@@ -151,7 +153,7 @@ NO_KERNEL_TRAINS = Condition(
 JOINED_HEADS = Condition("on joined heads, which are always fitted", lambda config: config.text.head == "joined")
 NO_CLOSED_FORM = Condition(
     "without head_init=closed_form",
-    lambda config: config.head_init != "closed_form" and config.text.head != "joined",
+    lambda config: config.head_init != "closed_form" and config.text.head != "joined" and not config.adapt.strength,
     NOT_AUTO,
 )
 

@@ -57,6 +57,17 @@ CHOSEN = InAuto.CHOSEN
 
 AUGMENTING = TRAIN | SWEEP | PLAN | EMBED  # the last two only learn that no store can serve
 
+
+def _as_list(names: Any) -> Any:
+    """Lets one name, or None, stand for a list of names."""
+    if names is None:
+        return ()
+    if isinstance(names, list | tuple):
+        return tuple(map(str, names))
+    return (str(names),)
+
+
+Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(_as_list)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
@@ -191,7 +202,7 @@ class TextConfig:
 class LossConfig:
     name: str = setting("softmax", CONSENT, STEP)
     """The loss: softmax, sigmoid, psd, distill, regression, or a registered name."""
-    initial_scale: Positive = setting(10.0, CONSENT, TRAINING, unless=[when.BESIDE_INIT, when.TEACHERS_SCALE])
+    initial_scale: Positive = setting(10.0, CONSENT, TRAINING, unless=[when.HEADS_OF_INIT, when.TEACHERS_SCALE])
     """The logit scale (one over the temperature) at the start."""
     max_scale: Positive | None = setting(100.0, CONSENT, TRAINING, unless=[when.TEACHERS_SCALE, when.NO_STEPS])
     """The logit scale is capped at this after each update. None: no cap."""
@@ -390,13 +401,21 @@ class SweepConfig:
 
 
 @dataclass(frozen=True)
+class AdaptConfig:
+    strength: PositiveFraction | None = setting(None, CONSENT, ON_IMAGES | PLAN)
+    """Adapts `init` with residual heads. Lower values keep more of its skill outside your domain. None: no adapting."""
+    closed_form: BelowOne = setting(0.4, CONSENT, ON_IMAGES - AUTO, unless=[when.NOT_ADAPTING], in_auto=CHOSEN)
+    """The closed form's weight in an adapted model's cosine. 0 leaves it out."""
+
+
+@dataclass(frozen=True)
 class AutoConfig:
     minutes: Positive | None = setting(None, FREE, TRAIN | AUTO, in_auto=CHOSEN)
     """The time in which to find the best model. None: train this config as it is."""
-    published: str | None = setting(
-        "google/siglip-base-patch16-224", CONSENT, AUTO, unless=[when.INIT_TO_BEAT, when.EXTERNAL], in_auto=CHOSEN
+    published: Names = setting(
+        ("google/siglip2-base-patch16-224",), DIGEST, AUTO, unless=[when.INIT_TO_BEAT, when.EXTERNAL], in_auto=CHOSEN
     )
-    """The published model to beat."""
+    """The published model to beat, or several, which then share the time. None: only separate towers are tried."""
 
 
 @pydantic.with_config(extra="forbid", allow_inf_nan=False)
@@ -426,8 +445,8 @@ class Config:
         "random", CONSENT, TRAINING, unless=[when.BESIDE_INIT, when.JOINED_HEADS]
     )
     """How the heads start. closed_form fits the linear heads before the first step."""
-    head_ridge: Positive | None = setting(None, CONSENT, TRAINING, unless=[when.BESIDE_INIT, when.NO_CLOSED_FORM])
-    """The closed form's ridge, as a fraction of the features' mean variance. None: 1.2 times features over images."""
+    head_ridge: Positive | None = setting(None, CONSENT, TRAINING, unless=[when.HEADS_OF_INIT, when.NO_CLOSED_FORM])
+    """The closed form's ridge, as a fraction of the features' mean variance. None: one that suits the data."""
     head_options: Options = setting({}, CONSENT, STEP, unless=[when.BESIDE_INIT])
     """Settings for a registered head."""
     precision: Literal["auto", "float32", "bfloat16"] = setting("auto", CONSENT, EVERY_MODE)
@@ -479,6 +498,7 @@ class Config:
     eval: EvalConfig = section(EvalConfig)
     dedup: DedupConfig = section(DedupConfig)
     sweep: SweepConfig = section(SweepConfig)
+    adapt: AdaptConfig = section(AdaptConfig)
     auto: AutoConfig = section(AutoConfig)
     extra: Options = setting({}, FREE, EVERY_MODE)
     """The fields that a recipe added, by dotted name."""

@@ -13,6 +13,7 @@ from lit_jax.evaluation import outcomes, ranking
 from lit_jax.evaluation.outcomes import Keys, Queries
 from lit_jax.evaluation.ranking import Embeddings, Labels, Logits, Ranking, Relevance, Top, Values
 from lit_jax.evaluation.results import Evaluation, Histograms
+from lit_jax.evaluation.scores import MEAN_RECALL
 from lit_jax.search import hubs
 
 Features = Float[np.ndarray, "n width"]  # a tower's output, before any head
@@ -117,12 +118,15 @@ def retrieval(
 ) -> tuple[Evaluation, Ranking]:
     """Recall at 1, 5 and 10, and the mean, median and mean reciprocal rank of the first right item, both ways.
 
+    The mean recall is the mean of those six recalls.
     With `logits`, also the contrastive loss of the whole set as one batch. The ranking is that from text to image.
     """
     to_images, to_texts = pairs.text_to_image(), pairs.image_to_text()
     of_texts, of_images = to_images.rank(mesh, logits), to_texts.rank(mesh, logits)
     found = Evaluation.of(to_images.asked, _recalls("text_to_image", of_texts) | _ranks("text_to_image", of_texts))
     found |= Evaluation.of(to_texts.asked, _recalls("image_to_text", of_images) | _ranks("image_to_text", of_images))
+    by_direction = {"text": _mean_recall(to_images, of_texts), "image": _mean_recall(to_texts, of_images)}
+    found |= Evaluation.average(by_direction, independent=False)
     if logits is not None:
         found |= _validation_loss(pairs, logits, of_texts, of_images)
     return found, of_texts
@@ -130,6 +134,10 @@ def retrieval(
 
 def _recalls(direction: str, found: Ranking) -> dict[str, Values]:
     return {f"{direction}_r{k}": found.recall(k) for k in _DEPTHS}
+
+
+def _mean_recall(search: Search, found: Ranking) -> Evaluation:
+    return Evaluation.of(search.asked, {MEAN_RECALL: np.mean([found.recall(k) for k in _DEPTHS], axis=0)})
 
 
 def _ranks(direction: str, found: Ranking) -> dict[str, Values]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 RECALLS = ["text_to_image_r1", "image_to_text_r1"]  # the scores that models are compared by
-RECIPROCAL_RANK = "text_to_image_mrr"  # tells two models apart on fewer queries than recall does
+MEAN_RECALL = "mean_recall"  # of R@1, R@5 and R@10, both ways
 
 _DETAILS = ("_mean_rank", "_median_rank", "_mrr", "_mean_per_class", "precision_at_5")
 _SPELLINGS = (

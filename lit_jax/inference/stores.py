@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,12 @@ def image_store(folder: Path, tower: ImageTower, dtype: str, subset: Subset | No
     return Store(folder, image_provenance(tower, dtype), _image_defaults(tower), subset)
 
 
-def is_made_by(folder: Path, tower: ImageTower, provenance: Provenance) -> bool:
-    """Returns whether `folder` holds a store of this tower's features, whose `image_provenance` is given."""
-    return has_provenance(folder, provenance, _image_defaults(tower))
+def find_or_name(folders: Sequence[Path], tower: ImageTower, provenance: Provenance, prefix: Path) -> Path:
+    """Returns the one of `folders` that is this tower's store, or else a new folder whose path begins with `prefix`."""
+    for folder in folders:
+        if has_provenance(folder, provenance, _image_defaults(tower)):
+            return folder
+    return prefix.parent / (prefix.name + _short_digest(provenance))
 
 
 def _image_defaults(tower: ImageTower) -> dict[str, Any]:

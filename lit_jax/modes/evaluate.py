@@ -81,8 +81,8 @@ def _open_tasks(config: Config, model: str, seen: Seen, workdir: Path) -> Tasks:
 def _run_with_a_split(model: str, workdir: Path) -> Workdir | None:
     """Returns the run that made `model`, or else the one in `workdir`, if there is either."""
     for home in (Workdir.of_model(model), Workdir(workdir)):
-        if home is not None and home.kind() in (Kind.TRAIN, Kind.AUTO) and home.training_run().has_weights():
-            return home.training_run()
+        if home is not None and home.kind() in (Kind.TRAIN, Kind.AUTO) and home.has_weights():
+            return home if home.held_out_split.exists() else home.training_run()
     return None
 
 

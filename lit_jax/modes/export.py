@@ -17,7 +17,7 @@ from lit_jax.formats import Bundle, model_card, model_folder
 from lit_jax.formats import export as exports
 from lit_jax.formats.export import upload
 from lit_jax.modes import teach
-from lit_jax.training import best, locked_towers, lora, resuming, seen_images
+from lit_jax.training import adaptation, best, locked_towers, lora, resuming, seen_images
 from lit_jax.training.checkpoints.manager import Checkpoints
 from lit_jax.training.data import open_data
 from lit_jax.training.init import initial_model
@@ -63,6 +63,8 @@ def at_step(folder: Path, step: str) -> tuple[Bundle, int]:
             f"{workdir} has no winner's checkpoints: its search has not finished, or its candidates were removed. "
             f"With --step, name one of the runs in {workdir.candidates}."
         )
+    if kind is Kind.AUTO and step in ("0", "latest", "best") and _model_step(workdir) == 0:
+        return model_folder.read(workdir.model), 0  # the winner took no step
     if kind is not Kind.TEACH:
         return _at_step(trained_in, step)
     if not model_folder.is_one(workdir.model):
@@ -84,8 +86,8 @@ def _at_step(workdir: Workdir, step: str) -> tuple[Bundle, int]:
         number = _step_number(workdir, checkpoints, step, config.best_score)
         if number == 0:
             return _starting_model(workdir, config), 0
-        has_lora = config.image.lora_rank or config.text.lora_rank
-        if _model_step(workdir) is not None and not has_lora:  # LoRA's updates are merged into the finished model
+        is_merged = config.image.lora_rank or config.text.lora_rank or config.adapt.strength  # in the finished model
+        if _model_step(workdir) is not None and not is_merged:
             base = model_folder.read(workdir.model)
         else:
             base = _starting_model(workdir, config, with_heads=False)
@@ -94,7 +96,7 @@ def _at_step(workdir: Workdir, step: str) -> tuple[Bundle, int]:
         one_device = sharding.everywhere(sharding.make_mesh(jax.local_devices()[:1]))
         like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=one_device) for name, x in trained.items()}
         trained = jax.device_get(lora.merged(checkpoints.weights(number, like), locked))
-        model = dataclasses.replace(base, weights=locked | trained)
+        model = adaptation.multiplied_out(dataclasses.replace(base, weights=locked | trained), config.adapt)
         return seen_images.given_to(model, seen_images.in_workdir(workdir)), number
 
 
@@ -105,7 +107,7 @@ def _step_number(workdir: Workdir, checkpoints: Checkpoints, step: str, best_sco
     if step == "latest" and checkpoints.steps:
         return max(checkpoints.steps)
     if step in ("latest", "best") and not checkpoints.steps and _model_step(workdir) == 0:
-        return 0  # the run took no step, as when a closed form wins auto's search
+        return 0  # the run took no step, like a closed form
     if step == "best":
         number, score = checkpoints.best(best.score(_starting_scores(workdir), best_score))
         if math.isfinite(score):
@@ -133,7 +135,8 @@ def _starting_model(workdir: Workdir, config: Config, with_heads: bool = True) -
     """The run's model at step 0, from where the run got it. Unless `with_heads`, its heads may be others."""
     if _model_step(workdir) == 0:
         return model_folder.read(workdir.model)
-    if with_heads and (config.head_init == "closed_form" or config.image.head in TOKEN_HEADS):
+    is_fitted = config.head_init == "closed_form" or config.image.head in TOKEN_HEADS or config.adapt.strength
+    if with_heads and is_fitted:
         raise InputError("This run's starting heads were fitted, and not kept. --config.steps=0 makes them.")
     sample = None
     if config.text.tokenizer in LEARNERS:

@@ -179,7 +179,8 @@ def _with_stores(planned: list[Trial], workdir: Workdir) -> list[Trial]:
         else:
             tower = _image_tower(name, config)
             provenance = stores.image_provenance(tower, config.data.store_dtype)
-            store = config.data.store or str(_store_for_images(tower, provenance, workdir))
+            own_store = stores.find_or_name(_stores_in(workdir), tower, provenance, workdir.path / STORE)
+            store = config.data.store or str(own_store)
             owner, owners_provenance = owners.setdefault(store, (name, provenance))
             if owners_provenance != provenance:
                 raise InputError(
@@ -198,14 +199,6 @@ def _image_tower(variant: str, config: Config) -> ImageTower:
         return initial_model.image_tower(config, finished)
     except InputError as error:
         raise InputError(f"Variant {variant}: {error}") from None
-
-
-def _store_for_images(tower: ImageTower, provenance: Provenance, workdir: Workdir) -> Path:
-    """Returns the store that this tower has made, whatever its name, or else a new folder."""
-    for folder in _stores_in(workdir):
-        if stores.is_made_by(folder, tower, provenance):
-            return folder
-    return workdir.path / f"{STORE}{resuming.fingerprint(provenance)[:12]}"
 
 
 def _any_store(workdir: Workdir) -> Path:

@@ -1,12 +1,12 @@
 """Trials: ordinary training runs, each in a folder of its own, of which one may fail while the others go on.
 
-Sweeps and auto are made of them. A failed trial has no results.json, so the same command tries it again.
+Sweeps are made of them, and auto of lighter fits that fail alike. The same command tries a failed trial again.
 """
 
 import re
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
 
 from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh
@@ -17,9 +17,9 @@ from lit_jax.config import Config
 from lit_jax.runtime import hosts
 from lit_jax.training import resuming
 from lit_jax.training import run as training
-from lit_jax.training.callbacks import Callback
-from lit_jax.training.data import Data
 from lit_jax.workdir import Results, Workdir
+
+Found = TypeVar("Found")
 
 
 class Trial(NamedTuple):
@@ -28,54 +28,39 @@ class Trial(NamedTuple):
     workdir: Workdir
 
 
-class Finished(NamedTuple):
-    """A trial that has a model. Its results say `stopped_early` if a callback or the deadline cut it short."""
+class Finished(NamedTuple, Generic[Found]):
+    """A trial that has a model. A run's results say `stopped_early` if a callback cut it short."""
 
-    results: Results
+    results: Found
     seconds: float
 
 
 class Failed(NamedTuple):
-    """A trial that has no model. `OutOfTime` means that the deadline passed before its store was full."""
+    """A trial that has no model. `OutOfTime` means that the deadline passed before it could have one."""
 
     error: InputError | OutOfTime
     seconds: float
 
 
 def run(
-    trial: Trial,
-    mesh: Mesh | None = None,
-    *,
-    accept_changes: bool = False,
-    callbacks: Sequence[Callback] = (),
-    data: Data | None = None,
-    deadline: float | None = None,
-    show: bool = False,
-) -> Finished | Failed:
-    """Starts or resumes a trial. The arguments are those of `training.run.train`.
+    trial: Trial, mesh: Mesh | None = None, *, accept_changes: bool = False, show: bool = False
+) -> Finished[Results] | Failed:
+    """Starts or resumes a trial. The arguments are those of `training.run.train`."""
+    config, folder = trial.config, trial.workdir.path
+    return attempt(lambda: training.train(config, folder, mesh, accept_changes=accept_changes, show=show))
 
-    Returns:
-        The trial's results or its failure, with the seconds that this call took. All hosts get the same seconds.
+
+def attempt(work: Callable[[], Found]) -> Finished[Found] | Failed:
+    """Returns what `work` found or how it failed, with the seconds that it took. All hosts get the same seconds.
 
     Raises:
-        InputError: The trial failed on one of several hosts. The others may not know, so none can go on.
+        InputError: It failed on one of several hosts. The others may not know, so none can go on.
     """
     began = time.monotonic()
     try:
-        results = training.train(
-            trial.config,
-            trial.workdir.path,
-            mesh,
-            accept_changes=accept_changes,
-            callbacks=callbacks,
-            data=data,
-            show=show,
-            deadline=deadline,
-        )
-    except OutOfTime:  # the hosts have agreed on this one
-        return Failed(OutOfTime("The time ran out while the embedding store was being filled."), _since(began))
-    except InputError as error:
-        if hosts.this().count > 1:
+        found = work()
+    except (InputError, OutOfTime) as error:
+        if hosts.this().count > 1 and isinstance(error, InputError):  # on the time, the hosts have agreed
             raise
         # Its frames would keep the failed run's arrays on the devices.
         error.__traceback__ = error.__context__ = error.__cause__ = None
@@ -85,7 +70,7 @@ def run(
             raise
         advice = "Set --config.microbatch_size=auto, or ask --mode=plan what would fit."
         return Failed(InputError(f"Out of memory. {advice}"), _since(began))
-    return Finished(results, _since(began))
+    return Finished(found, _since(began))
 
 
 def _since(began: float) -> float:

@@ -33,7 +33,7 @@ def write(
     names = [score.name for found in tasks.values() for score in found]
     candidates = None
     if "candidates" in results:
-        candidates = tables.candidates(results), tables.notes_on_candidates(results)
+        candidates = tables.candidates(results), tables.conclusion(results) + tables.notes_on_candidates(results)
     render.write(
         Workdir(workdir).report,
         "report.html",

@@ -75,7 +75,7 @@ def task_of(score: str) -> str:
         return "training pairs"
     if measure.startswith(("ndcg", "mrr", "precision")):
         return "queries"
-    if "_to_" in measure or measure.endswith("loss"):
+    if "_to_" in measure or measure.endswith(("loss", scores.MEAN_RECALL)):
         return "retrieval"
     return "zero_shot"
 
@@ -107,35 +107,42 @@ def data_of(results: Results, task: str) -> str:
 
 
 def candidates(results: Results) -> list[list[str]]:
-    """A header, and a row for each candidate that --config=auto ran."""
-
-    def recall(row: Results, name: str) -> str:
-        low, high = row["intervals"][name]
-        return f"{scores.show(name, row['scores'][name])} ({scores.show(name, low)} to {scores.show(name, high)})"
-
-    titles = [f"{scores.label(name)}, %" for name in scores.RECALLS]
-    lines = [["candidate", *titles, "pairs", "time", "size", ""]]
-    for name, row in results["candidates"].items():
-        if "scores" in row:
-            recalls = [recall(row, score) for score in scores.RECALLS]
-            cost = [f"{row['share']:.0%}", duration(row["seconds"]), f"{row['bytes'] / 1e6:,.0f} MB"]
-            verdict = "the winner" if name == results["winner"] else ""
-            lines.append([name, *recalls, *cost, verdict])
+    """A header, and a row for each candidate that --config=auto scored. Version 0.1 recorded no mean recall or gain."""
+    rows = {name: row for name, row in results["candidates"].items() if "scores" in row}
+    shown = list(rows[results["winner"]]["scores"])
+    lines = [["candidate", *map(_short_label, shown), "gain (95%)", "folds", "pairs", "time", ""]]
+    for name, row in rows.items():
+        values = [scores.show(score, row["scores"][score]) for score in shown]
+        gain = ""
+        if "gain" in row:
+            gain = "{} ({} to {})".format(*(scores.show_gain(scores.MEAN_RECALL, number) for number in row["gain"]))
+        cost = [str(row.get("folds", 1)), f"{row['share']:.0%}", duration(row["seconds"])]
+        verdict = "the winner" if name == results["winner"] else ""
+        lines.append([name, *values, gain, *cost, verdict])
     return lines
+
+
+def _short_label(score: str) -> str:
+    return scores.label(score).replace("text to image", "to image").replace("image to text", "to text")
 
 
 def notes_on_candidates(results: Results) -> list[str]:
     notes = [
-        f"Not tried: {name}, as {row['skipped'].rstrip('.')}."
-        for name, row in results["candidates"].items()
-        if "skipped" in row
+        "Each is scored on pairs that it did not train on, in %. The gain is in mean recall, over the published model."
     ]
-    notes.append("Recall is on the held-out groups, with 95% intervals. A later candidate wins only beyond chance.")
-    if results["optimistic"]:
-        notes.append(
-            "The scores below are optimistic: the same pairs chose the winner. --config.data.eval names others."
-        )
+    for name, row in results["candidates"].items():
+        if "skipped" in row:
+            notes.append(f"Not scored: {name}, as {row['skipped'].rstrip('.')}.")
+    if results["optimistic"] and "caveats" not in results:  # version 0.1 had none
+        notes.append("The scores below are optimistic: the same pairs chose the winner.")
     return notes
+
+
+def conclusion(results: Results) -> list[str]:
+    """What --config=auto gained, and what would help."""
+    if "verdict" not in results:
+        return []
+    return [results["verdict"], *results["advice"]]
 
 
 def duration(seconds: float) -> str:

@@ -20,7 +20,7 @@ from input_pipeline.seen import Seen
 from input_pipeline.text.packing import PackedText
 from input_pipeline.text.tokenizer import Tokenizer
 from lit_jax import features, formats, sharding
-from lit_jax.config import TOKEN_HEADS, Config, checks
+from lit_jax.config import TOKEN_HEADS, AdaptConfig, Config, checks
 from lit_jax.evaluation import unseen
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.features import Features, Sides
@@ -31,7 +31,7 @@ from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
 from lit_jax.models.two_tower import Weights, part_of
 from lit_jax.planning.abstract_step import AbstractStep, largest_microbatch
-from lit_jax.training import locked_towers, lora, prefetch, seen_images
+from lit_jax.training import adaptation, locked_towers, lora, prefetch, seen_images
 from lit_jax.training.data import Data, augmentation, make_sampler, open_data
 from lit_jax.training.gradient_cache import count_microbatches
 from lit_jax.training.init import head_fit, initial_model
@@ -59,16 +59,30 @@ class Run:
     """
 
     def __init__(
-        self, config: Config, mesh: Mesh | None = None, workdir: Workdir | None = None, data: Data | None = None
+        self,
+        config: Config,
+        mesh: Mesh | None = None,
+        workdir: Workdir | None = None,
+        data: Data | None = None,
+        like: "Run | None" = None,
     ) -> None:
-        """Without a `workdir` there is no embedding store. `data` stands in for the sources that the config names."""
+        """Opens the run.
+
+        Args:
+            config: The run's settings.
+            mesh: The devices to train on. By default, all of them.
+            workdir: Without one there is no embedding store.
+            data: Stands in for the sources that the config names.
+            like: A run with the same starting model, whose stores are open for these pairs too. Both are shared, and
+                under an equal config so is the compiled step.
+        """
         if config.auto.minutes:
             raise InputError("auto is a search over several runs. Start it with --mode=train or lit_jax.train.")
         self.config = config
         self.workdir = workdir
         self.data = data or open_data(config, workdir)
         self.mesh = mesh or sharding.make_mesh(fsdp=config.fsdp)
-        self.features = choose_features(config, workdir)
+        self.features: Sides = like.features if like else choose_features(config, workdir)
         compute = make_compute(config, self.mesh, workdir)
 
         microbatch_size = config.microbatch_size
@@ -80,7 +94,7 @@ class Run:
             raise InputError(f"All pairs of {config.data.train} are of one image or group, so none has a negative.")
         steps = _count_steps(config, self.sampler.order.examples)
 
-        self.start = initial_model.assemble(config, self.data.sample, self.mesh)
+        self.start: formats.Bundle = like.start if like else initial_model.assemble(config, self.data.sample, self.mesh)
         self.trained, self.locked = locked_towers.for_run(config, self.start.spec, self.start.weights)
         self.fits_heads = head_fit.is_needed(config, self.start.spec)
         self.teacher: formats.Bundle | None = None
@@ -91,7 +105,9 @@ class Run:
             self.teacher_features = features.for_teacher(config, self._teacher_store(self.teacher))
             teacher = Network(self.teacher.spec, self.teacher_features)
         student = Network(self.start.spec, self.features)
-        self.trainer = make_trainer(config, steps, self.mesh, compute, student, teacher, microbatches)
+        self.trainer: Trainer = make_trainer(config, steps, self.mesh, compute, student, teacher, microbatches)
+        if like and (like.config, like.trainer.steps) == (config, steps):
+            self.trainer = like.trainer
         self.seen = self._keep_scores_unseen()
 
     @property
@@ -134,21 +150,25 @@ class Run:
     def _towers(self) -> list[tuple[Features, Encoder, list[Wanted]]]:
         """Lists each tower's features, the tower itself, and all the inputs that this run will give it."""
         data = self.data
-        compute = Compute.choose(self.config.precision, kernels=self.config.kernels)
         images, captions = [], []
         if self.trains or self.compares_images:
             images = [data.training.images]
         if self.trains:
             captions = [data.training.captions]
-        image_encoder = ImageEncoder(self.start.image, compute, self.mesh)
-        text_encoder = TextEncoder(self.start.text, compute, self.mesh)
+        image_encoder, text_encoder = self.encoders(self.start)
         towers: list[tuple[Features, Encoder, list[Wanted]]] = [
             (self.features.image, image_encoder, images + data.evaluation_images),
             (self.features.text, text_encoder, captions + data.evaluation_captions),
         ]
         if self.teacher:
-            towers.append((self.teacher_features.image, ImageEncoder(self.teacher.image, compute, self.mesh), images))
+            teachers_encoder, _ = self.encoders(self.teacher)
+            towers.append((self.teacher_features.image, teachers_encoder, images))
         return towers
+
+    def encoders(self, model: formats.Bundle) -> tuple[ImageEncoder, TextEncoder]:
+        """Returns a model's towers, as they run to fill a store."""
+        compute = Compute.choose(self.config.precision, kernels=self.config.kernels)
+        return ImageEncoder(model.image, compute, self.mesh), TextEncoder(model.text, compute, self.mesh)
 
     def open_stores(self) -> None:
         """Opens the embedding stores, and refuses one that another tower made. Nothing is written."""
@@ -187,7 +207,8 @@ class Run:
     def fit_heads(self) -> None:
         """Gives the heads what they take from the data before the first step. Call `precompute` first."""
         if self.fits_heads:
-            self.trained |= head_fit.fit(self.model(self.trained), self.features, self.data.training, self.config)
+            model = self.model(self.trained, AdaptConfig())
+            self.trained |= head_fit.fit(model, self.features, self.data.training, self.config, self.trained)
 
     @functools.cached_property
     def texts(self) -> LiveTexts:
@@ -227,9 +248,10 @@ class Run:
         """Returns trained weights whole, with LoRA's factors merged in."""
         return lora.merged(sharding.gather(trained, self.mesh), self.locked)
 
-    def model(self, trained: Weights) -> Model:
-        """Returns the whole model with these trained weights."""
+    def model(self, trained: Weights, adapt: AdaptConfig | None = None) -> Model:
+        """Returns the whole model with these trained weights. `adapt` stands in for that section of the config."""
         whole = dataclasses.replace(self.start, weights=self.locked | self.merged(trained))
+        whole = adaptation.multiplied_out(whole, adapt or self.config.adapt)
         return Model(seen_images.given_to(whole, self.seen), self.trainer.compute, self.mesh)
 
     def evaluate(self, trained: Weights, full: bool = True) -> Evaluation:

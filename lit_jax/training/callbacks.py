@@ -36,6 +36,11 @@ class Callbacks:
             self.error = InputError(f"A callback failed on another host, at step {step}.")
 
 
+def check_callbacks(callbacks: Sequence[Callback]) -> None:
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError("callbacks must be a list of functions, each of which takes a step and its metrics.")
+
+
 def stop_is_asked(callbacks: Sequence[Callback], step: int, metrics: dict[str, float]) -> bool:
     """Calls every callback. Only True asks for a stop, since a lambda may return anything."""
     answers = [callback(step, dict(metrics)) for callback in callbacks]

@@ -74,6 +74,7 @@ def open_data(
     keep: bool = True,
     seen: Seen | None = None,
     peer: Workdir | None = None,
+    common_sample: bool = False,
 ) -> Data:
     """Opens this host's training pairs and the evaluation tasks.
 
@@ -85,6 +86,7 @@ def open_data(
         keep: Whether to cache in `workdir` what a restart can reuse.
         seen: The images that must not be held out. By default, those that the run's model has been trained on.
         peer: A run that this one is to be compared with, and whose split it takes if the images are the same.
+        common_sample: Gives every host the same `sample`, even if no vocabulary is learned from it.
     """
     data = config.data
     _check_mixture(data)
@@ -92,7 +94,7 @@ def open_data(
     found = _find_training_sources(data, in_memory)
     tested = _read_evaluation_pairs(data, in_memory)
     division = _divide(config, found, workdir, host or hosts.this(), keep)
-    training = HostData.read(found, division, common_sample=config.text.tokenizer in LEARNERS)
+    training = HostData.read(found, division, common_sample or config.text.tokenizer in LEARNERS)
     if data.yfcc:
         training = training.map(lambda pairs: yfcc.prepare(pairs, config.seed))
 

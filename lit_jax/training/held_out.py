@@ -23,6 +23,7 @@ from input_pipeline.pairs import ImageSet, Indices, Pairs, location, noun_of, st
 from input_pipeline.seen import Seen
 from lit_jax.config import Config, DataConfig
 from lit_jax.features import Features
+from lit_jax.formats import loading
 from lit_jax.inference.encoders import ImageEncoder
 from lit_jax.models.vit import ViTSpec
 from lit_jax.runtime import hosts
@@ -91,7 +92,7 @@ class Draw:
         """
         assert self.groups is not None
         fraction, cosine = self.split.record["share"], self.split.record["near_copy_cosine"]
-        near = _find_near_copies(self.split.pairs.pictures, embedded, features, encoder, cosine)
+        near = find_near_copies(self.split.pairs.pictures, embedded, features, encoder, cosine)
         split = self.groups.split(fraction, self.start, self.trained, near)
         split.record["near_copy_cosine"] = cosine
         return Draw(split, recovered=self.recovered)
@@ -186,6 +187,17 @@ def _inherited(earlier: _Earlier | None, groups: Groups, config: Config, seen: S
     return groups.holding(held), recovered
 
 
+def recovered(pairs: Pairs, config: Config) -> Seen:
+    """Returns the images that trained `config.init`, if it is too old to remember them and its run is at hand."""
+    earlier = _run_that_made(config.init)
+    if earlier is None or earlier.splits_by_content or loading.load_seen(str(config.init)) is not None:
+        return Seen()
+    held = _held_by_release(earlier, pairs, config)
+    if held is None:
+        return Seen()
+    return Seen.of(contents.of(pairs.pictures)[~held])
+
+
 def _held_by_release(earlier: _Earlier, pairs: Pairs, config: Config) -> ImageMask | None:
     """Returns the images that a run of an earlier release held out, or None if it trained on another table."""
     if not earlier.config.data.eval_share:
@@ -224,7 +236,7 @@ def _read_earlier(workdir: Workdir | None) -> _Earlier | None:
     return _Earlier(config, digests, record)
 
 
-def _find_near_copies(
+def find_near_copies(
     images: ImageSet,
     embedded: Sequence[tuple[ImageSet, Indices]],
     features: Features,

@@ -13,7 +13,7 @@ from lit_jax.models.cut import Cut
 from lit_jax.models.resnet import STATISTICS
 from lit_jax.models.two_tower import ImageSpec, TwoTowerSpec, Weights
 from lit_jax.models.vit import ViTSpec
-from lit_jax.training import lora
+from lit_jax.training import adaptation, lora
 from lit_jax.training.init import initial_model
 
 _BLOCK = re.compile(r"image\.(encoder\.blocks|blocks|stages\.\d+)\.\d+\.")
@@ -23,8 +23,9 @@ _AFTER_THE_BLOCKS = ("image.encoder.output_norm.", "image.output_norm.", "image.
 def lock(
     spec: TwoTowerSpec, weights: Weights, locking: str, trained_blocks: int | None = None
 ) -> tuple[Weights, Weights]:
-    """The weights as (trained, locked). Heads and the scale always train, and BatchNorm's statistics never do."""
+    """The weights as (trained, locked). Heads and the scale train. BatchNorm's statistics and adapted heads do not."""
     towers = tuple(f"{side}." for side, letter in zip(("image", "text"), locking, strict=True) if letter == "L")
+    towers += adaptation.PUBLISHED_WEIGHTS
     spared: tuple[str, ...] = ()
     if trained_blocks is not None:
         blocks = _blocks(spec.image)

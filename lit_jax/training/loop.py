@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     step: int  # the last that was taken
     before: Evaluation  # of the starting weights
     decline: str | None  # how the last step is worse than the start, if it is
-    stopped_early: bool = False  # by a callback or the deadline, so that the same call goes on
+    stopped_early: bool = False  # by a callback, so that the same call goes on
     warnings: Sequence[str] = ()  # what the last step's metrics show to be wrong
 
 
@@ -77,7 +77,6 @@ class Loop:
     batches: Callable[[range], Iterator[Batch]]  # gives this host's rows of the given steps, counted from 0
     evaluate: Callable[[Weights, bool], Evaluation]  # scores weights; True adds the slow scores and the examples
     callbacks: Sequence[Callback] = ()
-    deadline: float | None = None  # the `time.monotonic()` at which to stop early
 
     def fit(self, initial: Weights, workdir: Workdir) -> Outcome:
         """Trains from the latest checkpoint in `workdir`, or else from the `initial` weights.
@@ -93,7 +92,7 @@ class Loop:
             state, start = self._restore(checkpoints, initial)
             batches = stack.enter_context(closing(Prefetcher(self._on_devices(range(start, settings.steps)))))
             monitor = stack.enter_context(closing(Monitor(workdir, start, settings)))
-            preemption = Preemption(self.trainer.mesh, settings.checkpoint_minutes, self.deadline)
+            preemption = Preemption(self.trainer.mesh, settings.checkpoint_minutes)
             stack.enter_context(closing(preemption))
             saver = Saver(settings, checkpoints, monitor, preemption, before.scores)
             stack.callback(saver.confirm_tested)  # if a step fails, the checkpoints that worked are kept

@@ -34,7 +34,6 @@ class Requests(NamedTuple):
 
     signal: int | None = None  # to save and exit
     save: bool = False  # the last checkpoint is `checkpoint_minutes` old
-    out_of_time: bool = False  # the deadline has passed
 
 
 class Preemption:
@@ -43,13 +42,11 @@ class Preemption:
     Args:
         mesh: the run's devices, through which the hosts hear of each other's requests.
         checkpoint_minutes: the longest time between two checkpoints.
-        deadline: the `time.monotonic()` at which the run is out of time.
     """
 
-    def __init__(self, mesh: Mesh, checkpoint_minutes: float | None, deadline: float | None = None) -> None:
+    def __init__(self, mesh: Mesh, checkpoint_minutes: float | None) -> None:
         self._mesh = mesh
         self._checkpoint_minutes = checkpoint_minutes
-        self._deadline = math.inf if deadline is None else deadline
         self._next_save = math.inf
         self.restart_clock()
         self._signal: int | None = None
@@ -58,20 +55,19 @@ class Preemption:
 
     def poll(self) -> Requests:
         """Returns what is asked for at this step. Hosts hear of each other's requests late, so that none waits."""
-        now = time.monotonic()
-        save = now > self._next_save
+        save = time.monotonic() > self._next_save
         if save:
             self.restart_clock()
-        flags = [save, now > self._deadline] + [self._signal == number for number in SIGNALS]
+        flags = [save] + [self._signal == number for number in SIGNALS]
         self._in_flight.append(sharding.on_any_host(np.array(flags), self._mesh))
         is_on_devices = not isinstance(self._in_flight[0], np.ndarray)
         if is_on_devices and len(self._in_flight) <= LAG:
             return Requests()
 
-        save, out_of_time, *signalled = np.asarray(self._in_flight.popleft()).tolist()
+        save, *signalled = np.asarray(self._in_flight.popleft()).tolist()
         if any(signalled):
-            return Requests(SIGNALS[signalled.index(True)], save, out_of_time)
-        return Requests(None, save, out_of_time)
+            return Requests(SIGNALS[signalled.index(True)], save)
+        return Requests(None, save)
 
     def signal_on_any_host(self) -> int:
         """Waits for the other hosts, and returns the signal that any has received, even too late for `poll`, or 0."""

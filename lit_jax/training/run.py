@@ -1,7 +1,7 @@
 """A whole run, in stages: check everything, embed, train, and write the model and its results."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,15 @@ from jax.sharding import Mesh
 from input_pipeline.errors import InputError
 from input_pipeline.pairs import noun_of
 from lit_jax import features, formats, sharding
-from lit_jax.config import Config, flatten
+from lit_jax.config import AdaptConfig, Config, flatten
 from lit_jax.evaluation import gains
 from lit_jax.evaluation.results import Evaluation
 from lit_jax.inference.encoders import ImageEncoder, TextEncoder
+from lit_jax.model import Model
 from lit_jax.models.layers import Compute
 from lit_jax.runtime import hosts
 from lit_jax.training import (
+    best,
     blend,
     build,
     divergence,
@@ -27,7 +29,7 @@ from lit_jax.training import (
     resuming,
     seen_images,
 )
-from lit_jax.training.callbacks import Callback
+from lit_jax.training.callbacks import Callback, check_callbacks
 from lit_jax.training.data import Data, of_draw, open_data
 from lit_jax.training.init import initial_model
 from lit_jax.training.logging import summary
@@ -40,6 +42,8 @@ log = logging.getLogger(__name__)
 
 LEAST_ALIGNED = 1000  # pairs that are listed by default, after a run that saw all of them
 
+Writer = Callable[[Workdir, Model, Evaluation, Results, Config], Results]  # as `finish.write`
+
 
 def train(
     config: Config,
@@ -50,7 +54,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     data: Data | None = None,
     show: bool = True,
-    deadline: float | None = None,
+    write: Writer = finish.write,
 ) -> Results:
     """Starts or resumes the run in `workdir`.
 
@@ -63,7 +67,7 @@ def train(
             returns True, the run finishes with that step's model, and a later call goes on from there.
         data: Stands in for the sources that the config names.
         show: Print the scores and where the model is. Warnings are logged either way.
-        deadline: The `time.monotonic()` at which training stops, as it would for a callback.
+        write: Writes the finished model and its results.
 
     Returns:
         What results.json holds.
@@ -71,10 +75,8 @@ def train(
     Raises:
         InputError: For any fault that the user can mend, divergence and a full disk among them.
         KeyboardInterrupt: After Ctrl-C, SIGTERM or SIGHUP, once a checkpoint is saved.
-        OutOfTime: The deadline passed while the store was being filled.
     """
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise InputError("callbacks must be a list of functions, each of which takes a step and its metrics.")
+    check_callbacks(callbacks)
     check_installed(config.tracker)
     folder = Workdir(workdir)
     folder.check(Kind.TRAIN, config)
@@ -93,13 +95,13 @@ def train(
             results = folder.read_results()
         else:
             with tracking(config.tracker, flatten(config), folder.path) as trackers:
-                draw = settle_split(run, deadline)
+                draw = settle_split(run)
                 if draw and run.data.draw and draw.split.record != run.data.draw.split.record:
                     run = build.Run(config, mesh, folder, of_draw(config, draw, run.data.training.lanes))
                     digests = check(run, folder, accept_changes)
-                prepare(run, folder, digests, deadline)
-                outcome = fit(run, folder, [*trackers, *callbacks], deadline)
-                results = conclude(run, folder, outcome)
+                prepare(run, folder, digests)
+                outcome = fit(run, folder, [*trackers, *callbacks])
+                results = conclude(run, folder, outcome, write)
     finish.tell(results, folder, show)
     return results
 
@@ -123,7 +125,7 @@ def check(run: build.Run, workdir: Workdir, accept_changes: bool) -> Digests:
     return digests
 
 
-def settle_split(run: build.Run, deadline: float | None = None) -> held_out.Draw | None:
+def settle_split(run: build.Run) -> held_out.Draw | None:
     """Returns the final split of a run under `data.eval_share`, in which near-copies are on one side.
 
     That fills the store. A recorded split stays as it is, and so does that of a run which has no embeddings to compare.
@@ -134,7 +136,7 @@ def settle_split(run: build.Run, deadline: float | None = None) -> held_out.Draw
         return None
     if not run.compares_images:
         return data.draw.settled()
-    run.precompute(deadline)
+    run.precompute()
     data.training.check_unreadable()
     encoder = ImageEncoder(run.start.image, run.trainer.compute, run.mesh)
     sides = [(data.train.pictures, np.arange(len(data.train.pictures))), data.tasks.tasks["data.eval"].scored]
@@ -144,12 +146,12 @@ def settle_split(run: build.Run, deadline: float | None = None) -> held_out.Draw
     return draw
 
 
-def prepare(run: build.Run, workdir: Workdir, digests: Digests, deadline: float | None = None) -> None:
+def prepare(run: build.Run, workdir: Workdir, digests: Digests) -> None:
     """Says what the run will do, fills its stores, and records it in the workdir."""
     config = run.config
     pairs = summary.describe(run.data, run.texts)
     run.data.training.check_unreadable()  # missing files
-    run.precompute(deadline)
+    run.precompute()
     run.data.training.check_unreadable()  # and now those that cannot be decoded
     run.fit_heads()
     if run.trainer.steps:
@@ -164,7 +166,7 @@ def prepare(run: build.Run, workdir: Workdir, digests: Digests, deadline: float 
     hosts.wait_for_all_hosts("recorded")
 
 
-def fit(run: build.Run, workdir: Workdir, callbacks: Sequence[Callback], deadline: float | None = None) -> Outcome:
+def fit(run: build.Run, workdir: Workdir, callbacks: Sequence[Callback]) -> Outcome:
     """Takes the run's steps. A run with none, such as a closed form, is only evaluated."""
     if not run.trainer.steps:
         evaluation = run.evaluate(run.trained)
@@ -174,7 +176,7 @@ def fit(run: build.Run, workdir: Workdir, callbacks: Sequence[Callback], deadlin
         return Outcome(run.trained, model_step=0, evaluation=evaluation, step=0, before=Evaluation(), decline=None)
 
     settings = LoopSettings.of(run.config, run.trainer.steps)
-    loop = Loop(run.trainer, settings, run.frozen(), run.batches, run.evaluate, callbacks, deadline)
+    loop = Loop(run.trainer, settings, run.frozen(), run.batches, run.evaluate, callbacks)
     try:
         return loop.fit(run.trained, workdir)
     except divergence.Diverged as error:
@@ -182,7 +184,7 @@ def fit(run: build.Run, workdir: Workdir, callbacks: Sequence[Callback], deadlin
         raise
 
 
-def conclude(run: build.Run, workdir: Workdir, outcome: Outcome) -> Results:
+def conclude(run: build.Run, workdir: Workdir, outcome: Outcome, write: Writer = finish.write) -> Results:
     """Writes the model and its results. The model is used first, so one that is not finite is never written."""
     config = run.config
     results: Results = {}
@@ -194,6 +196,10 @@ def conclude(run: build.Run, workdir: Workdir, outcome: Outcome) -> Results:
     model, evaluation = run.model(outcome.weights), outcome.evaluation
     evaluation.caveats.extend(_caveats_on_choosing(run))
     evaluation.caveats.extend(_caveats_on_near_copies(run))
+    if config.adapt.strength and run.data.tasks:  # step 0 is already centred, and what counts is the model before that
+        before = run.data.tasks.evaluate(run.model(run.trained, AdaptConfig()), run.features, full=False)
+        decline = best.decline(before.scores, evaluation.scores, config.best_score)
+        outcome = outcome._replace(before=before, decline=decline)
     if config.extra.get(resuming.NO_TOKENS):
         evaluation.caveats.append("The heads read pooled features alone: the disk had no room for the tokens.")
 
@@ -207,7 +213,7 @@ def conclude(run: build.Run, workdir: Workdir, outcome: Outcome) -> Results:
     results["unreadable_pictures"] = finish.count_unreadable(run.data)
     if config.baseline:
         finish.add_baseline(results, config, run.data.tasks, model, evaluation, workdir)
-    return finish.write(workdir, model, evaluation, results, config)
+    return write(workdir, model, evaluation, results, config)
 
 
 def _caveats_on_choosing(run: build.Run) -> list[str]:

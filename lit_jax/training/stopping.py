@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 class Stop(enum.Enum):
     FINISHED = enum.auto()  # by the last step or by patience, so nothing is left to do
-    EARLY = enum.auto()  # by a callback or the deadline: it gives a model, and the same call goes on from there
+    EARLY = enum.auto()  # by a callback: it gives a model, and the same call goes on from there
     ABORTED = enum.auto()  # by a signal or an error in a callback: it saves a checkpoint, and raises
 
 
@@ -22,7 +22,7 @@ def reason(settings: LoopSettings, step: int, best_step: int, callbacks: Callbac
         return Stop.ABORTED
     if step == settings.steps:
         return Stop.FINISHED
-    if callbacks.asked_to_stop or requests.out_of_time:
+    if callbacks.asked_to_stop:
         return Stop.EARLY
     if _is_out_of_patience(settings, step, best_step):
         log.info("Stopping at step %d: %d evaluations have brought no new best.", step, settings.patience)

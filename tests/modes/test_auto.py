@@ -1,167 +1,185 @@
+"""--config=auto from start to end, on a toy model. test_auto_choice.py has its parts."""
+
+import dataclasses
+import itertools
 import json
 import shutil
+import time
 from unittest import mock
 
 import numpy as np
 import pytest
-import scipy.stats
 from PIL import Image
 
 import lit_jax
-from input_pipeline.embeddings import store
 from input_pipeline.errors import InputError
-from input_pipeline.sources import Options, read_pairs
 from lit_jax import config as configs
 from lit_jax import formats
+from lit_jax.formats import model_folder
+from lit_jax.inference import encoders
 from lit_jax.main import main
-from lit_jax.modes import auto, evaluate, export
-from lit_jax.modes.auto import choice, ladder, sizing
-from lit_jax.workdir import Workdir
+from lit_jax.models import two_tower
+from lit_jax.modes import evaluate, export
+from lit_jax.modes.auto import choice, methods, search, stores, validation
 from tests import toys
 
-
-def ranks(values, captions=1):
-    rows = np.arange(len(values) * captions)
-    return choice.Ranks(rows, rows // captions, np.repeat(values, captions))
+SHADES = np.random.default_rng(1).integers(0, 256, (8, 3))
 
 
-def test_a_gain_counts_when_a_paired_test_finds_it_and_more_captions_of_a_group_add_nothing():
-    rng, verdicts = np.random.default_rng(0), []
-    for _ in range(40):
-        old = rng.random(300)
-        new = old + rng.normal(0.02, 0.2, 300)
-        p = scipy.stats.ttest_rel(new, old, alternative="greater").pvalue
-        if abs(p - 0.025) > 0.002:
-            verdicts.append(ranks(new, 5).beats(ranks(old, 5)))
-            assert verdicts[-1] == (p < 0.025)
-    assert 5 < sum(verdicts) < 35
-
-
-def test_a_dearer_candidate_must_win_beyond_chance():
-    rng = np.random.default_rng(0)
-    base, noise = rng.random(200), rng.normal(0, 0.3, 200)
-    lucky = ranks(base + noise - noise.mean() + 0.02)
-    assert choice.winner({"cheap": ranks(base), "lucky": lucky}) == "cheap"
-    assert (
-        choice.winner({"cheap": ranks(base), "lucky": lucky, "good": ranks(base + 0.1), "same": ranks(base + 0.1)})
-        == "good"
-    )
-
-
-@pytest.mark.parametrize("devices", [1, 8])
-def test_batches_and_length_follow_the_data(devices):
-    sizes = [40, 300, 30_000, 10**6, 10**8]
-    batches, steps = np.array([sizing.batch_and_steps(pairs, devices) for pairs in sizes]).T
-    epochs = batches * steps / sizes
-    assert (np.diff(batches) > 0).all() and (batches % devices == 0).all() and (batches <= np.array(sizes) / 3).all()
-    assert (np.diff(epochs) < 1e-3).all() and epochs[-1] == pytest.approx(2, abs=0.01)
-
-
-@pytest.mark.heavy
-def test_the_text_tower_suits_the_captions_language(real_data):
-    tables = {name: str(real_data / f"flickr8k/val{name}.tsv") for name in ("", ".de", ".zh")}
-    sources = tables | {name: f"demo:emoji{name}/val" for name in ("-en", "-es", "-fr", "-ko", "-id")}
-    english = ladder.tokenizer_of(configs.recipe("lit_small").text.init)
-    shares = {name: sizing.Sample.of(read_pairs(x, Options())).whole_words(english) for name, x in sources.items()}
-    assert [name for name, share in shares.items() if share > ladder.ENGLISH] == ["", "-en"], shares
-
-
-@pytest.fixture(scope="module")
-def pairs(tmp_path_factory):
+def two_colours(count, seed=0):
     """Images of two colours, which the captions name, so that heads learn what the toy model does not know."""
-    rng, shades, rows = np.random.default_rng(0), np.random.default_rng(1).integers(0, 256, (8, 3)), []
-    for top, bottom in rng.integers(8, size=(160, 2)):
-        pixels = np.repeat(shades[[top, bottom]], 128, axis=0).reshape(16, 16, 3) + rng.integers(8, size=(16, 16, 3))
-        rows.append(
-            (Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), f"{toys.THINGS[top]} {toys.THINGS[bottom]}")
-        )
+    rng, rows = np.random.default_rng(seed), []
+    for top, bottom in rng.integers(8, size=(count, 2)):
+        pixels = np.repeat(SHADES[[top, bottom]], 128, axis=0).reshape(16, 16, 3) + rng.integers(8, size=(16, 16, 3))
+        image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+        rows.append((image, f"{toys.THINGS[top]} {toys.THINGS[bottom]}"))
     return rows
 
 
-def search(toy, pairs, workdir, tested=None, callbacks=(), **changes):
-    towers = {"auto.published": toy.model, "image.init": toy.model, "text.init": toy.model, "text.max_tokens": 12}
-    return lit_jax.train(pairs, "auto", tested, workdir, towers | changes, callbacks)
+def as_table(folder, rows):
+    folder.mkdir()
+    for number, (image, _) in enumerate(rows):
+        image.save(folder / f"{number}.png")
+    lines = [f"{number}.png\t{caption}\n" for number, (_, caption) in enumerate(rows)]
+    (folder / "pairs.tsv").write_text("filepath\ttitle\n" + "".join(lines))
+    return folder / "pairs.tsv"
+
+
+def auto(toy, pairs, workdir, tested=None, callbacks=(), accept_changes=False, **changes):
+    changes = {name.replace("__", "."): value for name, value in changes.items()}
+    changes = {"auto.published": toy.model, "data.near_copy_cosine": None} | changes
+    return lit_jax.train(pairs, "auto", tested, workdir, changes, callbacks, accept_changes)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Only the quick methods, with few variants and steps."""
+    for name in ("_try_a_new_text_tower", "_try_lit", "_try_lora"):
+        monkeypatch.setattr(search.Search, name, lambda *_: None)
+    monkeypatch.setattr(methods, "CLOSED_FORM_WEIGHTS", (0.9,))
+    monkeypatch.setattr(methods, "RESIDUAL_FRACTIONS", (1.0,))
+    monkeypatch.setattr(methods, "_steps", lambda *_: 4)
+    monkeypatch.setattr("input_pipeline.folds.FOLDS", 2)
+
+
+def test_auto_beats_the_published_model_and_says_by_how_much(toy, tmp_path, capsys, quick, monkeypatch):
+    pairs, tested = as_table(tmp_path / "train", two_colours(120)), as_table(tmp_path / "test", two_colours(60, seed=1))
+    model = auto(toy, pairs, tmp_path, tested)
+    results = model.results
+    assert results["winner"] != "published model" and not results["optimistic"] and not results["advice"]
+
+    # The scores are those of the two models on the test pairs, as anyone would get them.
+    ours, theirs = (lit_jax.evaluate(each, pairs=tested).scores for each in (model, lit_jax.load(toy.model)))
+    assert results["scores"]["mean_recall"] == pytest.approx(ours["mean_recall"], abs=0.01)
+    assert results["baseline"]["scores"]["mean_recall"] == pytest.approx(theirs["mean_recall"], abs=0.01)
+    gain, low, high = results["gain"]["mean_recall"]
+    assert 0 < low < gain < high and gain == pytest.approx(ours["mean_recall"] - theirs["mean_recall"], abs=0.02)
+    for page in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
+        assert "the winner" in page and f"is {100 * gain:+.1f} points" in page and "optimistic" not in page
+
+    # The winner was fitted on every pair, and is the only model on the disk.
+    with pytest.raises(InputError, match="trained on 120 of the 120"):
+        lit_jax.evaluate(model, pairs=pairs)
+    assert list(tmp_path.rglob("model.safetensors")) == [tmp_path / "model/model.safetensors"]
+    assert model.bundle.spec.text_head.kind == "linear"
+    export.run(str(tmp_path), "latest", "lit_jax", tmp_path / "exported")
+    np.testing.assert_allclose(
+        *(x.encode_texts("cat") for x in (model, lit_jax.load(tmp_path / "exported"))), atol=1e-6
+    )
+
+    monkeypatch.setattr(search.Search, "run", None)
+    assert auto(toy, pairs, tmp_path, tested).results == results
+    with pytest.raises(InputError, match=r"data\.train has changed"):
+        auto(toy, two_colours(100), tmp_path, tested)
 
 
 @pytest.mark.heavy
-def test_auto_climbs_resumes_and_keeps_the_winner(toy, pairs, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(sizing, "batch_and_steps", lambda pairs, devices: (32, 20))
-    monkeypatch.setattr(ladder, "WITHIN_REACH", 0)  # or LoRA would be left out
-    seen = []
-
-    def stop_once(step, metrics):
-        seen.append(step)
-        if len(seen) == 3:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        search(toy, pairs[:120], tmp_path, pairs[120:], [stop_once])
-    first = json.loads((tmp_path / "auto.json").read_text())["candidates"]["published model"]
-    model = search(toy, pairs[:120], tmp_path, pairs[120:])
-    results, rows = model.results, model.results["candidates"]
-    assert rows["published model"]["seconds"] == first["seconds"]
-    assert [name for name, row in rows.items() if "scores" not in row] == ["published images, new text"]
-    assert results["winner"] != "published model" and not results["optimistic"]
-    winner = lit_jax.load(tmp_path / rows[results["winner"]]["folder"])
-    assert formats.bundle.digest(winner.bundle.weights) == formats.bundle.digest(model.bundle.weights)
-    assert results["tasks"]["retrieval"]["captions"] == 40
-    for page in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
-        assert "the winner" in page and "Not tried: published images" in page and "optimistic" not in page
-
-    monkeypatch.setattr(auto.Search, "climb", None)
-    assert search(toy, pairs[:120], tmp_path, pairs[120:]).results == results
-    with pytest.raises(InputError, match=r"data\.train has changed"):
-        search(toy, pairs[:100], tmp_path, pairs[120:])
+def test_copies_under_random_captions_gain_nothing_and_the_user_is_told_what_would_help(toy, tmp_path, quick):
+    rng = np.random.default_rng(0)
+    once = [(toys.picture(seed), " ".join(rng.choice(toys.THINGS + toys.COLOURS, 3))) for seed in range(40)]
+    model = auto(toy, as_table(tmp_path / "data", once * 3), tmp_path / "run")
+    results = model.results
+    assert results["gain"]["mean_recall"][1] <= 0
+    assert "othing" in results["verdict"] and "More pairs" in results["advice"][0]
+    assert max(row["scores"]["text_to_image_r1"] for row in results["candidates"].values()) < 0.2
 
 
-def test_without_time_the_published_model_stays_and_more_time_goes_on(toy, tmp_path, monkeypatch):
-    results = search(toy, toy.table, tmp_path, **{"auto.minutes": 0.01}).results
-    assert results["winner"] == "published model" and not results["optimistic"]
-    assert "it would take" in results["candidates"]["LiT"]["skipped"]
-    np.testing.assert_array_equal(*(lit_jax.load(x).encode_texts("a cat") for x in (tmp_path, toy.model)))
+def test_the_budget_holds_on_slow_images_and_more_time_embeds_only_the_rest(toy, tmp_path, quick, monkeypatch):
+    now, embedded, run = [0.0], [], encoders.ImageEncoder.run
 
-    monkeypatch.setattr(sizing, "batch_and_steps", lambda pairs, devices: (16, 2))
-    monkeypatch.setattr(ladder.Ladder, "rungs", lambda self: {"published model": self.published, "LiT": self.lit})
-    results = search(toy, toy.table, tmp_path).results
-    assert "scores" in results["candidates"]["LiT"] and results["optimistic"]
+    def a_second_an_image(self, images, chosen):
+        for batch in run(self, images, chosen):
+            now[0] += len(batch[0])
+            embedded.extend(batch[0])
+            yield batch
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(encoders.ImageEncoder, "run", a_second_an_image)
+    monkeypatch.setattr(encoders, "_rows_at_once", lambda *_: 2)
+    pairs = two_colours(400)
+    results = auto(toy, pairs, tmp_path, auto__minutes=4).results
+    assert 0.55 * 240 < now[0] == results["seconds"] < 240
+    assert results["candidates"][results["winner"]]["share"] == len(embedded) / 400
+    assert results["optimistic"] and "cross-validation" in (tmp_path / "model/README.md").read_text()
+
+    advised = int(results["advice"][0].split("minutes=")[1].split()[0])
+    assert 400 / 60 < advised < 12
+    results = auto(toy, pairs, tmp_path, auto__minutes=advised).results
+    assert sorted(embedded) == list(range(400)) and not results["advice"]
+    assert len(list(tmp_path.glob("candidates/*/checkpoints"))) <= 1
 
 
-def test_too_few_pairs_and_a_missing_published_model_are_explained(toy, pairs, tmp_path):
+@pytest.mark.heavy
+def test_a_model_in_init_is_not_scored_on_what_it_was_trained_on(toy, tmp_path, quick):
+    old, new = two_colours(40), two_colours(30, seed=2)
+    lit_jax.train(old, "adapt:closed_form", None, tmp_path / "old", {"init": toy.model})
+    with pytest.raises(InputError, match="was trained on the images"):
+        auto(toy, old, tmp_path / "again", init=tmp_path / "old")
+    results = auto(toy, old + new, tmp_path / "more", init=tmp_path / "old").results
+    assert results["tasks"]["retrieval"]["pictures"] == 15
+
+
+@pytest.mark.heavy
+def test_a_held_out_fraction_is_test_data_that_eval_finds_again(toy, tmp_path, quick):
+    table = as_table(tmp_path / "data", two_colours(80))
+    results = auto(toy, table, tmp_path / "run", data__eval_share=0.3, data__near_copy_cosine=0.999).results
+    assert not results["optimistic"]
+    scored = evaluate.run(configs.build({"data.eval_share": 0.3}), str(tmp_path / "run"), tmp_path / "eval")
+    assert scored["tasks"]["retrieval"]["pictures"] == results["tasks"]["retrieval"]["pictures"]
+    assert scored["scores"]["mean_recall"] == pytest.approx(results["scores"]["mean_recall"], abs=0.02)
+
+
+@pytest.mark.heavy
+def test_a_method_that_failed_is_tried_again_by_the_same_call(toy, tmp_path, quick, monkeypatch):
+    score, pairs = validation.Validation.score, two_colours(40)
+
+    def full_disk(self, method, *rest):
+        if str(toy.teacher) in method.name:
+            raise InputError("The disk is full.")
+        return score(self, method, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(validation.Validation, "score", full_disk)
+        results = auto(toy, pairs, tmp_path, auto__published=[toy.model, toy.teacher]).results
+    assert "The disk is full. The same command tries it again." in results["warnings"][0]
+    results = auto(toy, pairs, tmp_path, auto__published=[toy.model, toy.teacher]).results
+    as_they_are = {
+        name: row["scores"]["mean_recall"] for name, row in results["candidates"].items() if "published" in name
+    }
+    assert len(as_they_are) == 2 and not results["warnings"]
+    assert results["baseline"]["scores"]["mean_recall"] == max(as_they_are.values())
+
+
+def test_bad_input_is_refused_before_any_search(toy, tmp_path):
     with pytest.raises(InputError, match="needs 10 images"):
-        search(toy, pairs[:9], tmp_path)
+        auto(toy, two_colours(9), tmp_path / "a")
     with pytest.raises(InputError, match=r"auto\.published=None"):
-        search(toy, pairs[:20], tmp_path, **{"auto.published": "/nowhere"})
-
-
-def test_a_search_that_failed_before_any_model_leaves_the_workdir_free(toy, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="no room"):
-        patch.setattr(auto.run, "train", mock.Mock(side_effect=InputError("no room")))
-        search(toy, toy.table, tmp_path, **{"data.eval_share": 0.5})
-    monkeypatch.setattr(ladder.Ladder, "rungs", lambda self: {"published model": self.published})
-    assert search(toy, toy.table, tmp_path).results["tasks"]["retrieval"]["pictures"] < 16
-    with pytest.raises(InputError, match=r"name in text\.init has changed"):
-        search(toy, toy.table, tmp_path, **{"text.init": toy.teacher})
-
-
-def test_a_callback_ends_the_search_and_other_modes_take_the_winners_run(toy, tmp_path):
-    results = search(toy, toy.table, tmp_path / "run", callbacks=[lambda step, metrics: True]).results
-    assert results["stopped_early"] and "a callback" in results["candidates"]["LoRA"]["skipped"]
-    assert export._facts(Workdir(tmp_path / "run"))["config"]["init"] == str(toy.model)
-    share = json.loads((tmp_path / "run/auto.json").read_text())["eval_share"]
-    scored = evaluate.run(configs.build({"data.eval_share": share}), str(tmp_path / "run"), tmp_path / "eval")
-    assert scored["scores"]["text_to_image_r5"] == results["scores"]["text_to_image_r5"]
-
-
-def test_a_candidate_without_memory_is_left_out(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(ladder.Ladder, "rungs", lambda self: {"published model": self.published, "LiT": self.lit})
-    monkeypatch.setattr(auto.loop.Loop, "fit", mock.Mock(side_effect=auto.JaxRuntimeError("RESOURCE_EXHAUSTED")))
-    results = search(toy, toy.table, tmp_path).results
-    assert results["winner"] == "published model" and "EXHAUSTED" in results["candidates"]["LiT"]["skipped"]
-
-
-def test_ranks_are_compared_on_the_captions_that_both_have():
-    old = np.random.default_rng(0).random(50)
-    assert choice.Ranks(*(column[3:] for column in ranks(old + 0.01))).beats(ranks(old))
+        auto(toy, two_colours(20), tmp_path / "b", auto__published="/nowhere")
+    table = as_table(tmp_path / "data", two_colours(40))
+    for number in range(6):
+        (table.parent / f"{number}.png").write_bytes(b"no image %d" % number)
+    with pytest.raises(InputError, match="More than 5%"):
+        auto(toy, table, tmp_path / "c")
 
 
 @pytest.mark.parametrize(("flag", "message"), [("--mode=embed", "needs one"), ("--config.data.store=off", "be off")])
@@ -171,18 +189,109 @@ def test_what_auto_cannot_do_is_refused(toy, tmp_path, capsys, flag, message):
 
 
 @pytest.mark.heavy
-def test_a_stopped_candidate_goes_on_and_lit_keeps_to_pooled_features_without_room(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(sizing, "batch_and_steps", lambda pairs, devices: (16, 4))
-    monkeypatch.setattr(ladder.Ladder, "rungs", lambda self: {"locked towers": self.locked_towers, "LiT": self.lit})
-    monkeypatch.setattr(store, "free_space", mock.Mock(side_effect=[1]))  # a second look would raise
-    changes = {"image.feature_blocks": (1,), "text.feature_blocks": (0,), "log_every": 1}
+def test_changed_data_is_searched_anew_even_after_an_interruption(toy, tmp_path, quick, monkeypatch):
+    table = as_table(tmp_path / "data", two_colours(40))
+    first = auto(toy, table, tmp_path / "run").results
+    for number, (image, _) in enumerate(two_colours(39, seed=3)):
+        image.save(table.parent / f"{number}.png")
+    (table.parent / "39.png").write_bytes(b"no image")
+    with pytest.raises(InputError, match=r"an image of data\.train has changed"):
+        auto(toy, table, tmp_path / "run")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(search.Search, "run", mock.Mock(side_effect=KeyboardInterrupt))
+        auto(toy, table, tmp_path / "run", accept_changes=True)
+    results = auto(toy, table, tmp_path / "run").results
+    assert results["scores"] != first["scores"] and results["unreadable_pictures"] == {str(table): 1}
+    assert results["scores"] == auto(toy, table, tmp_path / "fresh").results["scores"]
 
-    def lits_steps(callback):
-        rows = search(toy, toy.table, tmp_path, callbacks=[callback], **changes).results["candidates"]
-        return json.loads((tmp_path / rows["LiT"]["folder"] / "results.json").read_text())["step"]
 
-    assert lits_steps(lambda step, metrics: step == 2) == 2
-    assert lits_steps(lambda step, metrics: "only True stops it") == 4
-    shutil.rmtree(tmp_path / "candidates")
-    export.run(str(tmp_path), None, "lit_jax", tmp_path / "exported")
-    assert lit_jax.load(tmp_path / "exported").bundle.spec.text_head.kind == "linear"
+@pytest.mark.heavy
+def test_every_expensive_method_runs_where_the_quick_ones_gain_and_can_win(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(methods, "_steps", lambda *_: 3)
+    monkeypatch.setattr(validation, "QUICK", 0)
+    monkeypatch.setattr(search, "WITHIN_REACH", 0)
+    monkeypatch.setattr(search.Search, "_heads_have_gained", lambda self: True)
+    plain = toys.model()
+    spec = dataclasses.replace(plain.spec, image=dataclasses.replace(plain.spec.image, pooling="attention"))
+    weights = two_tower.random_weights("image", spec.image, 0) | plain.weights
+    weights = {name: np.asarray(weights[name]) for name in two_tower.shapes(spec)}
+    model_folder.write(dataclasses.replace(plain, spec=spec, weights=weights), tmp_path / "siglip")
+    pairs, tested = two_colours(120), as_table(tmp_path / "test", two_colours(40, seed=1))
+
+    last = "fine-tuning (LoRA)"
+    monkeypatch.setattr(choice, "winner", lambda found: found[-1])
+    changes = {"auto__published": tmp_path / "siglip", "text__init": toy.model, "text__max_tokens": 12}
+    model = auto(toy, pairs, tmp_path / "run", tested, **changes)
+    rows = model.results["candidates"]
+    assert all("scores" in row for row in rows.values()) and model.results["winner"] == last
+    assert {"trained image pooling", methods.NEW_TEXT, "trained text model (LiT)"} < rows.keys()
+    assert model.results["scores"] == pytest.approx(lit_jax.evaluate(model, pairs=tested).scores, abs=0.03)
+    changed = {name for name, weight in weights.items() if not np.array_equal(weight, model.bundle.weights.get(name))}
+    assert "image.encoder.blocks.0.query.kernel" in changed
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("room", [1e12, 1e5])
+def test_without_a_published_model_separate_towers_are_joined(toy, tmp_path, monkeypatch, room):
+    monkeypatch.setattr(methods, "_steps", lambda *_: 3)
+    monkeypatch.setattr(validation, "QUICK", 0)
+    monkeypatch.setattr(stores, "free_space", lambda _: room)
+    towers = {"image__init": toy.model, "text__init": toy.model, "text__max_tokens": 12}
+    blocks = {"image__feature_blocks": (1,), "text__feature_blocks": (0,)}
+    results = auto(toy, two_colours(120), tmp_path, auto__published=None, **towers, **blocks).results
+    first = "separate towers, trained heads" if room > 1e6 else "separate towers, linear fit"
+    assert [name for name, row in results["candidates"].items() if "scores" in row] == [
+        first,
+        "trained text model (LiT)",
+    ]
+    assert "baseline" not in results and results["scores"]["mean_recall"] > 0.3
+
+
+@pytest.mark.heavy
+def test_embeddings_from_elsewhere_get_a_text_tower(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(methods, "_steps", lambda *_: 3)
+    monkeypatch.setattr(validation, "QUICK", 0)
+    words = list(itertools.product(range(8), range(4)))
+    embeddings = np.array([np.r_[np.eye(8)[thing], np.eye(4)[colour]] for thing, colour in words] * 3, np.float32)
+    np.save(tmp_path / "pairs.npy", embeddings + np.random.default_rng(0).normal(0, 0.05, embeddings.shape))
+    captions = [f"{toys.COLOURS[colour]} {toys.THINGS[thing]}\n" for thing, colour in words] * 3
+    (tmp_path / "pairs.tsv").write_text("title\n" + "".join(captions))
+    towers = {"text__init": toy.model, "text__feature_blocks": (0,)}
+    results = auto(toy, tmp_path / "pairs.npy", tmp_path / "run", **towers).results
+    assert results["scores"]["text_to_image_r1"] > 0.4
+
+
+@pytest.mark.heavy
+def test_lanes_are_searched_like_any_data(toy, tmp_path, quick):
+    results = auto(toy, as_table(tmp_path / "data", two_colours(160)), tmp_path / "run", data__lanes=2).results
+    assert results["gain"]["mean_recall"][1] > 0 and results["tasks"]["retrieval"]["pictures"] <= 45
+
+
+def test_without_a_gain_the_model_is_the_published_one_and_a_callback_ends_the_search(
+    toy, tmp_path, quick, monkeypatch
+):
+    monkeypatch.setattr(choice, "MARGIN", 100)
+    model = auto(toy, two_colours(40), tmp_path, callbacks=[lambda step, metrics: True], baseline=toy.teacher)
+    results = model.results
+    assert results["stopped_early"] and "Nothing was gained" in results["verdict"]
+    assert results["baseline"]["model"] == str(toy.teacher) and results["scores_before"] == results["scores"]
+    np.testing.assert_array_equal(model.encode_texts("a cat"), lit_jax.load(toy.model).encode_texts("a cat"))
+
+
+def test_a_finished_search_of_the_last_release_is_shown_as_it_is(toy, tmp_path, capsys):
+    """Its config.json names one published model, which is no longer the default, and its rows have no gains."""
+    config = configs.build(configs.recipe("auto"), {"data.train": str(toy.table)})
+    settings = json.loads(json.dumps(dataclasses.asdict(config))) | {"format_version": 1, "digests": {}}
+    settings["auto"]["published"] = str(toy.model)
+    del settings["adapt"]
+    scores = {"text_to_image_r1": 0.5, "image_to_text_r1": 0.25}
+    row = {"scores": scores, "share": 1, "seconds": 3, "bytes": 1, "folder": "candidates/lit"}
+    results = {"format_version": 1, "winner": "LiT", "candidates": {"LiT": row, "LoRA": {"skipped": "no time"}}}
+    results |= {"scores": scores, "scores_before": {}, "optimistic": True, "searches": {}, "step": 1, "model_step": 1}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    shutil.copytree(toy.model, tmp_path / "model")
+    with mock.patch.object(formats, "load_model", wraps=formats.load_model) as load:
+        assert lit_jax.train(toy.table, "auto", None, tmp_path).results == results
+    assert {call.args[0] for call in load.call_args_list} <= {str(toy.model), str(tmp_path)}
+    assert "optimistic" in capsys.readouterr().out

@@ -1,7 +1,6 @@
 import csv
 import json
 import statistics
-import time
 
 import numpy as np
 import pytest
@@ -9,10 +8,8 @@ from flax import nnx
 from jax.errors import JaxRuntimeError
 
 import lit_jax
-from input_pipeline.embeddings.filling import OutOfTime
 from input_pipeline.images import decoding
 from lit_jax.evaluation import gains
-from lit_jax.inference import encoders
 from lit_jax.models import registry
 from lit_jax.modes import sweep, trials
 from lit_jax.reports import report
@@ -137,12 +134,8 @@ def test_a_sweep_of_the_first_release_finds_its_store_and_new_trials_are_scored_
     assert (added.eval.protocol, added.loss.mask_equal_captions) == ("papers", False)
 
 
-def test_a_trial_gives_a_missed_deadline_as_a_value_and_raises_a_bug(toy, tmp_path, monkeypatch):
-    trial = trials.Trial("late", toy.config(**NO_STEPS, head_init="closed_form"), Workdir(tmp_path))
-    monkeypatch.setattr(encoders, "_rows_at_once", lambda *_: 4)  # so that time can run out between two batches
-    late = trials.run(trial, toys.mesh(1), deadline=time.monotonic() - 1)
-    assert isinstance(late.error, OutOfTime) and late.seconds > 0 and not trial.workdir.results.exists()
-    assert trials.run(trial, toys.mesh(1)).results == trial.workdir.read_results()
+def test_a_trial_raises_a_bug_and_does_not_take_it_for_a_failure(toy, tmp_path, monkeypatch):
+    trial = trials.Trial("a bug", toy.config(), Workdir(tmp_path))
 
     def bug(*arguments, **keywords):
         raise JaxRuntimeError("INTERNAL: a bug")

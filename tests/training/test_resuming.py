@@ -149,16 +149,6 @@ def test_a_stopped_run_can_be_ended_where_it_stands(toy, tmp_path, monkeypatch, 
     assert train(toy.config(log_every=10, steps=steps), tmp_path, accept_changes=True)["step"] == steps
 
 
-def test_a_deadline_stops_early_and_the_same_call_goes_on(toy, tmp_path, monkeypatch):
-    config, seen = toy.config(log_every=10), []
-    with monkeypatch.context() as patch:
-        patch.setattr(run, "fit", lambda *arguments, real=run.fit: real(*arguments[:-1], time.monotonic()))
-        results = train(config, tmp_path, callbacks=[lambda step, metrics: seen.append((step, metrics["loss"]))])
-    assert (results["step"], results["stopped_early"], saved(tmp_path)) == (1, True, [1])
-    assert seen == [(1, results["loss"])]
-    assert train(config, tmp_path)["step"] == 6
-
-
 def test_a_language_column_added_to_a_finished_run_is_scored_without_training_again(toy, tmp_path):
     table = tmp_path / "languages.tsv"
     rows = [f"{toy.folder / name}\t{text}\t{'en' if n % 2 else 'de'}\n" for n, (name, text) in enumerate(toy.rows)]

@@ -1,42 +1,54 @@
-"""Which candidate wins: a dearer one only if it is better beyond chance."""
+"""Which candidate wins: the one with the best expected mean recall, unless that may well be the published model."""
 
-import csv
-from collections.abc import Mapping
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Sequence
 
-import numpy as np
-from jaxtyping import Float, Int
+from lit_jax.evaluation import gains
+from lit_jax.evaluation.intervals import Estimate
+from lit_jax.evaluation.scores import MEAN_RECALL
+from lit_jax.modes.auto.methods import PUBLISHED
+from lit_jax.modes.auto.validation import Candidate
 
-from input_pipeline.io import files
-from lit_jax.evaluation import intervals
-from lit_jax.workdir import Workdir
+MARGIN = 1.5  # standard errors of the gain
 
 
-class Ranks(NamedTuple):
-    """For each held-out caption, its group and 1 over its image's rank, which tells models apart sooner than R@1."""
-
-    row: Int[np.ndarray, " captions"]
-    group: Int[np.ndarray, " captions"]
-    reciprocal: Float[np.ndarray, " captions"]
-
-    @classmethod
-    def of(cls, workdir: Path) -> "Ranks":
-        _, *rows = csv.reader(files.read_bytes(Workdir(workdir).ranks).decode("utf-8-sig").splitlines())
-        row, group, rank = np.array(rows, int).T
-        return cls(row, group, 1 / rank)
-
-    def beats(self, other: "Ranks") -> bool:
-        """True if the 95% interval of the gain, caption by caption and clustered by group, lies above 0."""
-        _, ours, theirs = np.intersect1d(self.row, other.row, return_indices=True)  # an image may have gone missing
-        return intervals.mean(self.reciprocal[ours] - other.reciprocal[theirs], self.group[ours], least=-1).low > 0
+def score(candidate: Candidate) -> float:
+    return candidate.evaluation().scores[MEAN_RECALL]
 
 
-def winner(candidates: Mapping[str, Ranks]) -> str:
-    """Goes from cheap to dear. A candidate takes the lead if it beats the leader, and no cheaper one scores more."""
-    leader, highest = next(iter(candidates)), 0.0
-    for name, ranks in candidates.items():
-        highest = max(highest, ranks.reciprocal.mean())
-        if ranks.reciprocal.mean() == highest and ranks.beats(candidates[leader]):
-            leader = name
+def gain(before: Candidate, after: Candidate) -> Estimate:
+    """Returns the paired gain in mean recall, on the folds that both were scored on."""
+    folds = min(len(before.evaluations), len(after.evaluations))
+    return gains.between(before.evaluation(folds), after.evaluation(folds))[MEAN_RECALL]
+
+
+def best(candidates: Sequence[Candidate]) -> Candidate:
+    """Returns the candidate that scores highest. Of equal ones, the first and simplest wins."""
+    leader = candidates[0]
+    for candidate in candidates[1:]:
+        if gain(leader, candidate).value > 0:
+            leader = candidate
     return leader
+
+
+def baseline(candidates: Sequence[Candidate]) -> Candidate | None:
+    """Returns the best published model as it is, which is the one to beat."""
+    published = [candidate for candidate in candidates if candidate.name.startswith(PUBLISHED)]
+    return best(published) if published else None
+
+
+def winner(candidates: Sequence[Candidate]) -> Candidate:
+    """Returns the best of the candidates that lead the baseline by a margin, or else the baseline.
+
+    Of a dozen candidates that are no better than the baseline, the best is nearly always ahead by luck. The margin
+    keeps most of those out, and costs little where the gain is real.
+    """
+    published = baseline(candidates)
+    if published is None:
+        return best(candidates)
+    ahead = [candidate for candidate in candidates if _is_ahead(gain(published, candidate))]
+    return best(ahead) if ahead else published
+
+
+def _is_ahead(gain: Estimate) -> bool:
+    standard_error = (gain.value - gain.low) / 2
+    return gain.value > MARGIN * standard_error

@@ -6,6 +6,7 @@ It needs only the sums of the pairs' features and of their products, so it strea
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 from jaxtyping import Float, Int
 
 Matrix = Float[np.ndarray, "inputs outputs"]
@@ -37,6 +38,13 @@ class Moments:
         self.sums += np.outer(mean, len(y) * mean)
         self.sums[1:, 1:] += np.block([[weighted.T @ weighted, cross], [cross.T, y.T @ y]])
 
+    def after(self, image: Matrix, text: Matrix) -> "Moments":
+        """Returns the moments of the features after each side's are multiplied by a matrix."""
+        both = scipy.linalg.block_diag(1, image, text)
+        moments = Moments(image.shape[1], text.shape[1])
+        moments.sums = both.T @ self.sums @ both
+        return moments
+
     def statistics(self, centred: bool) -> tuple[Float[np.ndarray, " z"], Float[np.ndarray, "z z"]]:
         """The mean of z and its covariance. For heads without a bias, the mean counts as 0."""
         second = self.sums / self.sums[0, 0]
@@ -44,19 +52,32 @@ class Moments:
         return mean, second - np.outer(mean, mean)
 
 
-def canonical(moments: Moments, outputs: int, ridge: float, centred: bool = True) -> tuple[Linear, Linear]:
-    """The image's and the text's head: the directions that correlate most, each weighted by its correlation.
+def canonical(
+    moments: Moments, outputs: int, ridge: float, centred: bool = True, power: float = 1
+) -> tuple[Linear, Linear]:
+    """The image's and the text's head: the directions that correlate most, weighted by a `power` of the correlation.
 
     Each side is whitened by (C + ridge * mean eigenvalue * I)^(-1/2). The SVD of the whitened cross-covariance gives
     the directions, best first, so a prefix of an embedding still works. Outputs past the narrower side's width are 0.
     """
-    (mean, covariance), sides = moments.statistics(centred), (moments.image, moments.text)
-    # Any root of the matrix whitens it, and Cholesky's is the quickest to find.
-    image, text = (np.linalg.inv(np.linalg.cholesky(_ridged(covariance[side, side], ridge))) for side in sides)
-    left, correlations, right = np.linalg.svd(image @ covariance[sides] @ text.T, full_matrices=False)
-    kernels = (x.T @ y[:, :outputs] * correlations[:outputs] for x, y in ((image, left), (text, right.T)))
-    first, second = (np.pad(kernel, [(0, 0), (0, outputs - kernel.shape[1])]) for kernel in kernels)
-    return Linear(first, -mean[sides[0]] @ first), Linear(second, -mean[sides[1]] @ second)
+    mean, covariance = moments.statistics(centred)
+    image, text = moments.image, moments.text
+    whiten_images = _whitening(covariance[image, image], ridge)
+    whiten_texts = _whitening(covariance[text, text], ridge)
+    cross = whiten_images @ covariance[image, text] @ whiten_texts.T
+    left, correlations, right = np.linalg.svd(cross, full_matrices=False)
+
+    def head(whitening: Matrix, directions: Matrix, side: slice) -> Linear:
+        kernel = whitening.T @ directions[:, :outputs] * correlations[:outputs] ** power
+        kernel = np.pad(kernel, [(0, 0), (0, outputs - kernel.shape[1])])
+        return Linear(kernel, -mean[side] @ kernel)
+
+    return head(whiten_images, left, image), head(whiten_texts, right.T, text)
+
+
+def _whitening(covariance: Matrix, ridge: float) -> Matrix:
+    """Any root of the covariance whitens it, and Cholesky's is the quickest to find."""
+    return np.linalg.inv(np.linalg.cholesky(_ridged(covariance, ridge)))
 
 
 def regression(moments: Moments, source: slice, target: slice, ridge: float, centred: bool = True) -> Linear:

@@ -1,4 +1,4 @@
-"""What heads take from the data before the first step: the closed-form fit, and the mean token for anchors."""
+"""What heads take from the data before the first step: the closed form, the mean embedding, and the mean token."""
 
 import logging
 import math
@@ -17,6 +17,7 @@ from lit_jax.features import Sides
 from lit_jax.model import Model
 from lit_jax.models.two_tower import HeadSpec, TwoTowerSpec, Weights
 from lit_jax.runtime import hosts, progress
+from lit_jax.training import adaptation
 from lit_jax.training.init import closed_form
 
 log = logging.getLogger(__name__)
@@ -39,15 +40,52 @@ class Chunk(NamedTuple):
 def is_needed(config: Config, spec: TwoTowerSpec) -> bool:
     """True if the heads start from the data. A closed form for heads that have none is an `InputError`."""
     if config.init:
-        return False
+        return bool(config.adapt.strength)
     kinds = {spec.image_head.kind, spec.text_head.kind}
     if config.head_init == "closed_form" and kinds not in ({"linear"}, {"linear", "none"}, {"joined"}):
         raise InputError(f"head_init=closed_form fits linear heads, and these are {' and '.join(sorted(kinds))}.")
     return config.head_init == "closed_form" or bool(spec.text_head.tokens)
 
 
-def fit(model: Model, features: Sides, data: HostData, config: Config) -> Weights:
-    """Returns the heads' weights that follow from the training pairs. All hosts must call this, and get the same."""
+def fit(model: Model, features: Sides, data: HostData, config: Config, start: Weights) -> Weights:
+    """Returns those of the `start` weights that follow from the training pairs. All hosts must call this.
+
+    A `model` that is being adapted is still the published one.
+    """
+    if config.adapt.strength:
+        weights = _for_adapting(model, features, data, config, start)
+    else:
+        weights = _for_new_heads(model, features, data, config)
+    fitted = {}
+    for name, weight in weights.items():
+        if name in start:  # a head may have no bias
+            # The first host's, since another's LAPACK may round otherwise, and give a direction the other sign.
+            fitted[name] = hosts.from_all_hosts(weight.astype(np.float32))[0]
+    return fitted
+
+
+def _for_adapting(model: Model, features: Sides, data: HostData, config: Config, start: Weights) -> Weights:
+    width = model.bundle.spec.text_head.outputs
+    moments = closed_form.Moments(width, width)
+    for chunk in _chunks(model, features, data):
+        moments.add(model.project("image", chunk.images), model.project("text", chunk.texts), chunk.image_of_text)
+    _sum_over_hosts(moments, config)
+    directions = 0
+    if "text_head.closed_form" in start:
+        directions = start["text_head.closed_form"].shape[1]
+    return adaptation.fit(moments, directions, config.head_ridge)
+
+
+def _sum_over_hosts(moments: closed_form.Moments, config: Config) -> int:
+    """Adds the other hosts' pairs to the moments, and returns the number of all."""
+    moments.sums = hosts.sum_over_hosts(moments.sums)
+    pairs = int(moments.sums[0, 0])
+    if pairs < 2:
+        raise InputError(f"Fewer than two pairs of {config.data.train} can be read.")
+    return pairs
+
+
+def _for_new_heads(model: Model, features: Sides, data: HostData, config: Config) -> Weights:
     image_head, text_head = model.bundle.spec.image_head, model.bundle.spec.text_head
     moments = closed_form.Moments(image_head.pooled, text_head.pooled)
     image_tokens, text_tokens = _MeanToken(image_head), _MeanToken(text_head)
@@ -57,11 +95,8 @@ def fit(model: Model, features: Sides, data: HostData, config: Config) -> Weight
         image_tokens.add(chunk.images)
         text_tokens.add(chunk.texts)
         images += len(chunk.images)
-    moments.sums = hosts.sum_over_hosts(moments.sums)
+    pairs = _sum_over_hosts(moments, config)
     images = sum(data.host.gather(images))
-    pairs = int(moments.sums[0, 0])
-    if pairs < 2:
-        raise InputError(f"Fewer than two pairs of {config.data.train} can be read.")
 
     weights = image_tokens.weights("image_head") | text_tokens.weights("text_head")
     if text_head.kind != "anchors":
@@ -70,13 +105,7 @@ def fit(model: Model, features: Sides, data: HostData, config: Config) -> Weight
         ridge = config.head_ridge or max(LEAST_RIDGE, RIDGE * width / images)
         weights |= _closed_form(moments, image_head, text_head, ridge)
         log.info(f"Fitted the heads in closed form to {pairs:,} pairs.")
-
-    fitted = {}
-    for name, weight in weights.items():
-        if name in model.bundle.weights:  # a head may have no bias
-            # The first host's, since another's LAPACK may round otherwise, and give a direction the other sign.
-            fitted[name] = hosts.from_all_hosts(weight.astype(np.float32))[0]
-    return fitted
+    return weights
 
 
 class _MeanToken:

@@ -11,10 +11,13 @@ from lit_jax.config import TOKEN_HEADS, Config
 from lit_jax.formats import Bundle
 from lit_jax.models import two_tower
 from lit_jax.models.two_tower import AnyTextSpec, HeadSpec, ImageSpec
+from lit_jax.training import adaptation
 
 
 def choose(config: Config, finished: Bundle | None, image: ImageSpec, text: AnyTextSpec) -> tuple[HeadSpec, HeadSpec]:
     """Returns the image head and the text head: those of the `finished` model, or else new ones."""
+    if finished and config.adapt.strength:
+        return adaptation.head_specs(str(config.init), finished)
     if finished:
         return _on_tower(finished.spec.image_head, image), _on_tower(finished.spec.text_head, text)
     width = _shared_width(config, image, text)
@@ -33,6 +36,8 @@ def _shared_width(config: Config, image: ImageSpec, text: AnyTextSpec) -> int:
 
 def _new(side: str, tower: ImageSpec | AnyTextSpec, outputs: int, config: Config) -> HeadSpec:
     kind = getattr(config, side).head
+    if kind == "adapting":
+        raise InputError(f"{side}.head=adapting needs a published model. Use --config=adapt.")
     if kind == "none" and tower.width != outputs:
         raise InputError(
             f"The {side} tower is {tower.width} wide, but the shared space is {outputs}. "

@@ -24,6 +24,7 @@ from lit_jax.models import positions, two_tower
 from lit_jax.models.text import TextSpec
 from lit_jax.models.two_tower import AnyTextSpec, ImageSpec, TwoTowerSpec, Weights
 from lit_jax.models.vit import ViTSpec
+from lit_jax.training import adaptation
 from lit_jax.training.init import head_specs, image_side, text_side
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,9 @@ def assemble(config: Config, pairs: Pairs | None, mesh: Mesh | None = None) -> B
         weights["logit_bias"] = np.float32(config.loss.initial_bias)
     weights |= _random("image_head", spec.image_head, config.seed, mesh)
     weights |= _random("text_head", spec.text_head, config.seed, mesh)
-    if finished:
+    if finished and config.adapt.strength:
+        weights |= adaptation.published_weights(finished)
+    elif finished:
         weights = {name: finished.weights.get(name, weight) for name, weight in weights.items()}
     return Bundle(spec, image.weights | text.weights | weights, image.preprocessing, text.tokenizer)
 

@@ -146,6 +146,8 @@ def show(results: dict[str, Any], workdir: Path) -> None:
         print("\nsearches among the held-out images")
     for query, names in results["searches"].items():
         print(printable(f"  {query:<28}{'  '.join(names)}"))
+    if conclusion := tables.conclusion(results):
+        print("\n" + "\n".join(conclusion))
     if results.get("stopped_early"):
         print(f"\nA callback stopped the run at step {results['step']}. Without it, the same call goes on.")
     print(f"\nThe report: {Workdir(workdir).report}")

@@ -1,0 +1,116 @@
+"""Fills a method's stores for as long as the time allows. On a CPU this is nearly all of the search.
+
+The pairs are embedded in rounds, in a random order of their groups. Each round's pace sets the size of the next, so the
+last one ends in time on any machine, however busy it is and however slowly the images decode.
+"""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from input_pipeline.embeddings.filling import Batches, OutOfTime
+from input_pipeline.embeddings.store import Store, Subset
+from input_pipeline.embeddings.wanted import Wanted
+from input_pipeline.folds import RandomOrder
+from input_pipeline.pairs import ImageSet, Indices
+from lit_jax import features
+from lit_jax.features import Features
+from lit_jax.inference.encoders import Encoder
+from lit_jax.modes.auto.clock import Clock
+from lit_jax.training.build import Run
+
+log = logging.getLogger(__name__)
+
+FIRST_ROUND = 64  # images, which are embedded whatever the time: there must be some model, and some score
+GROWTH = 4  # from one round to the next, at most
+CAUTION = 0.8  # of the time left that a round plans for
+
+
+@dataclasses.dataclass(frozen=True)
+class Embedded:
+    """How far the stores were filled."""
+
+    count: int  # of the images in the random order
+    seconds_for_the_rest: float  # at the last round's pace
+
+
+class Filler:
+    """Fills the stores of a run that has all the data."""
+
+    def __init__(self, run: Run, order: RandomOrder, tokens: Features | None = None) -> None:
+        """With `tokens`, the image tower's last tokens are stored too, at no cost but the disk's."""
+        self.run = run
+        self.order = order
+        self.tokens = tokens
+        self.image_encoder, self.text_encoder = run.encoders(run.start)
+        images, captions = order.wanted(0, order.size)
+        self.images = images + run.data.evaluation_images
+        self.captions = captions + run.data.evaluation_captions
+        run.features.image.open(self.image_encoder, self.images)
+        run.features.text.open(self.text_encoder, self.captions)
+        if tokens is not None:
+            tokens.open(self.image_encoder, self.images)
+
+    def bytes_to_store(self) -> int:
+        sides = self.run.features
+        needed = sides.image.bytes_to_store(self.images) + sides.text.bytes_to_store(self.captions)
+        if self.tokens is not None:
+            needed += self.tokens.bytes_to_store(self.images)
+        return needed
+
+    def fill(self, clock: Clock, until: float) -> Embedded:
+        """Embeds the test data and then training pairs, until the clock has spent so many seconds."""
+        data = self.run.data
+        halfway = (clock.spent() + until) / 2
+        try:
+            self._embed(data.evaluation_images, data.evaluation_captions, clock.deadline(halfway))
+        except OutOfTime:
+            log.warning("The test data needs over half of the time. The rest of it is embedded after the search.")
+
+        count, size, pace = 0, FIRST_ROUND, 0.0
+        with contextlib.suppress(OutOfTime):  # the machine has slowed down, and that round does not count
+            while size:
+                end, began = min(count + size, self.order.size), clock.spent()
+                self._embed(*self.order.wanted(count, end), clock.deadline(until) if count else None)
+                self.order.check_unreadable(end)
+                now = clock.spent()
+                pace = (now - began) / (end - count)
+                count = end
+                size = self._next_round(count, until - now, pace)
+        return Embedded(count, pace * (self.order.size - count))
+
+    def _next_round(self, count: int, seconds: float, pace: float) -> int:
+        """Returns how many images to embed next, in whole batches of the tower, or 0."""
+        rest = self.order.size - count
+        affordable = seconds / max(pace, 1e-9)
+        if rest <= min(affordable, GROWTH * count):
+            return rest
+        batch = min(self.image_encoder.batch_size, FIRST_ROUND)
+        batches = int(min(CAUTION * affordable, GROWTH * count)) // batch
+        return batches * batch
+
+    def _embed(self, images: Sequence[Wanted], captions: Sequence[Wanted], deadline: float | None) -> None:
+        sides = self.run.features
+        if self.tokens is None:
+            sides.image.precompute(self.image_encoder, images, deadline)
+        else:
+            self.tokens.precompute(self.image_encoder, images, deadline)
+            sides.image.precompute(_FromTokens(self.image_encoder, self.tokens), images)  # type: ignore[arg-type]
+        sides.text.precompute(self.text_encoder, captions, deadline)
+
+
+@dataclasses.dataclass(frozen=True)
+class _FromTokens:
+    """An image tower that runs only its pool, on stored tokens."""
+
+    tower: Encoder
+    tokens: features.Features
+    unit = "images"
+
+    def run(self, images: ImageSet, chosen: Indices) -> Batches:
+        return self.tokens.read(self.tower, images, chosen)
+
+    def open_store(self, folder: Path, dtype: str, subset: Subset) -> Store:
+        return self.tower.open_store(folder, dtype, subset)

@@ -1,0 +1,241 @@
+"""The search's data, and the stores of its quick methods: which to fill, where, and for how long."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from input_pipeline.embeddings import external
+from input_pipeline.embeddings.store import free_space
+from input_pipeline.errors import InputError
+from input_pipeline.folds import Fold, RandomOrder
+from input_pipeline.seen import Seen
+from lit_jax import config as configs
+from lit_jax import features, formats
+from lit_jax.config import Config
+from lit_jax.evaluation import unseen
+from lit_jax.inference import stores
+from lit_jax.modes.auto import captions, methods
+from lit_jax.modes.auto.clock import Clock
+from lit_jax.modes.auto.embedding import Filler
+from lit_jax.modes.auto.methods import Method
+from lit_jax.runtime import hosts
+from lit_jax.training import build, held_out, locked_towers, seen_images
+from lit_jax.training.data import Data, of_draw, open_data
+from lit_jax.training.init import initial_model
+from lit_jax.workdir import Workdir
+
+log = logging.getLogger(__name__)
+
+FEWEST_GROUPS = 10
+# What is kept back from embedding, for the fits and for writing the winner.
+FOR_FITS = 0.15  # of the budget
+FOR_NEW_HEADS = 0.5  # of the budget, where heads train from scratch
+LEAST_FOR_FITS = 75.0  # seconds, or a third of a shorter budget
+MOST_TOKEN_BYTES = 4e9  # of the tokens that are stored in case the pool is worth training
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A method whose stores are filled.
+
+    Attributes:
+        method: What to fit.
+        run: The run that filled the stores.
+        count: The images, in their random order, that are in them.
+        seconds_for_the_rest: What embedding the others would take.
+        has_tokens: Whether the image tower's last tokens are stored too.
+        shares_run: Whether `method` has the starting model of `run`. If not, it only has its pairs and its folder.
+    """
+
+    method: Method
+    run: build.Run
+    count: int
+    seconds_for_the_rest: float
+    has_tokens: bool
+    shares_run: bool = True
+
+
+class Stores:
+    """Opens the data, and gives each method its config and its embeddings."""
+
+    def __init__(
+        self, config: Config, workdir: Workdir, mesh: Mesh, in_memory: Mapping[str, Any], clock: Clock
+    ) -> None:
+        self.config = config
+        self.workdir = workdir
+        self.mesh = mesh
+        self.clock = clock
+        with clock.paused():
+            self.seen = self._seen_by_starting_models()
+        changes: dict[str, Any] = {"data.share": 1}
+        if hosts.this().count == 1:  # lanes would only make the smallest round larger
+            changes["data.lanes"] = config.data.lanes or 1
+        data = open_data(configs.build(config, changes), workdir, in_memory, seen=self.seen, common_sample=True)
+        self.data = self._with_unseen_tasks(data)
+        groups = len(np.unique(self.data.sample.group))
+        if groups < FEWEST_GROUPS:
+            raise InputError(f"auto needs {FEWEST_GROUPS} images or groups, and {config.data.train} has {groups}.")
+        self.order = RandomOrder(self.data.training)
+
+    @property
+    def published(self) -> Sequence[str]:
+        """The names of the models to beat."""
+        if external.is_external(self.config.data.train):
+            return ()
+        if self.config.init:
+            return (self.config.init,)
+        return tuple(dict.fromkeys(self.config.auto.published))
+
+    def _seen_by_starting_models(self) -> Seen:
+        sets = [seen_images.before(self.config)] if not self.config.init else []
+        for name in self.published:
+            try:
+                formats.load_model(name, weights=False)
+            except InputError as error:
+                if self.config.init:
+                    raise
+                raise InputError(f"{error} --config.auto.published=None goes on without that model.") from None
+            sets.append(seen_images.of_model(name))
+        return Seen.union(sets)
+
+    def _with_unseen_tasks(self, data: Data) -> Data:
+        """Leaves out the test images that any candidate may train on, so that all are scored on the same ones."""
+        tasks = unseen.only(data.tasks, self.seen, self.config.eval.include_trained, data.training.holds)
+        return dataclasses.replace(data, tasks=tasks)
+
+    # Filling.
+
+    def fill(self) -> list[Prepared]:
+        """Embeds for each quick method in turn. They share the time equally, and pass on what they do not need."""
+        choices = self._quick_methods()
+        budget = self.clock.budget
+        kept_back = max(FOR_FITS * budget, min(LEAST_FOR_FITS, budget / 3))
+        if any("init" not in forms[0].changes and "steps" not in forms[0].changes for forms in choices):
+            kept_back = FOR_NEW_HEADS * budget
+
+        prepared = []
+        for number, forms in enumerate(choices):
+            method, filler = self._first_with_room(forms)
+            spent = self.clock.spent()
+            until = spent + (budget - kept_back - spent) / (len(choices) - number)
+            embedded = filler.fill(self.clock, until)
+            has_tokens = filler.tokens is not None
+            prepared.append(Prepared(method, filler.run, embedded.count, embedded.seconds_for_the_rest, has_tokens))
+        return self._with_settled_split(prepared)
+
+    def _quick_methods(self) -> list[list[Method]]:
+        """Returns the methods that are always tried. Each is a list of its forms, from the best to the smallest."""
+        config, published = self.config, self.published
+        with self.clock.paused():
+            labels = {name: f" ({name})" if len(published) > 1 else "" for name in published}
+            choices = [[methods.heads_on(name, label)] for name, label in labels.items()]
+            if config.image.init or config.image.is_custom or not published:
+                text = methods.text_tower(config, captions.sample(self.data.sample))
+                choices.append(methods.locked_towers(config, text))
+        return choices
+
+    def _first_with_room(self, forms: Sequence[Method]) -> tuple[Method, Filler]:
+        """Returns the first form whose stores the disk can take whole, or else the last."""
+        for method in forms:
+            config = self.config_of(method, self.order.data.count_pairs(), self._folder_for(method))
+            run = build.Run(configs.build(config, {"steps": 0}), self.mesh, self.workdir, self.data)
+            room = hosts.this().gather(min(free_space(self._root), 1e18))[0]
+            if config.init and methods.can_train_pool(config.init):
+                filler = Filler(run, self.order, self._token_store(config))
+                if filler.bytes_to_store() < min(MOST_TOKEN_BYTES, room / 4):
+                    return method, filler
+            filler = Filler(run, self.order)
+            if filler.bytes_to_store() < room:
+                break
+        return method, filler
+
+    def _token_store(self, heads: Config) -> features.Features:
+        pool = configs.build(heads, {"locking": "UL", "image.trained_blocks": 0})
+        return features.choose(pool, build.store_folder(pool, self.workdir), locked_towers.cuts(pool)).image
+
+    @property
+    def _root(self) -> Path:
+        return build.store_folder(self.config, self.workdir)
+
+    def _folder_for(self, method: Method) -> Path:
+        """Returns the store of a method's image tower."""
+        config = methods.config_of(method, self.config, pairs=2, multiple=1)
+        finished = self._load(config)
+        if external.is_external(config.data.train):
+            return self._root / "captions"
+        tower = initial_model.image_tower(config, finished)
+        folders = [self._root, *sorted(self._root.glob("*"))]
+        provenance = stores.image_provenance(tower, config.data.store_dtype)
+        return stores.find_or_name(folders, tower, provenance, self._root / "tower_")
+
+    def _with_settled_split(self, prepared: list[Prepared]) -> list[Prepared]:
+        """Under `data.eval_share`, moves the near-copies that the embeddings show to one side of the split."""
+        draw = self.data.draw
+        if draw is None:
+            return prepared
+        settled = draw.settled()
+        if draw.awaits_near_copies:
+            most = max(prepared, key=lambda each: each.count)
+            sides = [
+                (self.data.train.pictures, self.order.sample(most.count)),
+                self.data.tasks.tasks["data.eval"].scored,
+            ]
+            encoder, _ = most.run.encoders(most.run.start)
+            settled = draw.with_near_copies(sides, most.run.features.image, encoder)
+        size_before = self.order.size
+        data = of_draw(configs.build(self.config, {"data.share": 1}), settled, self.data.training.lanes)
+        self.data = self._with_unseen_tasks(data)
+        self.order = RandomOrder(self.data.training)
+        moved = self.order.size - size_before
+        return [dataclasses.replace(each, count=each.count + moved) for each in prepared]
+
+    # Using what was filled.
+
+    def folds(self, prepared: Sequence[Prepared]) -> list[Fold]:
+        """Returns folds of the pairs that all methods have embedded, with near-copies in the same fold."""
+        most = max(prepared, key=lambda each: each.count)
+        sample, cosine = self.data.sample, self.config.data.near_copy_cosine
+        near = None
+        if cosine is not None:
+            encoder, _ = most.run.encoders(most.run.start)
+            embedded = [(sample.pictures, self.order.sample(most.count))]
+            near = held_out.find_near_copies(sample.pictures, embedded, most.run.features.image, encoder, cosine)
+        seen = Seen()
+        if not self.config.eval.include_trained:
+            seen = Seen.union([self.seen, held_out.recovered(sample, self.config)])
+        return self.order.folds(min(each.count for each in prepared), near, seen)
+
+    def config_of(self, method: Method, pairs: int, folder: Path) -> Config:
+        """Returns the config with which a method trains on so many pairs, with its embeddings in `folder`."""
+        multiple = math.lcm(self.mesh.size, self.data.training.batch_multiple)
+        config = methods.config_of(method, self.config, pairs, multiple)
+        if features.why_nothing_is_stored(features.choose(config, folder, locked_towers.cuts(config))):
+            return config
+        return configs.build(config, {"data.store": str(folder)})
+
+    def run_of(self, prepared: Prepared, data: Data) -> build.Run:
+        """Returns a method's run on one fold. Its batches and steps are those of a fit on all the folds."""
+        pairs = self.order.first(prepared.count).count_pairs()
+        config = self.config_of(prepared.method, pairs, build.store_folder(prepared.run.config, self.workdir))
+        if prepared.shares_run:
+            return build.Run(config, self.mesh, self.workdir, data, like=prepared.run)
+        if not config.init:
+            self._load(config)
+        return build.Run(config, self.mesh, self.workdir, data)
+
+    def _load(self, config: Config) -> formats.Bundle | None:
+        """Fetches the weights that a config starts from, off the clock. Returns the model in its `init`."""
+        with self.clock.paused():
+            if config.init:
+                return formats.load_model(config.init)
+            if config.text.init and not config.text.is_custom:
+                formats.load_text_tower(config.text.init)
+            if config.image.init and not (config.image.is_custom or external.is_external(config.data.train)):
+                formats.load_image_tower(config.image.init)
+        return None

@@ -1,0 +1,146 @@
+"""Fits the winner again on all the pairs that were embedded, and writes it as the workdir's model."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from input_pipeline.io import files
+from lit_jax import config as configs
+from lit_jax.config import AdaptConfig, Config
+from lit_jax.evaluation.results import Evaluation
+from lit_jax.model import Model
+from lit_jax.modes import trials
+from lit_jax.modes.auto import choice, methods, results
+from lit_jax.modes.auto.stores import Prepared, Stores
+from lit_jax.modes.auto.validation import Candidate
+from lit_jax.runtime import hosts
+from lit_jax.training import finish, held_out, resuming, run
+from lit_jax.training.callbacks import Callback
+from lit_jax.training.data import Data
+from lit_jax.workdir import Results, Workdir
+
+log = logging.getLogger(__name__)
+
+FAILED = "it failed: "  # begins the reason why a method has no score, if the same command is to try it again
+
+
+class Outcome(NamedTuple):
+    """What the search found."""
+
+    candidates: Sequence[Candidate]
+    prepared: Mapping[str, Prepared]  # by the method's name
+    skipped: Mapping[str, str]  # the reason, by the method's name
+    seconds_needed: Sequence[float]  # by the methods that there was no time for
+    stopped: bool  # by one of the user's callbacks
+
+
+def fit_and_write(stores: Stores, outcome: Outcome, callbacks: Sequence[Callback]) -> Results:
+    """Trains the winner as an ordinary run under candidates/, whose model and results go to the search's workdir."""
+    winner = choice.winner(outcome.candidates)
+    log.info("The winner is %s.", winner.name)
+    count = outcome.prepared[winner.method.name].count
+    data = dataclasses.replace(stores.data, training=stores.order.first(count), shuffled=None)
+    changes = {**methods.for_the_winner(stores.config), "data.share": _fraction(stores, count)}
+    if "data.eval" not in data.tasks.tasks:
+        changes["searches"] = ()
+    config = configs.build(winner.config, changes)
+
+    fingerprint = resuming.fingerprint((config, sorted(data.digests().items())))
+    folder = stores.workdir.candidates / f"{trials.folder_name(winner.name)}_{fingerprint[:6]}"
+    writer = _Writer(stores, outcome, winner, data)
+    if outcome.stopped:
+        callbacks = ()
+    return run.train(config, folder, stores.mesh, callbacks=callbacks, data=data, show=False, write=writer)
+
+
+def _fraction(stores: Stores, count: int) -> float:
+    return min(1.0, count / stores.order.size)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Writer:
+    """Adds the search's findings to the results of the winner's run, and writes both to the search's workdir."""
+
+    stores: Stores
+    outcome: Outcome
+    winner: Candidate
+    data: Data
+
+    def __call__(self, own: Workdir, model: Model, evaluation: Evaluation, facts: Results, config: Config) -> Results:
+        workdir, outcome = self.stores.workdir, self.outcome
+        was_cut_short = facts["stopped_early"]
+        is_cross_validated = "retrieval" not in evaluation.tasks
+        ours = evaluation
+        if is_cross_validated:
+            ours = results.cross_validated(self.winner) | evaluation
+            fit = self.winner.first_fit
+            searches = self.stores.config.searches
+            facts["searches"] = fit.run.data.tasks.search(fit.model(self.winner.config), fit.run.features, searches)
+        is_optimistic = is_cross_validated and self.winner is not choice.baseline(outcome.candidates)
+        if is_optimistic:
+            ours.caveats.append(results.OPTIMISTIC)
+        if is_cross_validated and was_cut_short:
+            ours.caveats.append("The retrieval scores are of fits that ran to their end, and this model's was stopped.")
+
+        facts |= {"scores_before": {}, "worse_than_start": False, "optimistic": is_optimistic}
+        facts["gains"] = {name: gain for name, gain in facts["gains"].items() if name == "baseline"}
+        facts |= self._against_the_published_model(ours, is_cross_validated, facts)
+        facts |= self._course_of_the_search(own, facts)
+        facts["unreadable_pictures"] |= finish.count_unreadable(self.stores.data)
+        facts["stopped_early"] = was_cut_short or outcome.stopped
+        if hosts.is_lead():
+            self._gather_files(own)
+        return finish.write(workdir, model, ours, facts, config)
+
+    def _against_the_published_model(self, ours: Evaluation, is_cross_validated: bool, facts: Results) -> Results:
+        published = choice.baseline(self.outcome.candidates)
+        if published is None:
+            return {}
+        theirs = Evaluation()
+        if is_cross_validated:
+            theirs = published.evaluation(len(self.winner.evaluations))
+        if self.data.tasks:
+            stored = self.outcome.prepared[published.method.name].run
+            model = stored.model(stored.trained, AdaptConfig())
+            theirs |= self.data.tasks.evaluate(model, stored.features, full=False)
+        return results.against(str(published.config.init), theirs, ours, facts)
+
+    def _course_of_the_search(self, own: Workdir, facts: Results) -> Results:
+        stores, outcome, winner = self.stores, self.outcome, self.winner
+        fractions = {name: _fraction(stores, prepared.count) for name, prepared in outcome.prepared.items()}
+        rows = results.rows(outcome.candidates, winner, fractions)
+        rows[winner.name]["folder"] = f"{stores.workdir.candidates.name}/{own.path.name}"
+        rows |= {name: {"skipped": reason} for name, reason in outcome.skipped.items()}
+
+        published = choice.baseline(outcome.candidates)
+        prepared = outcome.prepared[winner.method.name]
+        has_gained = published is None or choice.gain(published, winner).low > 0
+        missing_seconds = prepared.seconds_for_the_rest or min(outcome.seconds_needed, default=0)
+        minutes, images = stores.clock.budget / 60, len(stores.data.train.pictures)
+        advice = results.advice(minutes, fractions[winner.method.name], missing_seconds, has_gained, images)
+
+        warnings = list(facts["warnings"])
+        for name, reason in outcome.skipped.items():
+            if reason.startswith(FAILED):
+                warnings.append(f"{name} has no score, as {reason} The same command tries it again.")
+        return {
+            "winner": winner.name,
+            "candidates": rows,
+            "verdict": results.verdict(facts, published, winner),
+            "advice": advice,
+            "warnings": warnings,
+            "seconds": stores.clock.spent(),
+        }
+
+    def _gather_files(self, own: Workdir) -> None:
+        """Puts the winner's metrics and split beside its model, and removes the checkpoints of earlier winners."""
+        workdir, draw = self.stores.workdir, self.data.draw
+        workdir.metrics.unlink(missing_ok=True)
+        if own.metrics.exists():
+            files.copy_file(own.metrics, workdir.metrics)
+        if draw is not None:
+            held_out.write(draw.split, workdir, self.stores.config.data)
+        for earlier in workdir.inner_runs():
+            if earlier.path != own.path and earlier.has_weights() and not earlier.model.exists():
+                files.remove_folder(earlier.checkpoints)
