@@ -49,7 +49,8 @@ def test_batches_and_length_follow_the_data(toy, devices):
         found = [methods.config_of(method, asked, int(pairs), devices) for pairs in sizes]
         batches, steps = np.array([(config.batch_size, config.steps) for config in found]).T
         assert (np.diff(batches) > 0).all() and (batches % devices == 0).all() and (batches <= sizes / 3).all()
-        assert (np.diff(batches * steps / sizes) < 0.02).all() and (batches * steps >= sizes).all()
+        epochs = batches * steps / sizes
+        assert (epochs >= 2).all() and epochs[0] > 10 and epochs[-1] == pytest.approx(2, abs=0.01)
 
 
 @pytest.mark.heavy

@@ -41,7 +41,9 @@ def test_a_bar_of_one_batch_still_has_a_rate(clock, capsys):
 def test_the_first_logged_rate_leaves_out_the_first_step(clock, tmp_path, monkeypatch):
     monkeypatch.setattr(metrics_writer, "tensorflow", lambda: None)
     watching = monitor.Monitor(Workdir(tmp_path), 0, LoopSettings.of(Config(batch_size=64, log_every=10), 10))
-    metrics = dict.fromkeys(["loss", "chance_loss", "scale", "image_spread", "text_spread"], np.array(1.0)) | {"streak": np.array(0)}
+    metrics = dict.fromkeys(["loss", "chance_loss", "scale", "image_spread", "text_spread"], np.array(1.0)) | {
+        "streak": np.array(0)
+    }
     for step in range(1, 11):
         clock[0] += 600 if step == 1 else 2
         watching.add(step, metrics, {}, 0.0)

@@ -77,7 +77,11 @@ def test_skipped_first_and_last_steps_are_no_failure_and_a_risen_loss_is_told(to
     monkeypatch.setattr(build, "batches", spoiled)
     after_update(monkeypatch, 5, lambda weights: weights | {"log_scale": weights["log_scale"] + 3})
     results = train(toy.config(), tmp_path)
-    assert (results["skipped_steps"], resuming.last_saved(Workdir(tmp_path)), results["worse_than_start"]) == (2, 6, True)
+    assert (results["skipped_steps"], resuming.last_saved(Workdir(tmp_path)), results["worse_than_start"]) == (
+        2,
+        6,
+        True,
+    )
     assert "ended worse than it began: the loss on the last batch" in caplog.text
 
 
