@@ -107,14 +107,10 @@ def find_roles(where: object, header: Header, options: Options, knows_images: bo
     Raises:
         ColumnError: If a role has no column, or several.
     """
-    image: list[int] = []
-    image_is_optional = options.only == "caption" and not options.image_column
-    if not knows_images and (not image_is_optional or candidates(header, "image", options)):
-        image = find_images(where, header, options)
-
-    yfcc = _yfcc_columns(header, options)
+    image = [] if knows_images else _images_if_needed(where, header, options)
     # Images with nothing but their names each lack a caption. There is no column that the user could name.
     only_names = knows_images and set(header) <= set(NAME_FIELDS)
+    yfcc = _yfcc_columns(header, options)
     captions: list[int] = []
     templates: list[list[str | int]] = []
     if options.only != "image" and not only_names:
@@ -129,10 +125,10 @@ def find_roles(where: object, header: Header, options: Options, knows_images: bo
         return find_column(where, header, role, options, taken)[0]
 
     metadata = [_one_called(where, header, name, "keep_columns") for name in options.keep_columns]
+    others = _without(header, taken)
     item = None
     if options.only != "caption":
-        keys = [place for place in _fitting(header, ITEM_NAMES) if place not in taken]
-        item = keys[0] if keys else if_named("id")
+        item = next(iter(_fitting(others, ITEM_NAMES)), if_named("id"))
     return Roles(
         images=image,
         captions=captions,
@@ -141,11 +137,28 @@ def find_roles(where: object, header: Header, options: Options, knows_images: bo
         group=if_named("group"),
         id=if_named("id"),
         language=if_named("language"),
-        split=split_column(["" if place in taken else name for place, name in enumerate(header)]),
+        split=split_column(others),
         metadata=metadata,
         item=item,
-        describing=captions or _fitting(header, CAPTION_NAMES) or _places(templates) or metadata,
+        describing=captions or _describing(header, templates, metadata),
     )
+
+
+def _images_if_needed(where: object, header: Header, options: Options) -> list[int]:
+    is_optional = options.only == "caption" and not options.image_column
+    if is_optional and not candidates(header, "image", options):
+        return []
+    return find_images(where, header, options)
+
+
+def _without(header: Header, taken: Sequence[int]) -> Header:
+    """Blanks these columns' names, so that the others keep their places."""
+    return ["" if place in taken else name for place, name in enumerate(header)]
+
+
+def _describing(header: Header, templates: list[list[str | int]], metadata: list[int]) -> list[int]:
+    """Chooses the columns that tell an item's first row from its others, where no caption column is read."""
+    return _fitting(header, CAPTION_NAMES) or _places(templates) or metadata
 
 
 def find_images(where: object, header: Header, options: Options) -> list[int]:

@@ -83,16 +83,21 @@ def _separator(source: str, column: str, cells: Sequence[str]) -> str | None:
         counts = collections.Counter(part for parts in lists for part in parts)
         alone = len(counts.keys() & set(cells)) / max(1, len(counts))
         recurring = sum(count > 1 for count in counts.values()) / max(1, len(counts))
-        if separator == ",":
-            separates = alone >= 0.5 or (is_plural and alone + recurring > 0)
-        elif separator == " ":
-            separates = (alone > 0.5 and (is_plural or len(lists) > 2)) or (is_plural and recurring > 0.5)
-        else:
-            separates = True
-        if separates or all(map(str.isdecimal, counts)):
+        if _separates(separator, len(lists), alone, recurring, is_plural) or all(map(str.isdecimal, counts)):
             log.info("%s: %r separates several labels in the column %s.", source, separator, column)
             return separator
         if separator == "," and alone + recurring > 0.25:
             example = ", ".join(lists[0])
             log.warning("%s: %r counts as one class. If it is several labels, separate them by |.", source, example)
     return None
+
+
+def _separates(separator: str, lists: int, alone: float, recurring: float, is_plural: bool) -> bool:
+    """`alone` and `recurring` are the fractions of the parts that are also a whole cell, or in several of the lists."""
+    if separator == ",":
+        return alone >= 0.5 or (is_plural and alone + recurring > 0)
+    if separator == " " and is_plural:
+        return alone > 0.5 or recurring > 0.5
+    if separator == " ":
+        return alone > 0.5 and lists > 2
+    return True

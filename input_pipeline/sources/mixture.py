@@ -15,6 +15,7 @@ from input_pipeline.images.decoding import ImageLike
 from input_pipeline.io import columns
 from input_pipeline.pairs import ImageSet, Indices, Pairs, image_names, location, read_many
 from input_pipeline.sources import exclusion
+from input_pipeline.sources.cell_text import repeat
 from input_pipeline.sources.options import Options
 from input_pipeline.sources.read import read_pairs
 
@@ -62,7 +63,7 @@ def join(parts: Sequence[Pairs]) -> Pairs:
         kinds=_kinds(parts),
         source=np.repeat(np.arange(len(parts), dtype=np.int16), [len(part) for part in parts]),
         in_graph=all(part.in_graph for part in parts),
-        group_labels=texts("group_labels"),
+        group_labels=_group_labels(parts),
         metadata=texts("metadata"),
         unseen=tuple(sentence for part in parts for sentence in part.unseen),
     )
@@ -90,6 +91,13 @@ def end_to_end(lanes: Sequence[Pairs]) -> Pairs:
         np.concatenate([lane.group for lane in lanes]),
         kinds=_kinds(lanes),
     )
+
+
+def _group_labels(parts: Sequence[Pairs]) -> pa.Array | None:
+    """Without a group column, only the sources whose items have several images have labels."""
+    if all(part.group_labels is None for part in parts):
+        return None
+    return columns.gather(repeat("", len(part)) if part.group_labels is None else part.group_labels for part in parts)
 
 
 def _kinds(parts: Sequence[Pairs]) -> np.ndarray | None:

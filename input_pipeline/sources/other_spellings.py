@@ -67,12 +67,14 @@ def match(names: Sequence[str], files: Iterable[tuple[str, str]], anywhere: bool
 
     # Where the folders are there, cats/1.jpg is missing, and is not dogs/1.jpg.
     must_agree = not anywhere or any(fit.agrees for each in fits.values() for fit in each)
-    best = {}
-    for name, each in fits.items():
-        allowed = [fit for fit in each if fit.agrees or not must_agree]
-        most = max((fit.shared for fit in allowed), default=0)
-        best[name] = [fit.file for fit in allowed if fit.shared == most]
+    best = {name: _best(each, must_agree) for name, each in fits.items()}
     return {name: found for name, found in best.items() if found}
+
+
+def _best(fits: list[_Fit], must_agree: bool) -> list[str]:
+    allowed = [fit for fit in fits if fit.agrees or not must_agree]
+    most = max((fit.shared for fit in allowed), default=0)
+    return [fit.file for fit in allowed if fit.shared == most]
 
 
 def _fit(name: str, root: str, file: str) -> _Fit:

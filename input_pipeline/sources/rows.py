@@ -1,6 +1,7 @@
 """Turns a format's batches, whose columns have any names, into rows of one schema: a row for each caption."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -82,19 +83,8 @@ def _rows(found: items.Items, options: Options) -> pa.Table:
     batch, roles = found.batch, found.roles
     header, blank = batch.cells.column_names, repeat("", len(batch.numbers))
 
-    def cells(place: int | None) -> pa.Array:
-        if place is None:
-            return blank
-        column = batch.cells.column(place).combine_chunks()
-        return column.fill_null([] if column.type == TEXTS else "")
-
-    caption_cells = [cells(place) for place in roles.captions]
-    if roles.yfcc:  # a list of tags is one text
-        caption_cells = [joined(column, ",") for column in caption_cells]
-    for template in roles.templates:
-        parts = [joined(cells(part), ", ") if isinstance(part, int) else part for part in template]
-        caption_cells.append(_filled_in(parts))
-    captions = _captions(caption_cells or [blank])
+    cells = functools.partial(_cells, batch)
+    captions = _captions(_caption_cells(batch, roles) or [blank])
 
     groups = first_items(cells(roles.group))
     if options.only is None or options.id_column:  # in a mere set of images, one that two items share is still one
@@ -119,6 +109,25 @@ def _rows(found: items.Items, options: Options) -> pa.Table:
     if batch.places is None:
         return pa.table(rows, schema=SCHEMA)
     return pa.table(rows | {"place": batch.places.take(captions.row)}, schema=WITH_PLACES)
+
+
+def _cells(batch: Batch, place: int | None) -> pa.Array:
+    """Takes a column without its nulls, or an empty one for a role that has none."""
+    if place is None:
+        return repeat("", len(batch.numbers))
+    column = batch.cells.column(place).combine_chunks()
+    return column.fill_null([] if column.type == TEXTS else "")
+
+
+def _caption_cells(batch: Batch, roles: Roles) -> list[pa.Array]:
+    """Lists the caption columns, and then a column for each template."""
+    found = [_cells(batch, place) for place in roles.captions]
+    if roles.yfcc:  # a list of tags is one text
+        found = [joined(column, ",") for column in found]
+    for template in roles.templates:
+        parts = [joined(_cells(batch, part), ", ") if isinstance(part, int) else part for part in template]
+        found.append(_filled_in(parts))
+    return found
 
 
 def _filled_in(parts: list[str | pa.Array]) -> pa.Array:

@@ -21,6 +21,7 @@ from input_pipeline.sources.columns import Header
 from input_pipeline.sources.image_files import clean_paths, image_files
 from input_pipeline.sources.left_out import NO_CAPTION, LeftOut
 from input_pipeline.sources.options import Options
+from input_pipeline.sources.other_spellings import folded
 from input_pipeline.sources.source import Places, Source
 
 METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
@@ -144,12 +145,12 @@ class TableSource(Source):
         """Names the images of the folder that the table leaves without a caption."""
         folder = self.tables[0].path.parent
         prefix = f"{folder.absolute()}/"
-        listed = {name.removeprefix(prefix) for name in strings(clean_paths(image_names(pairs.pictures)))}
-        if listed.isdisjoint(self.files_beside):  # they were found under other names
+        listed = {folded(name.removeprefix(prefix)) for name in strings(clean_paths(image_names(pairs.pictures)))}
+        if listed.isdisjoint(map(folded, self.files_beside)):  # they were found under other names
             return
         left_out = LeftOut(str(folder))
         for name in self.files_beside:
-            if name.lower().endswith(SUFFIXES) and name not in listed:
+            if name.lower().endswith(SUFFIXES) and folded(name) not in listed:
                 left_out.add(name, NO_CAPTION)
         left_out.report()
 

@@ -47,13 +47,15 @@ def _read(path: Path) -> dict[str, Sheet]:
     import python_calamine as calamine
 
     content, sheets = files.read_bytes(path), {}
+    knows_merged_cells = b"opendocument" not in content[:100]  # calamine refuses to list those of an .ods file
     try:
         workbook = calamine.load_workbook(io.BytesIO(content))
         for about in workbook.sheets_metadata:
             if about.visible == calamine.SheetVisibleEnum.Visible and about.typ == calamine.SheetTypeEnum.WorkSheet:
-                sheets[about.name] = _cells(path, workbook.get_sheet_by_name(about.name))
+                sheet = workbook.get_sheet_by_name(about.name, load_merged_cells=knows_merged_cells)
+                sheets[about.name] = _cells(path, sheet)
     except calamine.CalamineError as error:
-        raise InputError(f"{path} is damaged, has a password, or is not a workbook: {error}.") from None
+        raise InputError(f"{path} is damaged, too large, locked by a password, or not a workbook: {error}.") from None
     sheets = {name: sheet for name, sheet in sheets.items() if _headers(sheet)}
     if not sheets:
         raise InputError(f"{path} has no sheet with a header in its first {HEADER_WITHIN} rows.")

@@ -6,6 +6,7 @@ import json
 import shlex
 import sys
 import unicodedata
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +134,17 @@ def test_a_workbook_as_people_keep_one(read):
     found = read(content, "t.xlsx", keep_columns=("EAN", "Added"))
     assert pairs_of(found) == [(b"a", "mug"), (b"b", "mug"), (b"c", "1984")]
     assert found.metadata.to_pylist() == ["4006381333931\x002024-01-31", "0.3\0", "\0"]
+
+
+def test_an_open_document_sheet(read):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    row = f"<table:table-row>{cell}{cell}</table:table-row>"
+    sheet = f'<table:table table:name="One">{row.format("image", "text")}{row.format("a.jpg", "mug")}</table:table>'
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f"<office:spreadsheet>{sheet}</office:spreadsheet>")
+    assert pairs_of(read(file.getvalue(), "t.ods")) == [(b"a", "mug")]
 
 
 def test_several_sheets_are_splits_or_must_be_chosen(read):

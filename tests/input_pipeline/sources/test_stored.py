@@ -102,7 +102,7 @@ def summary(pairs, by_content=False):
 
 
 def check(name, found):
-    assert found == json.loads(STORED.read_text("utf-8"))[name]
+    assert found == json.loads(STORED.read_text("utf-8"))[name.replace(".xlsx", ".csv")]  # a workbook reads as its CSV
 
 
 @pytest.mark.parametrize("name", FILE_SOURCES)
