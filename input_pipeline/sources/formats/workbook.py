@@ -53,7 +53,8 @@ def _read(path: Path) -> dict[str, Sheet]:
         for about in workbook.sheets_metadata:
             if about.visible == calamine.SheetVisibleEnum.Visible and about.typ == calamine.SheetTypeEnum.WorkSheet:
                 sheet = workbook.get_sheet_by_name(about.name, load_merged_cells=knows_merged_cells)
-                sheets[about.name] = _cells(path, sheet)
+                merged = sheet.merged_cell_ranges if knows_merged_cells else None
+                sheets[about.name] = _cells(path, sheet, merged or [])
     except calamine.CalamineError as error:
         raise InputError(f"{path} is damaged, too large, locked by a password, or not a workbook: {error}.") from None
     sheets = {name: sheet for name, sheet in sheets.items() if _headers(sheet)}
@@ -62,11 +63,11 @@ def _read(path: Path) -> dict[str, Sheet]:
     return sheets
 
 
-def _cells(path: Path, sheet: Any) -> Sheet:
+def _cells(path: Path, sheet: Any, merged: list[Any]) -> Sheet:
     if sheet.end and (sheet.end[0] + 1) * (sheet.end[1] + 1) > MAX_CELLS:
         raise InputError(f"{path}: the sheet {sheet.name} is over the limit of {MAX_CELLS:,} cells. Save it as CSV.")
     rows = sheet.to_python(skip_empty_area=False)
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():  # a merged cell is each of its rows' cell
+    for (top, left), (bottom, _) in merged:  # a merged cell is each of its rows' cell
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]
     return rows
