@@ -146,7 +146,7 @@ def test_any_value_in_any_place(tmp_path, kind):
             assert all(text and "{" not in text for text in pairs.captions.to_pylist())
 
 
-@pytest.mark.parametrize("name", [x for x in EVERY if "xlsx" not in x])  # Excel's cells are shorter
+@pytest.mark.parametrize("name", [x for x in EVERY if x.values != ("t.xlsx",)])  # Excel's cells are shorter
 def test_the_limit_on_captions(tmp_path, name):
     def read(length):
         fill(tmp_path, FILES | {f"{length}{name}": WRITERS[name]([ROWS[0] | {"caption": "é" * length}])})
