@@ -30,7 +30,7 @@ from input_pipeline.images.augment import Augmentation
 from input_pipeline.io import files
 from input_pipeline.pairs import ImageSet, Indices
 from lit_jax.config import Config, DataConfig
-from lit_jax.inference.encoders import Encoder
+from lit_jax.inference.encoders import Encoder, ImageEncoder
 from lit_jax.models.cut import Cut, States
 from lit_jax.models.two_tower import Weights
 from lit_jax.runtime import hosts, progress
@@ -185,13 +185,13 @@ class StoredBlocks:
     runs_tower = True
 
     def open(self, encoder: Encoder, wanted: Sequence[Wanted]) -> None:
-        self.states.open(encoder.before(self.cut), wanted)
+        self.states.open(self._first_blocks(encoder), wanted)
 
     def bytes_to_store(self, wanted: Sequence[Wanted]) -> int:
         return self.states.bytes_to_store(wanted)
 
     def precompute(self, encoder: Encoder, wanted: Sequence[Wanted], deadline: float | None = None) -> None:
-        self.states.precompute(encoder.before(self.cut), wanted, deadline)
+        self.states.precompute(self._first_blocks(encoder), wanted, deadline)
 
     def feed(self, live: feeds.LiveFeed) -> Any:
         return self.states.feed(live)
@@ -204,8 +204,9 @@ class StoredBlocks:
 
     def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
         """Runs the rest of the tower on the stored states, with the weights that the `encoder` has now."""
+        assert isinstance(encoder, ImageEncoder)
         rest = encoder.after(self.cut)
-        for batch, states, found in self.states.read(encoder.before(self.cut), inputs, chosen):
+        for batch, states, found in self.states.read(self._first_blocks(encoder), inputs, chosen):
             yield batch, rest(states), found
 
     def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
@@ -213,6 +214,10 @@ class StoredBlocks:
 
     def bytes_per_input(self, width: int) -> int:
         return self.states.bytes_per_input(self.cut.width)
+
+    def _first_blocks(self, encoder: Encoder) -> Encoder:
+        assert isinstance(encoder, ImageEncoder), "Only image towers are cut."
+        return encoder.before(self.cut)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -274,13 +279,6 @@ class Sides(NamedTuple):
     text: Features = Live()
 
 
-class Cuts(NamedTuple):
-    """Where each tower's locked first blocks end, if it has any whose output can be stored."""
-
-    image: Cut | None = None
-    text: Cut | None = None
-
-
 def store_folder(data: DataConfig, default: Path) -> Path:
     """Returns the folder that `data.store` names, or else the `default`."""
     if data.store in (None, "off"):
@@ -288,10 +286,12 @@ def store_folder(data: DataConfig, default: Path) -> Path:
     return files.path(str(data.store))
 
 
-def choose(config: Config, folder: Path | None, cuts: Cuts | None = None) -> Sides:
-    """Returns the features of the model that `config` trains, with any store in `folder`. None stores nothing."""
-    cuts = cuts or Cuts()
-    return Sides(_for_images(config, config.locking[0], folder, cuts.image), _for_texts(config, folder))
+def choose(config: Config, folder: Path | None, cut: Cut | None = None) -> Sides:
+    """Returns the features of the model that `config` trains, with any store in `folder`. None stores nothing.
+
+    `cut` is where the image tower's locked first blocks end, if only its last ones train.
+    """
+    return Sides(_for_images(config, config.locking[0], folder, cut), _for_texts(config, folder))
 
 
 def for_teacher(config: Config, folder: Path | None) -> Sides:

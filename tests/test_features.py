@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from lit_jax import features
-from lit_jax.features import Cuts, External, Live, Stored, StoredBlocks
+from lit_jax.features import External, Live, Stored, StoredBlocks
 from lit_jax.models.cut import Cut
 
 FOLDER = Path("store")
-CUTS = Cuts(image=Cut.after(blocks=1, tokens=5, width=16, taps=None))
+CUT = Cut.after(blocks=1, tokens=5, width=16, taps=None)
 
 
 @pytest.mark.parametrize(
@@ -20,8 +20,8 @@ CUTS = Cuts(image=Cut.after(blocks=1, tokens=5, width=16, taps=None))
         ({"locking": "LL"}, None, Stored, Stored),
         ({"locking": "UL"}, None, Live, Stored),
         ({"locking": "UU"}, None, Live, Live),
-        ({"locking": "UU"}, CUTS, StoredBlocks, Live),
-        ({"locking": "UU", "augment.flip": True}, CUTS, Live, Live),
+        ({"locking": "UU"}, CUT, StoredBlocks, Live),
+        ({"locking": "UU", "augment.flip": True}, CUT, Live, Live),
         ({"locking": "LL", "augment.flip": True}, None, Live, Stored),
         ({"locking": "LL", "text.random_windows": True}, None, Stored, Live),
         ({"locking": "LL", "data.store": "off"}, None, Live, Live),

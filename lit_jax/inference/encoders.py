@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
@@ -57,12 +57,6 @@ class Encoder(Protocol):
     def open_store(self, folder: Path, dtype: str, subset: Subset) -> Store:
         """Opens the store of this tower's features in `folder`."""
 
-    def before(self, cut: Cut) -> "Encoder":
-        """Returns the part of this tower before a cut, whose features are the states there."""
-
-    def after(self, cut: Cut) -> Callable[[Features], Features]:
-        """Returns the rest of this tower, which turns those states into its features."""
-
 
 class ImageEncoder:
     """An image tower on this host's devices."""
@@ -85,8 +79,8 @@ class ImageEncoder:
         running: list[tuple[Array, list[str]]] = []
         for pixels, faults in batches:
             size = pad_to or _bucket(len(pixels), self.mesh, self.batch_size)
-            pixels = sharding.distribute(hosts.pad(pixels, size), self.mesh)
-            running.append((self._forward(pixels), faults))
+            on_devices: Any = sharding.distribute(hosts.pad(pixels, size), self.mesh)
+            running.append((self._forward(on_devices), faults))
             if len(running) > 1:
                 yield _fetch(*running.pop(0))
         for features, faults in running:
@@ -107,10 +101,12 @@ class ImageEncoder:
         return stores.image_store(folder, self.tower, dtype, subset)
 
     def before(self, cut: Cut) -> Encoder:
+        """Returns the part of this tower before a cut, whose features are the states there."""
         return _FirstImageBlocks(self, cut)
 
     def after(self, cut: Cut) -> Callable[[Features], Features]:
-        return _LastBlocks(image_features, self, cut, self.batch_size)
+        """Returns the rest of this tower, which turns those states into its features."""
+        return _LastBlocks(self, cut)
 
 
 class _FirstImageBlocks(ImageEncoder):
@@ -158,15 +154,12 @@ class TextEncoder:
 
 
 class _LastBlocks:
-    """A tower from a cut onwards. All batches have one shape, so no input's result depends on another."""
+    """An image tower from a cut onwards. All batches have one shape, so no input's result depends on another."""
 
-    def __init__(
-        self, forward: Callable[..., Array], whole: ImageEncoder | TextEncoder, cut: Cut, batch_size: int
-    ) -> None:
-        self._forward = forward
+    def __init__(self, whole: ImageEncoder, cut: Cut) -> None:
         self._whole = whole
         self._cut = cut
-        self._batch_size = batch_size
+        self._batch_size = whole.batch_size
         self._weights = sharding.replicate(cut.weights_after(whole.tower.weights), whole.mesh)
 
     def __call__(self, states: Features) -> Features:
@@ -174,8 +167,8 @@ class _LastBlocks:
         parts = []
         for first in range(0, len(states), self._batch_size):
             batch = states[first : first + self._batch_size]
-            rows = sharding.distribute(hosts.pad(batch, self._batch_size), whole.mesh)
-            features = self._forward(whole.tower.spec, self._weights, States(rows, self._cut), whole.compute)
+            rows: Any = sharding.distribute(hosts.pad(batch, self._batch_size), whole.mesh)
+            features = image_features(whole.tower.spec, self._weights, States(rows, self._cut), whole.compute)
             parts.append(_finite(np.asarray(features)[: len(batch)]))
         return np.concatenate(parts)
 

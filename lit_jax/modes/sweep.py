@@ -141,7 +141,7 @@ def _in_order(planned: list[Trial]) -> list[Trial]:
     """Puts a trial that can find near-copies first, so that it draws the split."""
     for first in planned:
         config = first.config
-        images = features.choose(config, first.workdir.store, locked_towers.cuts(config)).image
+        images = features.choose(config, first.workdir.store, locked_towers.cut(config)).image
         if config.data.eval_share and not isinstance(images, features.Live):
             return [first, *(trial for trial in planned if trial is not first)]
     return planned
@@ -171,7 +171,7 @@ def _with_stores(planned: list[Trial], workdir: Workdir) -> list[Trial]:
     for name, config, _ in planned:
         if name in by_variant:  # a locked tower does not depend on the seed
             continue
-        sides = features.choose(config, workdir.store, locked_towers.cuts(config))
+        sides = features.choose(config, workdir.store, locked_towers.cut(config))
         if features.why_nothing_is_stored(sides):
             by_variant[name] = "off" if config.data.store == "off" else None
         elif not isinstance(sides.image, features.Stored):

@@ -131,7 +131,7 @@ def _has_trained_sentence(held_out: Pairs, train: Pairs) -> Bool[np.ndarray, " t
     also_trained = set(sentences).intersection(map(_plain, strings(train.captions)))
     pair_is_trained = np.array([sentence in also_trained for sentence in sentences])
     found_here = np.isin(np.arange(len(held_out.pictures)), held_out.picture[pair_is_trained])
-    return hosts.from_all_hosts(found_here).any(axis=0)
+    return np.asarray(hosts.from_all_hosts(found_here).any(axis=0))
 
 
 def _plain(sentence: str) -> str:

@@ -17,6 +17,7 @@ from lit_jax.config import Config
 from lit_jax.runtime import hosts
 from lit_jax.training import resuming
 from lit_jax.training import run as training
+from lit_jax.training.data import Data
 from lit_jax.workdir import Results, Workdir
 
 Found = TypeVar("Found")
@@ -43,11 +44,16 @@ class Failed(NamedTuple):
 
 
 def run(
-    trial: Trial, mesh: Mesh | None = None, *, accept_changes: bool = False, show: bool = False
+    trial: Trial,
+    mesh: Mesh | None = None,
+    *,
+    accept_changes: bool = False,
+    data: Data | None = None,
+    show: bool = False,
 ) -> Finished[Results] | Failed:
     """Starts or resumes a trial. The arguments are those of `training.run.train`."""
     config, folder = trial.config, trial.workdir.path
-    return attempt(lambda: training.train(config, folder, mesh, accept_changes=accept_changes, show=show))
+    return attempt(lambda: training.train(config, folder, mesh, accept_changes=accept_changes, data=data, show=show))
 
 
 def attempt(work: Callable[[], Found]) -> Finished[Found] | Failed:

@@ -196,7 +196,7 @@ class Run:
         try:
             check_room(store_folder(self.config, self.workdir), needed)
         except NoRoom as error:
-            if any(locked_towers.cuts(self.config)):
+            if locked_towers.cut(self.config):
                 advice = "Or run the locked blocks in every step, and store nothing, with --config.data.store=off."
                 raise NoRoom(f"{error} {advice}") from None
             if self.config.image.head not in TOKEN_HEADS:
@@ -268,7 +268,7 @@ def choose_features(config: Config, workdir: Workdir | None) -> Sides:
     """Returns the features of a run's towers. A `data.store` that can serve neither is an `InputError`."""
     if workdir is None:
         return features.choose(config, None)
-    sides = features.choose(config, store_folder(config, workdir), locked_towers.cuts(config))
+    sides = features.choose(config, store_folder(config, workdir), locked_towers.cut(config))
     reason = features.why_nothing_is_stored(sides)
     if reason and config.data.store not in (None, "off"):
         raise InputError(f"The embedding store {config.data.store} cannot serve this run: {reason}.")
@@ -317,7 +317,7 @@ def abstract_step(config: Config, mesh: Mesh, stores_features: bool = True) -> A
     folder = Path("store") if stores_features else None  # it is never opened
     planned = checks.as_planned(config)
     outline = initial_model.outline(planned)
-    student = Network(outline.spec, features.choose(config, folder, locked_towers.cuts(planned)))
+    student = Network(outline.spec, features.choose(config, folder, locked_towers.cut(planned)))
     trained, locked = locked_towers.for_run(config, outline.spec, two_tower.shapes(outline.spec))
     frozen = Frozen(_weights_in_step(locked, student.features), {})
     shapes = _BatchShapes(config, mesh)

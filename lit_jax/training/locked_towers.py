@@ -7,7 +7,6 @@ import re
 
 from input_pipeline.errors import InputError
 from lit_jax.config import Config
-from lit_jax.features import Cuts
 from lit_jax.models import two_tower
 from lit_jax.models.cut import Cut
 from lit_jax.models.resnet import STATISTICS
@@ -52,21 +51,17 @@ def for_run(config: Config, spec: TwoTowerSpec, weights: Weights) -> tuple[Weigh
     return trained, locked
 
 
-def cuts(config: Config) -> Cuts:
-    """Returns where the locked first blocks of a config's towers end. Only the towers' settings are read."""
+def cut(config: Config) -> Cut | None:
+    """Returns where the image tower's locked first blocks end, if there are any whose output can be stored."""
     if config.image.trained_blocks is None:
-        return Cuts()
-    image = initial_model.outline(config).spec.image
-    if not isinstance(image, ViTSpec):
-        return Cuts()
-    return Cuts(_cut(image, config.image.trained_blocks, image.tokens))
-
-
-def _cut(spec: ViTSpec, trained_blocks: int, tokens: int) -> Cut | None:
-    locked_blocks = spec.encoder.depth - trained_blocks
+        return None
+    spec = initial_model.outline(config).spec.image
+    if not isinstance(spec, ViTSpec):
+        return None
+    locked_blocks = spec.encoder.depth - config.image.trained_blocks
     if locked_blocks < 1:
         return None
-    return Cut.after(locked_blocks, tokens, spec.encoder.width, spec.taps)
+    return Cut.after(locked_blocks, spec.tokens, spec.encoder.width, spec.taps)
 
 
 def _blocks(spec: ImageSpec) -> list[str]:

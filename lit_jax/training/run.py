@@ -280,7 +280,7 @@ def embed(config: Config, workdir: Path, mesh: Mesh | None = None) -> None:
     folder = Workdir(workdir)
     config = resuming.as_started(folder, config)
     store = build.store_folder(config, folder)
-    sides = features.choose(config, store, locked_towers.cuts(config))
+    sides = features.choose(config, store, locked_towers.cut(config))
     if reason := features.why_nothing_is_stored(sides):
         raise InputError(f"This config uses no embedding store: {reason}.")
     data = open_data(config, folder)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import tqdm
 
+from lit_jax.config import Config
 from lit_jax.runtime import progress
 from lit_jax.training.logging import metrics_writer, monitor
-from lit_jax.workdir import Workdir
-from lit_jax.config import Config
 from lit_jax.training.loop_settings import LoopSettings
+from lit_jax.workdir import Workdir
 
 
 @pytest.fixture

@@ -15,7 +15,6 @@ from input_pipeline.embeddings.store import Store, Subset
 from input_pipeline.embeddings.wanted import Wanted
 from input_pipeline.folds import RandomOrder
 from input_pipeline.pairs import ImageSet, Indices
-from lit_jax import features
 from lit_jax.features import Features
 from lit_jax.inference.encoders import Encoder
 from lit_jax.modes.auto.clock import Clock
@@ -97,16 +96,16 @@ class Filler:
             sides.image.precompute(self.image_encoder, images, deadline)
         else:
             self.tokens.precompute(self.image_encoder, images, deadline)
-            sides.image.precompute(_FromTokens(self.image_encoder, self.tokens), images)  # type: ignore[arg-type]
+            sides.image.precompute(_FromTokens(self.image_encoder, self.tokens), images)
         sides.text.precompute(self.text_encoder, captions, deadline)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _FromTokens:
     """An image tower that runs only its pool, on stored tokens."""
 
     tower: Encoder
-    tokens: features.Features
+    tokens: Features
     unit = "images"
 
     def run(self, images: ImageSet, chosen: Indices) -> Batches:

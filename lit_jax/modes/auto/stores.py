@@ -106,7 +106,11 @@ class Stores:
 
     def _with_unseen_tasks(self, data: Data) -> Data:
         """Leaves out the test images that any candidate may train on, so that all are scored on the same ones."""
-        tasks = unseen.only(data.tasks, self.seen, self.config.eval.include_trained, data.training.holds)
+        config = self.config
+        tasks = unseen.only(data.tasks, self.seen, config.eval.include_trained, data.training.holds)
+        if config.baseline:
+            seen = seen_images.of_model(config.baseline)
+            tasks = unseen.only(tasks, seen, config.eval.include_trained, who="baseline")
         return dataclasses.replace(data, tasks=tasks)
 
     # Filling.
@@ -157,7 +161,7 @@ class Stores:
 
     def _token_store(self, heads: Config) -> features.Features:
         pool = configs.build(heads, {"locking": "UL", "image.trained_blocks": 0})
-        return features.choose(pool, build.store_folder(pool, self.workdir), locked_towers.cuts(pool)).image
+        return features.choose(pool, build.store_folder(pool, self.workdir), locked_towers.cut(pool)).image
 
     @property
     def _root(self) -> Path:
@@ -215,7 +219,7 @@ class Stores:
         """Returns the config with which a method trains on so many pairs, with its embeddings in `folder`."""
         multiple = math.lcm(self.mesh.size, self.data.training.batch_multiple)
         config = methods.config_of(method, self.config, pairs, multiple)
-        if features.why_nothing_is_stored(features.choose(config, folder, locked_towers.cuts(config))):
+        if features.why_nothing_is_stored(features.choose(config, folder, locked_towers.cut(config))):
             return config
         return configs.build(config, {"data.store": str(folder)})
 

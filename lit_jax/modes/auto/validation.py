@@ -10,6 +10,7 @@ import numpy as np
 
 from input_pipeline.embeddings.captions import Captions
 from input_pipeline.embeddings.filling import OutOfTime
+from input_pipeline.embeddings.wanted import Wanted
 from input_pipeline.folds import Fold
 from input_pipeline.pairs import ImageSet
 from lit_jax import config as configs
@@ -180,7 +181,7 @@ def _check_towers_are_quick_enough(run: Run, tested: Data, seconds: float) -> No
     in_steps = STEP_COST * run.trainer.steps * run.config.batch_size
     images_a_pair = len(run.data.train.pictures) / len(run.data.train)
     image_encoder, text_encoder = run.encoders(run.start)
-    sides = [
+    sides: list[tuple[Features, Encoder, ImageSet, float, list[Wanted]]] = [
         (run.features.image, image_encoder, run.data.train.pictures, fitted * images_a_pair, tested.evaluation_images),
         (run.features.text, text_encoder, Captions.of(run.data.train), fitted, tested.evaluation_captions),
     ]
