@@ -8,7 +8,7 @@ they are computed once and stored, which is what makes LiT cheap. Each case is a
     StoredBlocks   its locked first blocks run once for each input, and the rest of it runs each time
     External       there is no tower: the user brings embeddings in place of images
 
-`choose` picks one for each tower of a run. Other code calls their methods, and never asks which case it has.
+`choose` picks one for each tower of a run. Code outside this file calls their methods, and never asks which case it has.
 """
 
 import dataclasses
@@ -37,11 +37,16 @@ from lit_jax.runtime import hosts, progress
 
 BYTES_AT_ONCE = 1 << 26  # that are read from a store
 
+Inputs = ImageSet  # a source's images, or its captions, which have the same methods
 Shape = TypeVar("Shape")
 
 
 class Features(Protocol):
-    """The source of one tower's features. An `Encoder` is that tower with its weights, ready to run."""
+    """The source of one tower's features.
+
+    An `Encoder` is that tower with its weights, ready to run. A `Wanted` names the inputs of one source that this host
+    will need.
+    """
 
     @property
     def runs_tower(self) -> bool:
@@ -71,13 +76,13 @@ class Features(Protocol):
 
     # In evaluation and encoding.
 
-    def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
-        """Yields the features of the chosen images or captions, in order, a batch at a time."""
+    def read(self, encoder: Encoder, inputs: Inputs, chosen: Indices) -> Batches:
+        """Yields the chosen inputs in order, as batches of their numbers, their features, and which were readable."""
 
-    # In planning, which has no data and no weights.
+    # In --mode=plan, which estimates memory and disk with no data and no weights.
 
     def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
-        """Returns the shape of what `feed` gives: that of pixels or tokens, or `rows` of some width and dtype."""
+        """Returns the shape of what `feed` gives: `live`, that of pixels or tokens, or `rows(width, dtype)`."""
 
     def bytes_per_input(self, width: int) -> int:
         """Returns the disk space that one input takes in the store, or 0 if there is no store."""
@@ -108,7 +113,7 @@ class Live:
     def in_step(self, tower: Callable[[Any], Array], inputs: Any) -> Float[Array, "n width"]:
         return tower(inputs)
 
-    def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+    def read(self, encoder: Encoder, inputs: Inputs, chosen: Indices) -> Batches:
         return encoder.run(inputs, chosen)
 
     def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
@@ -157,17 +162,17 @@ class Stored:
     def in_step(self, tower: Callable[[Any], Array], inputs: Any) -> Float[Array, "n width"]:
         return jnp.asarray(inputs)
 
-    def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+    def read(self, encoder: Encoder, inputs: Inputs, chosen: Indices) -> Batches:
         """Reads the store. An input that was never precomputed, such as a user's query, goes through the tower."""
-        for batch, features, found in _read_store(self.store, inputs, chosen):
-            lacking = np.flatnonzero(~found)
+        for batch, features, has_features in _read_store(self.store, inputs, chosen):
+            lacking = np.flatnonzero(~has_features)
             lacking = lacking[~np.isin(batch[lacking], list(inputs.unreadable.reasons))]
             if len(lacking):
                 _, computed, readable = map(np.concatenate, zip(*encoder.run(inputs, batch[lacking]), strict=True))
                 features = features.astype(np.float32)
                 features[lacking] = computed
-                found[lacking] = readable
-            yield batch, features, found
+                has_features[lacking] = readable
+            yield batch, features, has_features
 
     def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
         return rows(width, self.dtype)
@@ -202,7 +207,7 @@ class StoredBlocks:
     def in_step(self, tower: Callable[[Any], Array], inputs: Any) -> Float[Array, "n width"]:
         return tower(States(inputs, self.cut))
 
-    def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+    def read(self, encoder: Encoder, inputs: Inputs, chosen: Indices) -> Batches:
         """Runs the rest of the tower on the stored states, with the weights that the `encoder` has now."""
         assert isinstance(encoder, ImageEncoder)
         rest = encoder.after(self.cut)
@@ -244,7 +249,7 @@ class External:
     def in_step(self, tower: Callable[[Any], Array], inputs: Any) -> Float[Array, "n width"]:
         return jnp.asarray(inputs)
 
-    def read(self, encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+    def read(self, encoder: Encoder, inputs: Inputs, chosen: Indices) -> Batches:
         return _read_store(external.store_of(inputs), inputs, chosen)
 
     def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
@@ -254,7 +259,7 @@ class External:
         return 0
 
 
-def _read_store(store: Store, inputs: ImageSet, chosen: Indices) -> Batches:
+def _read_store(store: Store, inputs: Inputs, chosen: Indices) -> Batches:
     size = max(1, BYTES_AT_ONCE // store.provenance.row_bytes)
     for first in range(0, len(chosen), size):
         batch = chosen[first : first + size]
@@ -262,7 +267,7 @@ def _read_store(store: Store, inputs: ImageSet, chosen: Indices) -> Batches:
         yield batch, store.read(rows), rows >= 0
 
 
-def _run_with_progress(encoder: Encoder, inputs: ImageSet, chosen: Indices) -> Batches:
+def _run_with_progress(encoder: Encoder, inputs: Inputs, chosen: Indices) -> Batches:
     with progress.bar("Embedding", len(chosen), encoder.unit) as bar:
         for batch, features, readable in encoder.run(inputs, chosen):
             bar.update(len(batch))
@@ -317,11 +322,11 @@ def for_finished_tower(data: DataConfig, folder: Path | None) -> Features:
     return Stored(folder, data.store_dtype)
 
 
-def precomputed(features: Features, encoder: Encoder, sources: Sequence[tuple[ImageSet, Indices]]) -> Features:
-    """Returns `features`, ready to read the chosen images of sources that every host holds whole."""
+def precompute_for(features: Features, encoder: Encoder, sources: Sequence[tuple[ImageSet, Indices]]) -> Features:
+    """Precomputes the chosen images of sources that every host holds whole, and returns `features`."""
     wanted = []
     for images, chosen in sources:
-        if for_source(images, features) is features:
+        if for_source(images, features) is features:  # a source of embeddings has nothing to compute
             wanted.append(Wanted.on_every_host(images, chosen, hosts.this()))
     features.precompute(encoder, wanted)
     return features
@@ -332,7 +337,7 @@ def _for_images(config: Config, locking: str, folder: Path | None, cut: Cut | No
         return External()
     if config.data.store == "off":
         return Live("data.store is off")
-    if Augmentation(**dataclasses.asdict(config.augment)):
+    if Augmentation(**dataclasses.asdict(config.augment)):  # which is false if it does nothing
         return Live("augmentation changes the images")
     if locking != "L" and cut is None:
         return Live(f"locking={config.locking} trains the image tower")

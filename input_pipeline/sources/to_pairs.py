@@ -10,8 +10,9 @@ A source yields a row for each caption. Take this table, read with `group_column
     d.jpg    a sun hat    hat
 
 The row of c.jpg has no caption, and is left out. The other four are the pairs, in this order. They show three images,
-a.jpg, b.jpg and d.jpg, so `Pairs.picture` is [0, 1, 0, 2]. The first and the last image are of one item, so
-`Pairs.group` is [0, 1, 0]: the loss and the scores count their captions as matches of both.
+a.jpg, b.jpg and d.jpg, which are `Pairs.pictures`. Each pair's index into them, `Pairs.picture`, is [0, 1, 0, 2]. The
+first and the last image are of one item, so `Pairs.group` is [0, 1, 0]: the loss and the scores count their captions
+as matches of both.
 
 Runs store a digest of these numbers and resume by them. So the order in which images and groups are numbered is fixed.
 """
@@ -46,7 +47,7 @@ class _Table(NamedTuple):
     """All the rows that become pairs. A column that the source lacks, or that nobody asked for, is None."""
 
     image_names: pa.Array
-    places: Places  # where each row's image lies within the source; empty if the images are files of their own
+    places: Places  # the shard and offset of each row's image; empty if the images are files of their own
     captions: pa.Array
     kinds: ForEachRow | None  # in YFCC, whether each caption is a title, a description or tags
     group_labels: pa.Array | None
@@ -65,12 +66,17 @@ def to_pairs(source: Source) -> Pairs:
     table = _collect(source, _complete_rows(source))
     pairs = _pairs_of_all_splits(source, table)
     pairs = _wanted_split(source, pairs)
-    return source.locate(pairs)
+    return source.locate(pairs)  # finds the folder of a table's image files. Another split's may well be absent.
 
 
 def _complete_rows(source: Source) -> Iterator[pa.Table]:
-    """Yields the rows that have an image, a caption and no fault, and then reports the others."""
-    only, left_out, count = source.options.only, LeftOut(source.name, source.unit), 0
+    """Yields the rows that have an image, a caption and no fault, and then reports the others.
+
+    A row's fault is the reason why its format could not read it, or else empty.
+    """
+    only = source.options.only  # "image" or "caption", if the caller needs just that side
+    left_out = LeftOut(source.name, source.unit)  # the unit is what the format calls a row, such as "line"
+    count = 0
     for rows in source.rows():
         if only == "caption":  # texts may come without images, and then go by their row's number
             has_image = pc.not_equal(rows["image"], "")
@@ -89,6 +95,7 @@ def _complete_rows(source: Source) -> Iterator[pa.Table]:
     if not count:
         raise left_out.nothing_left(only)
     left_out.report()
+    # A sentence for each part that could not be looked into, such as a cut shard. An index must not drop its rows.
     source.unseen += left_out.unseen()
     for sentence in source.unseen[: LeftOut.NAMED]:
         log.warning("%s", printable(sentence))
@@ -107,7 +114,7 @@ def _collect(source: Source, batches: Iterable[pa.Table]) -> _Table:
         "image": True,
         "caption": True,
         "split": True,
-        "group": True,  # without a group column, the items that have several images
+        "group": True,  # even without a group column, this ties the images of an item that has several
         "id": options.id_column,
         "language": options.language_column,
         "metadata": options.keep_columns,
@@ -157,7 +164,7 @@ def _pairs_of_all_splits(source: Source, table: _Table) -> Pairs:
         ids=table.ids,
         languages=table.languages,
         kinds=table.kinds,
-        in_graph=source.tokenizes_in_graph(),
+        in_graph=source.tokenizes_in_graph(),  # in tf.data's, by tensorflow-text
         group_labels=table.group_labels,
         splits=table.splits,
         metadata=table.metadata,
@@ -225,6 +232,7 @@ def _wanted_split(source: Source, pairs: Pairs) -> Pairs:
         split_of_image = source.splits_of_images(image_names(pairs.pictures))
         if split_of_image is not None:
             split_of_pair = take(split_of_image, pairs.picture)
-        elif source.split_of_files and source.options.evaluation:  # so that training shards alone are not scored
+        elif source.split_of_files and source.options.evaluation:
+            # If the files are all named train, `select` then refuses to score on them.
             split_of_pair = pa.repeat(pa.scalar(source.split_of_files, TEXT), len(pairs))
     return splits.select(source.name, pairs, split_of_pair, source.options)

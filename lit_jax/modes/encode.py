@@ -135,7 +135,7 @@ def _features(config: Config, model: Model, images: ImageSet, wanted: Indices) -
     if holds != model.image_input.takes:
         raise InputError(f"{images.unreadable.source} has {holds}, but this model reads {model.image_input.takes}.")
     usual = features.for_finished_tower(config.data, None)
-    return features.precomputed(usual, model.image_encoder, [(images, wanted)])
+    return features.precompute_for(usual, model.image_encoder, [(images, wanted)])
 
 
 def _batches(wanted: Indices, size: int, unit: str) -> Iterator[Indices]:

@@ -51,7 +51,7 @@ def _run(config: Config, model: str, workdir: Path, output: Workdir) -> dict[str
     compute = Compute.choose(config.precision, kernels=config.kernels)
     scored = Model(loaded, compute, sharding.make_mesh())
     usual = features.for_finished_tower(config.data, _store_folder(config.data, Workdir(workdir), output, loaded))
-    image_features = features.precomputed(usual, scored.image_encoder, tasks.wanted)
+    image_features = features.precompute_for(usual, scored.image_encoder, tasks.wanted)
     evaluation = tasks.evaluate(scored, features.Sides(image_features))
     results = {"format_version": FORMAT_VERSION, "lit_jax": __version__, "model": model, "weights": digest}
     results |= {"precision": str(compute.dtype), **evaluation.record()}

@@ -3,6 +3,9 @@
 `_take_steps` is the loop itself. `fit` opens what it needs, and `_finish` turns its last state into the run's model.
 When to stop is in stopping.py, and when to save in saving.py. With several hosts, all run this code and take each
 decision alike.
+
+The update that breaks the weights shows only in the loss of the next step. So a checkpoint is provisional until a later
+step has tested its weights, and is then confirmed. No step follows the last one, so `_save_and_test` takes one more.
 """
 
 import contextlib
@@ -44,7 +47,7 @@ class Outcome(NamedTuple):
     step: int  # the last that was taken
     before: Evaluation  # of the starting weights
     decline: str | None  # how the last step is worse than the start, if it is
-    stopped_early: bool = False  # by a callback, so that the same call goes on
+    stopped_early: bool = False  # by a callback. Calling `fit` again resumes.
     warnings: Sequence[str] = ()  # what the last step's metrics show to be wrong
 
 
@@ -114,6 +117,7 @@ class Loop:
 
         while stop is None:
             step += 1
+            # Waiting for a batch counts only once the devices have finished the step before.
             batch, seconds_waited = batches.take(running=state.step)
             monitor.profile(step)
             state, metrics = self.trainer.step(state, self.frozen, batch)
@@ -123,12 +127,12 @@ class Loop:
                 evaluation = self._evaluate(state, step, full=step == settings.steps)
             scores = evaluation.scores
 
-            # The monitor reads metrics a few steps late, so that the devices never wait. Only callbacks make them.
+            # The monitor reads metrics a few steps late, so that the devices never wait. For a callback, they must.
             monitor.add(step, metrics, scores, seconds_waited)
             if callbacks.exist and settings.logs_at(step):
                 callbacks.call(step, monitor.latest())
 
-            requests = preemption.poll()
+            requests = preemption.poll()  # to save, or to stop for a signal
             stop = stopping.reason(settings, step, saver.best_step(step, scores), callbacks, requests)
             if stop is None:  # `_finish` saves the last step
                 saver.after_step(step, state, scores, requests)
@@ -137,13 +141,13 @@ class Loop:
 
     def _finish(self, last: _LastStep, initial: Weights, before: Evaluation, helpers: _Helpers) -> Outcome:
         """Evaluates and saves the last step, and chooses the run's model."""
-        if last.stop is Stop.ABORTED:
+        if last.stop is Stop.ABORTED:  # by a signal, or by an error in a callback
             self._save_and_test(last, helpers)
             raise self._error_to_raise(last.step, helpers)
 
         last = last._replace(evaluation=self._final_evaluation(last, helpers))
         scores = last.evaluation.scores
-        # A copy on the host, because the test of the last update uses up the state.
+        # A copy on the host, because the extra step in `_save_and_test` donates the state.
         weights = jax.device_get(sharding.gather(last.state.weights, self.trainer.mesh))
         if before.scores:
             self._save_and_test(last, helpers)
@@ -174,17 +178,20 @@ class Loop:
     def _final_evaluation(self, last: _LastStep, helpers: _Helpers) -> Evaluation:
         """The full evaluation of the last step. After an early stop, it also logs the scores that are new."""
         took_the_final_step = last.batch is not None and last.step == self.settings.steps
-        if took_the_final_step:  # the loop has made it
+        if took_the_final_step:  # the loop has already evaluated it in full
             return last.evaluation
         evaluation = self._evaluate(last.state, last.step, full=True)
         if last.stop is Stop.EARLY and last.batch is not None:
-            line = helpers.monitor.complete_line(last.step, evaluation.scores)
-            if line is not None:
-                helpers.callbacks.call(last.step, line)
+            metrics = helpers.monitor.complete_line(last.step, evaluation.scores)
+            if metrics is not None:
+                helpers.callbacks.call(last.step, metrics)
         return evaluation
 
     def _save_and_test(self, last: _LastStep, helpers: _Helpers, compare_with: Weights | None = None) -> str | None:
-        """Saves the last step, and confirms it if its weights work. Returns how the loss has risen, if it has."""
+        """Saves the last step, and confirms it if its weights give a finite loss.
+
+        Returns a sentence if that loss is higher than that of the weights in `compare_with`.
+        """
         if last.step == 0:
             return None
         if last.batch is not None:
@@ -192,7 +199,7 @@ class Loop:
         batches: Iterable[Batch]
         if last.batch is not None and not helpers.monitor.skipped_in_a_row:
             batches = [last.batch]
-        else:  # no batch at hand is known to be sound, so the recent ones are read again
+        else:  # a batch that was skipped for a loss that is not finite cannot test the weights, so several are tried
             batches = self._on_devices(range(max(0, last.step - self.settings.max_skipped_steps), last.step))
         risen = last_update.check(self.trainer, last.state, self.frozen, batches, compare_with)
         helpers.saver.confirm_last(last.step)
