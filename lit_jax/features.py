@@ -8,7 +8,7 @@ they are computed once and stored, which is what makes LiT cheap. Each case is a
     StoredBlocks   its locked first blocks run once for each input, and the rest of it runs each time
     External       there is no tower: the user brings embeddings in place of images
 
-`choose` picks one for each tower of a run. Code outside this file calls their methods, and never asks which case it has.
+`choose` picks one for each tower of a run. Other files call their methods, and never ask which case they have.
 """
 
 import dataclasses

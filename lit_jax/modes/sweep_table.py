@@ -13,7 +13,7 @@ from lit_jax.evaluation.intervals import Estimate
 from lit_jax.training.logging import summary
 from lit_jax.workdir import Workdir
 
-MEAN_RECALL = "mean_r1"  # over both directions
+MEAN_R1 = "mean_r1"  # over both directions
 COLUMNS = ("variant", "score", "seeds", "mean", "standard_deviation", "gain", "gain_low", "gain_high", "caveats")
 
 Scores = dict[str, list[float]]  # each score's value under each seed
@@ -29,7 +29,7 @@ class Variant:
         for run in self.runs.values():
             found = run.read_results()["scores"]
             if found.keys() >= set(scores.RECALLS):
-                found = {MEAN_RECALL: statistics.mean(found[name] for name in scores.RECALLS)} | found
+                found = {MEAN_R1: statistics.mean(found[name] for name in scores.RECALLS)} | found
             for name, value in found.items():
                 values.setdefault(name, []).append(value)
         return values
@@ -55,7 +55,7 @@ class Variant:
 def _gains(before: Workdir, after: Workdir) -> dict[str, Estimate]:
     found = gains.between(gains.read(before.outcomes), gains.read(after.outcomes))
     if found.keys() >= set(scores.RECALLS):
-        found[MEAN_RECALL] = intervals.average([found[name] for name in scores.RECALLS], independent=False)
+        found[MEAN_R1] = intervals.average([found[name] for name in scores.RECALLS], independent=False)
     return found
 
 
