@@ -8,6 +8,7 @@ The pairs that are scored are those of `HostData.sample`, which every host holds
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Bool
@@ -20,7 +21,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.holdout import Groups, ImageMask
 from input_pipeline.host_data import HostData
 from input_pipeline.near_copies import Clusters
-from input_pipeline.pairs import Indices, Pairs
+from input_pipeline.pairs import ImageSet, Indices, Pairs
 from input_pipeline.seen import Seen
 
 FOLDS = 5
@@ -30,15 +31,19 @@ ENOUGH_TO_JUDGE = 200  # images, before the unreadable ones among them are taken
 
 _SCATTER = np.uint64(0xD1342543DE82EF95)  # odd, so the order has nothing to do with the folds or the held-out split
 
+Lacks = Callable[[ImageSet], Bool[np.ndarray, " n"]]  # says which images or captions a store lacks
+
 
 class _Part:
     """The pairs of one lane, and each image's place in the order."""
 
-    def __init__(self, pairs: Pairs, contents: Contents | None = None) -> None:
+    def __init__(self, pairs: Pairs, weights: Sequence[float], contents: Contents | None = None) -> None:
         self.pairs = pairs
         self.groups = Groups(pairs, contents)
         self.captions = Captions.of(pairs)
         order = np.argsort(self.groups.tied_hashes() * _SCATTER, kind="stable")
+        if weights and pairs.source is not None:
+            order = _interleaved(order, pairs, weights)
         self.place = np.argsort(order)
 
     def images(self, start: int, end: int) -> Indices:
@@ -63,12 +68,15 @@ class _Part:
 class RandomOrder:
     """A host's training data in a random order. A count of images is that of each lane, so the lanes stay even."""
 
-    def __init__(self, data: HostData) -> None:
+    def __init__(self, data: HostData, weights: Sequence[float] = ()) -> None:
+        """`weights` are those of a mixture's sources."""
         self.data = data
-        self._parts = [_Part(pairs, hashes) for pairs, hashes in zip(data.parts, data.content_hashes, strict=True)]
+        self._parts = [
+            _Part(pairs, weights, hashes) for pairs, hashes in zip(data.parts, data.content_hashes, strict=True)
+        ]
         self._sample = self._parts[0]
         if data.first_lane is not None:
-            self._sample = _Part(data.first_lane)
+            self._sample = _Part(data.first_lane, weights)
 
     @functools.cached_property
     def size(self) -> int:
@@ -85,6 +93,13 @@ class RandomOrder:
             images.append(Wanted.on_every_host(sample.pairs.pictures, sample.images(start, end), lanes.host))
             captions.append(Wanted.on_every_host(sample.captions, sample.caption_rows(start, end), lanes.host))
         return images, captions
+
+    def places_of(self, lacks_image: Lacks, lacks_caption: Lacks) -> Indices:
+        """Returns the places of those images of `data.sample` that lack an embedding, or whose captions do."""
+        sample = self._sample
+        lacking = lacks_image(sample.pairs.pictures)
+        lacking[sample.pairs.picture[lacks_caption(sample.captions)]] = True
+        return np.sort(sample.place[lacking])
 
     def check_unreadable(self, count: int) -> None:
         """Refuses the data if too many of its first `count` images were found to be unreadable."""
@@ -149,6 +164,17 @@ class Fold:
         """Returns the readable pairs of the first `count` images that are not in this fold."""
         parts = zip(self._order._parts, self._held, strict=True)
         return HostData([part.having(part.readable(count) & ~held) for part, held in parts], self._order.data.lanes)
+
+
+def _interleaved(order: Indices, pairs: Pairs, weights: Sequence[float]) -> Indices:
+    """Lets the sources take turns by their weights, so that a small one is not lost among the first of a large one."""
+    source = np.zeros(len(order), int)
+    source[pairs.picture] = pairs.source
+    turn = np.zeros(len(order))
+    for number, weight in enumerate(weights):
+        its_images = order[source[order] == number]
+        turn[its_images] = np.arange(len(its_images)) / weight
+    return np.argsort(turn, kind="stable")
 
 
 def _between(hashes: holdout.Hashes, ascending: holdout.Hashes) -> Bool[np.ndarray, " images"]:

@@ -227,6 +227,9 @@ class HostData:
     def count_pairs(self) -> int:
         return sum(self.lanes.gather([len(pairs) for pairs in self.parts]))
 
+    def count_images(self) -> int:
+        return sum(self.lanes.gather([len(pairs.pictures) for pairs in self.parts]))
+
     def describe(self) -> str:
         """Returns the size of all the data in words, such as "450 pairs of 226 images"."""
         by_lane = self.lanes.gather([list(_counts(pairs)) for pairs in self.parts])

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from input_pipeline import feeds
 from input_pipeline.embeddings import external, filling
@@ -362,6 +362,15 @@ def _stored(folder: Path | None, dtype: str, cut: Cut | None) -> Features:
     if cut is None:
         return Stored(folder, dtype)
     return StoredBlocks(cut, Stored(folder, dtype))
+
+
+def lacking(features: Features, inputs: Inputs) -> Bool[np.ndarray, " inputs"]:
+    """Says which inputs `precompute` has still to run the tower on. The features must be open."""
+    if isinstance(features, StoredBlocks):
+        features = features.states
+    if not isinstance(features, Stored):
+        return np.zeros(len(inputs), bool)
+    return features.store.find(inputs.identities) < 0
 
 
 def has_store(features: Features) -> bool:

@@ -472,12 +472,12 @@ class Config:
     best_score: str | None = setting(None, FIXED, TRAINING, unless=[when.NO_HELD_OUT_DATA], in_auto=WINNER)
     """The score that picks the best checkpoint. None: the mean of both R@1, or else the first score."""
     final_model: Literal["last", "best"] = setting(
-        "last", FINISH, TRAINING, unless=[when.NO_HELD_OUT_DATA, when.PATIENCE, when.NO_STEPS]
+        "last", FINISH, TRAINING - AUTO, unless=[when.NO_HELD_OUT_DATA, when.PATIENCE, when.NO_STEPS], in_auto=CHOSEN
     )
     """Which checkpoint becomes the run's model."""
-    patience: PositiveInt | None = setting(None, FINISH, TRAINING, unless=[when.NO_STEPS])
+    patience: PositiveInt | None = setting(None, FINISH, TRAINING - AUTO, unless=[when.NO_STEPS], in_auto=CHOSEN)
     """Stops after so many evaluations in a row without a new best."""
-    blend: tuple[Fraction, ...] = setting((), FINISH, TRAINING, unless=[when.NO_STEPS])
+    blend: tuple[Fraction, ...] = setting((), FINISH, TRAINING - AUTO, unless=[when.NO_STEPS], in_auto=CHOSEN)
     """Fractions of the way from the starting weights to the trained ones. The best blend becomes the model."""
     baseline: str | None = setting(None, FINISH, ON_IMAGES, in_auto=WINNER)
     """A published model to score on the same held-out data."""

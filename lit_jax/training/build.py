@@ -73,8 +73,8 @@ class Run:
             mesh: The devices to train on. By default, all of them.
             workdir: Without one there is no embedding store.
             data: Stands in for the sources that the config names.
-            like: A run with the same starting model, whose stores are open for these pairs too. Both are shared, and
-                under an equal config so is the compiled step.
+            like: A run with the same starting model and teacher, whose stores are open for these pairs too. Those are
+                shared, and under an equal config so is the compiled step.
         """
         if config.auto.minutes:
             raise InputError("auto is a search over several runs. Start it with --mode=train or lit_jax.train.")
@@ -82,7 +82,9 @@ class Run:
         self.workdir = workdir
         self.data = data or open_data(config, workdir)
         self.mesh = mesh or sharding.make_mesh(fsdp=config.fsdp)
-        self.features: Sides = like.features if like else choose_features(config, workdir)
+        self.features: Sides = choose_features(config, workdir)
+        if like:
+            self.features = Sides(*map(_shared, self.features, like.features))
         compute = make_compute(config, self.mesh, workdir)
 
         microbatch_size = config.microbatch_size
@@ -98,11 +100,14 @@ class Run:
         self.trained, self.locked = locked_towers.for_run(config, self.start.spec, self.start.weights)
         self.fits_heads = head_fit.is_needed(config, self.start.spec)
         self.teacher: formats.Bundle | None = None
-        self.teacher_features = Sides()
+        self.teacher_features: Sides = Sides()
         teacher = None
-        if config.loss.teacher:
+        if like and like.teacher:
+            self.teacher, self.teacher_features = like.teacher, like.teacher_features
+        elif config.loss.teacher:
             self.teacher = formats.load_model(config.loss.teacher)
             self.teacher_features = features.for_teacher(config, self._teacher_store(self.teacher))
+        if self.teacher:
             teacher = Network(self.teacher.spec, self.teacher_features)
         student = Network(self.start.spec, self.features)
         self.trainer: Trainer = make_trainer(config, steps, self.mesh, compute, student, teacher, microbatches)
@@ -258,6 +263,11 @@ class Run:
         if not self.data.tasks:
             return Evaluation()
         return self.data.tasks.evaluate(self.model(trained), self.features, full)
+
+
+def _shared(ours: Features, theirs: Features) -> Features:
+    """Returns another run's features of a tower, with their store open, unless ours are of another kind."""
+    return theirs if type(ours) is type(theirs) else ours
 
 
 def store_folder(config: Config, workdir: Workdir) -> Path:

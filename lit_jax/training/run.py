@@ -54,6 +54,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     data: Data | None = None,
     show: bool = True,
+    like: build.Run | None = None,
     write: Writer = finish.write,
 ) -> Results:
     """Starts or resumes the run in `workdir`.
@@ -67,6 +68,7 @@ def train(
             returns True, the run finishes with that step's model, and a later call goes on from there.
         data: Stands in for the sources that the config names.
         show: Print the scores and where the model is. Warnings are logged either way.
+        like: A run whose starting model and open stores this one shares.
         write: Writes the finished model and its results.
 
     Returns:
@@ -83,7 +85,7 @@ def train(
     config = resuming.as_started(folder, config)
     # Before any download, refuse what no consent can change. Consent is asked for when all changes are known.
     resuming.check(folder, config, {}, accept_changes=True)
-    run = build.Run(config, mesh, folder, data)
+    run = build.Run(config, mesh, folder, data, like)
     digests = check(run, folder, accept_changes)
 
     with folder.claim(Kind.TRAIN, config):

@@ -1,5 +1,7 @@
 """The random order and the folds of auto, on tables with copies, groups and near-copies."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -50,3 +52,9 @@ def test_a_placeholder_and_what_a_model_has_seen_train_and_are_never_scored(tmp_
     folds = order.folds(100, None, Seen.of(data.content_hashes[0][30:50]))
     assert set().union(*(numbers(fold.held_out) for fold in folds)) == set(range(50, 100))
     assert all(numbers(fold.training(100).pairs) >= set(range(50)) for fold in folds)
+
+
+def test_a_small_source_of_a_weighted_mixture_is_among_the_first(tmp_path):
+    pairs = table(tmp_path, range(300), range(300)).pairs
+    mixed = HostData([dataclasses.replace(pairs, source=(pairs.picture >= 280).astype(int))])
+    assert len(numbers(RandomOrder(mixed, (3, 1)).first(40).pairs) & set(range(280, 300))) == 10

@@ -122,8 +122,10 @@ def test_the_budget_holds_on_slow_images_and_more_time_embeds_only_the_rest(toy,
     assert results["candidates"][results["winner"]]["share"] == len(embedded) / 400
     assert results["optimistic"] and "cross-validation" in (tmp_path / "model/README.md").read_text()
 
-    advised = int(results["advice"][0].split("minutes=")[1].split()[0])
+    advised = int(results["advice"][0].split("minutes=")[1].split(".")[0])
     assert 400 / 60 < advised < 12
+    results = auto(toy, pairs, tmp_path, auto__minutes=4.1).results  # what is stored must not flatter the pace
+    assert results["candidates"][results["winner"]]["share"] == len(embedded) / 400 > 0.7 and results["seconds"] < 246
     results = auto(toy, pairs, tmp_path, auto__minutes=advised).results
     assert sorted(embedded) == list(range(400)) and not results["advice"]
     assert len(list(tmp_path.glob("candidates/*/checkpoints"))) <= 1
@@ -144,6 +146,7 @@ def test_a_held_out_fraction_is_test_data_that_eval_finds_again(toy, tmp_path, q
     table = as_table(tmp_path / "data", two_colours(80))
     results = auto(toy, table, tmp_path / "run", data__eval_share=0.3, data__near_copy_cosine=0.999).results
     assert not results["optimistic"]
+    assert auto(toy, table, tmp_path / "run", data__eval_share=0.3, data__near_copy_cosine=0.999).results == results
     scored = evaluate.run(configs.build({"data.eval_share": 0.3}), str(tmp_path / "run"), tmp_path / "eval")
     assert scored["tasks"]["retrieval"]["pictures"] == results["tasks"]["retrieval"]["pictures"]
     assert scored["scores"]["mean_recall"] == pytest.approx(results["scores"]["mean_recall"], abs=0.02)
@@ -259,6 +262,31 @@ def test_embeddings_from_elsewhere_get_a_text_tower(toy, tmp_path, monkeypatch):
     towers = {"text__init": toy.model, "text__feature_blocks": (0,)}
     results = auto(toy, tmp_path / "pairs.npy", tmp_path / "run", **towers).results
     assert results["scores"]["text_to_image_r1"] > 0.4
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"loss__name": "distill", "patience": 2, "blend": (0.5, 1), "final_model": "best"},
+        {"data__epoch": "pictures", "loss__name": "psd"},
+        {"batch_size": 512},
+    ],
+)
+def test_the_users_settings_reach_the_fits_or_are_named(toy, tmp_path, quick, caplog, changes):
+    if "patience" in changes:
+        changes["loss__teacher"] = toy.teacher
+    rows = auto(toy, two_colours(30) * 5, tmp_path, **changes).results["candidates"]
+    assert ("scores" in rows["trained heads"]) == ("batch_size" not in changes)
+    assert ("patience has no effect" in caplog.text) == ("patience" in changes)
+
+
+@pytest.mark.heavy
+def test_a_model_whose_heads_are_not_linear_has_them_trained_as_they_are(toy, tmp_path, quick):
+    lit_jax.train(None, toy.config(text__head="mlp", steps=1), None, tmp_path / "mlp")
+    model = auto(toy, two_colours(40), tmp_path / "run", init=tmp_path / "mlp")
+    assert list(model.results["candidates"]) == ["published model", "trained heads"]
+    assert model.bundle.spec.text_head.kind == "mlp"
 
 
 @pytest.mark.heavy

@@ -6,6 +6,7 @@ last one ends in time on any machine, however busy it is and however slowly the 
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,9 +16,11 @@ from input_pipeline.embeddings.store import Store, Subset
 from input_pipeline.embeddings.wanted import Wanted
 from input_pipeline.folds import RandomOrder
 from input_pipeline.pairs import ImageSet, Indices
+from lit_jax import features
 from lit_jax.features import Features
 from lit_jax.inference.encoders import Encoder
 from lit_jax.modes.auto.clock import Clock
+from lit_jax.runtime import hosts
 from lit_jax.training.build import Run
 
 log = logging.getLogger(__name__)
@@ -59,6 +62,13 @@ class Filler:
             needed += self.tokens.bytes_to_store(self.images)
         return needed
 
+    def tokens_are_free(self) -> bool:
+        """Whether storing the tokens takes no more passes of the tower than storing its features does."""
+        assert self.tokens is not None
+        images = self.order.data.sample.pictures
+        only_tokens = features.lacking(self.tokens, images) & ~features.lacking(self.run.features.image, images)
+        return hosts.this().gather(not only_tokens.any())[0]
+
     def fill(self, clock: Clock, until: float) -> Embedded:
         """Embeds the test data and then training pairs, until the clock has spent so many seconds."""
         data = self.run.data
@@ -68,26 +78,31 @@ class Filler:
         except OutOfTime:
             log.warning("The test data needs over half of the time. The rest of it is embedded after the search.")
 
-        count, size, pace = 0, FIRST_ROUND, 0.0
+        sides, order = self.run.features, self.order
+        # What the stores have is free, so the rounds and their pace count only the images that lack something.
+        to_do = order.places_of(
+            functools.partial(features.lacking, sides.image), functools.partial(features.lacking, sides.text)
+        )
+        done, count, size, pace = 0, 0, FIRST_ROUND, 0.0
         with contextlib.suppress(OutOfTime):  # the machine has slowed down, and that round does not count
             while size:
-                end, began = min(count + size, self.order.size), clock.spent()
-                self._embed(*self.order.wanted(count, end), clock.deadline(until) if count else None)
-                self.order.check_unreadable(end)
+                end = int(to_do[done + size]) if done + size < len(to_do) else order.size
+                end, began = hosts.this().gather(end)[0], clock.spent()
+                self._embed(*order.wanted(count, end), clock.deadline(until) if count else None)
+                order.check_unreadable(end)
                 now = clock.spent()
-                pace = (now - began) / (end - count)
-                count = end
-                size = self._next_round(count, until - now, pace)
-        return Embedded(count, pace * (self.order.size - count))
+                pace = (now - began) / size
+                done, count = done + size, end
+                size = hosts.this().gather(self._next_round(done, max(0, len(to_do) - done), until - now, pace))[0]
+        return Embedded(count, pace * max(0, len(to_do) - done))
 
-    def _next_round(self, count: int, seconds: float, pace: float) -> int:
-        """Returns how many images to embed next, in whole batches of the tower, or 0."""
-        rest = self.order.size - count
-        affordable = seconds / max(pace, 1e-9)
-        if rest <= min(affordable, GROWTH * count):
+    def _next_round(self, done: int, rest: int, seconds: float, pace: float) -> int:
+        """Returns how many of the `rest` to embed next, in whole batches of the tower, or 0."""
+        affordable = max(0, seconds) / max(pace, 1e-9)
+        if rest <= min(affordable, GROWTH * done):
             return rest
         batch = min(self.image_encoder.batch_size, FIRST_ROUND)
-        batches = int(min(CAUTION * affordable, GROWTH * count)) // batch
+        batches = int(min(CAUTION * affordable, GROWTH * done)) // batch
         return batches * batch
 
     def _embed(self, images: Sequence[Wanted], captions: Sequence[Wanted], deadline: float | None) -> None:

@@ -50,6 +50,9 @@ class Method:
     least_steps: int = 0
     largest_batch: int = 8192
 
+    def takes_no_steps(self, variant: Variant) -> bool:
+        return {**self.changes, **variant.changes}.get("steps") == 0
+
 
 # Methods that add to a published model.
 
@@ -57,11 +60,12 @@ class Method:
 def heads_on(model: str, label: str) -> Method:
     """The published model as it is, and all that can be fitted to its stored embeddings. `label` ends their names."""
     outline = formats.load_model(model, weights=False)
-    loss = "sigmoid" if outline.spec.logit_bias else "softmax"
-    as_it_is = {"steps": 0, "adapt.strength": None, "loss.name": loss, "loss.teacher": None, "loss.max_scale": None}
+    as_it_is = {"steps": 0, "adapt.strength": None, **_own_loss(outline)}
     variants = [Variant(PUBLISHED + label, as_it_is)]
     if not adaptation.can_adapt(outline):
-        return Method(PUBLISHED + label, "adapt", {"init": model, **as_it_is}, variants)
+        changes = {"init": model, "adapt.strength": None, "locking": "LL", "optimizer.learning_rate": 1e-4}
+        variants += _blends("trained heads" + label)
+        return Method("heads on " + model, "finetune", changes | _own_loss(outline), variants)
 
     variants.append(Variant("centred embeddings" + label, {"steps": 0, "adapt.closed_form": 0}))
     for weight in CLOSED_FORM_WEIGHTS:
@@ -73,6 +77,17 @@ def heads_on(model: str, label: str) -> Method:
             changes = {"blend": (fraction,), "adapt.closed_form": weight}
             variants.append(Variant("trained heads + linear fit" + label, changes))
     return Method("heads on " + model, "adapt", {"init": model}, variants, epochs=2, least_steps=60)
+
+
+def _own_loss(model: formats.Bundle) -> dict[str, Any]:
+    """Returns the loss that a model was trained with, and no limit on its scale."""
+    name = "sigmoid" if model.spec.logit_bias else "softmax"
+    return {"loss.name": name, "loss.teacher": None, "loss.max_scale": None}
+
+
+def _blends(name: str) -> list[Variant]:
+    """For a model whose heads are not linear, and so train as they are."""
+    return [Variant(name, {"blend": (fraction,)}) for fraction in (0.25, 0.5, 1.0)]
 
 
 def can_train_pool(model: str) -> bool:
@@ -90,8 +105,18 @@ def pool_of(model: str) -> Method:
 def lora_on(model: str) -> Method:
     """Also trains low-rank updates to both towers, which must then run in every step."""
     name = "fine-tuning (LoRA)"
-    changes = {"init": model, "locking": "UU", "image.lora_rank": 8, "text.lora_rank": 8, "microbatch_size": "auto"}
+    changes: dict[str, Any] = {
+        "init": model,
+        "locking": "UU",
+        "image.lora_rank": 8,
+        "text.lora_rank": 8,
+        "microbatch_size": "auto",
+    }
     changes |= {"optimizer.image_rate": 1e-4, "optimizer.text_rate": 3e-4}
+    outline = formats.load_model(model, weights=False)
+    if not adaptation.can_adapt(outline):
+        changes |= {"adapt.strength": None, **_own_loss(outline)}
+        return Method(name, "finetune", changes, _blends(name), 1, least_steps=40, largest_batch=256)
     return Method(name, "adapt", changes, _with_closed_forms(name), 1, least_steps=40, largest_batch=256)
 
 

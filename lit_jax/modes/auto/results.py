@@ -42,12 +42,12 @@ def rows(candidates: Sequence[Candidate], winner: Candidate, fractions: Mapping[
     return table
 
 
-def cross_validated(winner: Candidate) -> Evaluation:
-    """Returns the winner's mean scores over the folds, with the first fold's examples."""
-    mean = winner.evaluation()
+def cross_validated(winner: Candidate, folds: int) -> Evaluation:
+    """Returns the winner's mean scores over the first so many folds, with the first fold's examples."""
+    mean = winner.evaluation(folds)
     first = winner.first_fit.evaluate(winner.config, full=True)
-    task = first.tasks["retrieval"] | {"split": f"the mean of {len(winner.evaluations)} folds, of which the first has"}
-    if len(winner.evaluations) == 1:
+    task = first.tasks["retrieval"] | {"split": f"the mean of {folds} folds, of which the first has"}
+    if folds == 1:
         task["split"] = "held out while the winner was chosen"
     return dataclasses.replace(
         first, estimates=mean.estimates, outcomes=mean.outcomes, tasks={"retrieval": task}, ranks={}
@@ -99,7 +99,7 @@ def advice(minutes: float, fraction: float, missing_seconds: float, has_gained: 
     """
     if missing_seconds:
         enough = math.ceil(minutes + SPARE * missing_seconds / 60)
-        more = f"--config.auto.minutes={enough} should be enough, and the same workdir keeps what is embedded."
+        more = f"try --config.auto.minutes={enough}. The same workdir keeps what is embedded."
         if fraction < 1:
             return [f"There was time to embed only {fraction:.0%} of the pairs. For all of them, {more}"]
         return [f"There was no time to try every method that might win. For the next, {more}"]

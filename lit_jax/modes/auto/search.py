@@ -13,9 +13,8 @@ from typing import Any
 from jax.sharding import Mesh
 
 from input_pipeline.embeddings.filling import OutOfTime
-from lit_jax import config as configs
 from lit_jax import sharding
-from lit_jax.config import Config, conditions
+from lit_jax.config import Config
 from lit_jax.modes import trials
 from lit_jax.modes.auto import captions, choice, methods, winner
 from lit_jax.modes.auto.clock import Clock
@@ -24,7 +23,7 @@ from lit_jax.modes.auto.stores import Prepared, Stores
 from lit_jax.modes.auto.validation import Candidate, TooSlow, Validation
 from lit_jax.reports import tables
 from lit_jax.runtime import hosts
-from lit_jax.training import finish, resuming
+from lit_jax.training import finish, held_out, resuming
 from lit_jax.training.callbacks import Callback, check_callbacks, stop_is_asked
 from lit_jax.training.logging import summary
 from lit_jax.training.logging.trackers import check_installed
@@ -32,7 +31,6 @@ from lit_jax.workdir import Kind, Results, Workdir
 
 log = logging.getLogger(__name__)
 
-FOR_A_BASELINE = 0.2  # of the groups, held out where the user names a `baseline` and no test data
 WRITING = 0.04  # of the budget, kept for writing the winner
 LEAST_FOR_EXPENSIVE = 30.0  # seconds, without which no tower is even loaded
 WEAK = 0.5  # the mean recall under which another text tower might do better
@@ -56,10 +54,8 @@ def train(
     folder = Workdir(workdir)
     folder.check(Kind.AUTO, config)
     config = _with_recorded_models(folder, resuming.as_started(folder, config))
-    if config.baseline and not conditions.has_held_out_pairs(config):  # it has no store, so it cannot score every fold
-        config = configs.build(config, {"data.eval_share": FOR_A_BASELINE})
     stores = Stores(config, folder, mesh or sharding.make_mesh(fsdp=config.fsdp), in_memory, clock)
-    digests = stores.data.digests() | _names_of_models(config)
+    digests = stores.digests() | _names_of_models(config)
 
     with folder.claim(Kind.AUTO, config):
         changes = resuming.check(folder, config, digests, accept_changes)
@@ -74,6 +70,8 @@ def train(
             quick = stores.fill()
             hosts.wait_for_all_hosts("embedded")
             if hosts.is_lead():
+                if stores.data.draw is not None:
+                    held_out.write(stores.data.draw.split, folder, config.data)
                 folder.write_config(config, digests)
             search = Search(stores, quick, callbacks)
             search.run()
@@ -120,7 +118,7 @@ class Search:
         self.validation = Validation(stores.folds(quick), stores.config.eval.protocol, self.clock)
         self.candidates: list[Candidate] = []
         self.prepared: dict[str, Prepared] = {}  # by the method's name
-        self.skipped: dict[str, str] = {}  # the reason, by the method's name
+        self.skipped = dict.fromkeys(stores.without_room, "the disk has no room for its tokens")  # by the method's name
         self.seconds_needed: list[float] = []  # by the methods that there was no time for
         self.stopped = False  # by one of the user's callbacks
 
@@ -145,11 +143,7 @@ class Search:
         """If not, the published model knows what these pairs can teach, and more weights would only overfit."""
         published = choice.baseline(self.candidates)
         leader = choice.winner(self.candidates)
-        return (
-            published is not None
-            and leader.config.adapt.strength is not None
-            and choice.gain(published, leader).low > 0
-        )
+        return published is not None and leader.config.init is not None and choice.gain(published, leader).low > 0
 
     def _try_the_pool(self, heads: Prepared) -> None:
         method = methods.pool_of(str(heads.run.config.init))
@@ -166,6 +160,8 @@ class Search:
         if published is None or config.image.init:
             return
         prepared = self.prepared[published.method.name]
+        if getattr(prepared.run.start.spec.image, "taps", None):  # its store holds what its own heads read
+            return
         sample = captions.sample(self.stores.data.sample)
         can_read = captions.can_read(prepared.run.start.tokenizer, sample)
         if can_read and choice.score(choice.winner(self.candidates)) >= WEAK and not config.text.init:
@@ -206,7 +202,7 @@ class Search:
         if self.stopped:
             self.skipped[method.name] = "a callback stopped the search"
         elif self._until() - self.clock.spent() < LEAST_FOR_EXPENSIVE:
-            self.skipped[method.name] = "the time was up"
+            self._lacked_time(method.name)
         else:
             self._validate(dataclasses.replace(like, method=method, shares_run=False))
 
@@ -218,10 +214,9 @@ class Search:
         def score() -> list[Candidate]:
             run = self.stores.run_of(prepared, self.validation.data(0, prepared.count))
             spent = self.clock.spent()
-            until: float | None = spent + (self._until() - spent) / (1 + sharing_with)
-            if not self.candidates and not run.config.init:  # there must be some model
-                until = None
-            return self.validation.score(method, run, prepared.count, until, self.stores.data)
+            until = spent + (self._until() - spent) / (1 + sharing_with)
+            is_needed = not self.candidates and not run.config.init  # there must be some model
+            return self.validation.score(method, run, prepared.count, until, self.stores.data, is_needed)
 
         found = trials.attempt(score)
         if isinstance(found, trials.Failed):
@@ -232,18 +227,26 @@ class Search:
         self.candidates += found.results
         self.prepared[method.name] = prepared
         for name in {variant.name for variant in method.variants} - {candidate.name for candidate in found.results}:
-            self.skipped[name] = "there was no time, or there are too few pairs, to train"
+            if any(candidate.was_hurried for candidate in found.results):
+                self._lacked_time(name)
+            else:
+                self.skipped[name] = "the pairs are too few for a batch"
         asked = stop_is_asked(self.callbacks, 0, choice.best(found.results).evaluation().scores)
         self.stopped |= any(hosts.this().gather(asked))
 
     def _fail(self, name: str, failure: trials.Failed) -> None:
-        if isinstance(failure.error, TooSlow):
+        if isinstance(failure.error, TooSlow) and failure.error.seconds:
             self.seconds_needed.append(failure.error.seconds)
             self.skipped[name] = f"it would take about {tables.duration(failure.error.seconds)}"
         elif isinstance(failure.error, OutOfTime):
-            self.skipped[name] = "the time was up"
+            self._lacked_time(name)
         else:
             self.skipped[name] = f"{winner.FAILED}{failure.error}"
+
+    def _lacked_time(self, name: str) -> None:
+        """Notes a method whose time is not known. Half as much again is then the advice."""
+        self.seconds_needed.append(max(60, self.clock.budget / 2))
+        self.skipped[name] = "the time was up"
 
     def _until(self) -> float:
         """The seconds by which the winner must be fitted."""

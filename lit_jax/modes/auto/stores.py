@@ -14,10 +14,11 @@ from input_pipeline.embeddings import external
 from input_pipeline.embeddings.store import free_space
 from input_pipeline.errors import InputError
 from input_pipeline.folds import Fold, RandomOrder
+from input_pipeline.host_data import HostData
 from input_pipeline.seen import Seen
 from lit_jax import config as configs
 from lit_jax import features, formats
-from lit_jax.config import Config
+from lit_jax.config import Config, conditions
 from lit_jax.evaluation import unseen
 from lit_jax.inference import stores
 from lit_jax.modes.auto import captions, methods
@@ -33,6 +34,7 @@ from lit_jax.workdir import Workdir
 log = logging.getLogger(__name__)
 
 FEWEST_GROUPS = 10
+FOR_A_BASELINE = 0.2  # of the groups, held out where the user names a `baseline` and no test data
 # What is kept back from embedding, for the fits and for writing the winner.
 FOR_FITS = 0.15  # of the budget
 FOR_NEW_HEADS = 0.5  # of the budget, where heads train from scratch
@@ -50,7 +52,7 @@ class Prepared:
         count: The images, in their random order, that are in them.
         seconds_for_the_rest: What embedding the others would take.
         has_tokens: Whether the image tower's last tokens are stored too.
-        shares_run: Whether `method` has the starting model of `run`. If not, it only has its pairs and its folder.
+        shares_run: Whether `run` is the method's own. If not, the method only has its pairs and its folder.
     """
 
     method: Method
@@ -67,7 +69,10 @@ class Stores:
     def __init__(
         self, config: Config, workdir: Workdir, mesh: Mesh, in_memory: Mapping[str, Any], clock: Clock
     ) -> None:
+        if config.baseline and not conditions.has_held_out_pairs(config):  # it has no store to score every fold from
+            config = configs.build(config, {"data.eval_share": FOR_A_BASELINE})
         self.config = config
+        self.without_room: list[str] = []  # the names of the methods that the disk is too small for
         self.workdir = workdir
         self.mesh = mesh
         self.clock = clock
@@ -81,7 +86,7 @@ class Stores:
         groups = len(np.unique(self.data.sample.group))
         if groups < FEWEST_GROUPS:
             raise InputError(f"auto needs {FEWEST_GROUPS} images or groups, and {config.data.train} has {groups}.")
-        self.order = RandomOrder(self.data.training)
+        self.order = RandomOrder(self.data.training, self.config.data.weights)
 
     @property
     def published(self) -> Sequence[str]:
@@ -91,6 +96,17 @@ class Stores:
         if self.config.init:
             return (self.config.init,)
         return tuple(dict.fromkeys(self.config.auto.published))
+
+    def digests(self) -> dict[str, str | None]:
+        """Returns the digests of the data as the user gave it. The split is left out: near-copies will move it."""
+        data = self.data
+        if data.draw is None:
+            return data.digests()
+        whole = HostData([data.draw.split.pairs])
+        if self.config.data.exclude:
+            whole = whole.without(self.config.data.exclude)
+        tasks = {name: digest for name, digest in data.tasks.digests().items() if not name.endswith("data.eval")}
+        return {**whole.digests(), **tasks, "data.eval": None}
 
     def _seen_by_starting_models(self) -> Seen:
         sets = [seen_images.before(self.config)] if not self.config.init else []
@@ -152,11 +168,12 @@ class Stores:
             room = hosts.this().gather(min(free_space(self._root), 1e18))[0]
             if config.init and methods.can_train_pool(config.init):
                 filler = Filler(run, self.order, self._token_store(config))
-                if filler.bytes_to_store() < min(MOST_TOKEN_BYTES, room / 4):
+                if filler.bytes_to_store() < min(MOST_TOKEN_BYTES, room / 4) and filler.tokens_are_free():
                     return method, filler
             filler = Filler(run, self.order)
-            if filler.bytes_to_store() < room:
+            if filler.bytes_to_store() < room or method is forms[-1]:
                 break
+            self.without_room.append(method.name)
         return method, filler
 
     def _token_store(self, heads: Config) -> features.Features:
@@ -195,7 +212,7 @@ class Stores:
         size_before = self.order.size
         data = of_draw(configs.build(self.config, {"data.share": 1}), settled, self.data.training.lanes)
         self.data = self._with_unseen_tasks(data)
-        self.order = RandomOrder(self.data.training)
+        self.order = RandomOrder(self.data.training, self.config.data.weights)
         moved = self.order.size - size_before
         return [dataclasses.replace(each, count=each.count + moved) for each in prepared]
 
@@ -225,12 +242,14 @@ class Stores:
 
     def run_of(self, prepared: Prepared, data: Data) -> build.Run:
         """Returns a method's run on one fold. Its batches and steps are those of a fit on all the folds."""
-        pairs = self.order.first(prepared.count).count_pairs()
-        config = self.config_of(prepared.method, pairs, build.store_folder(prepared.run.config, self.workdir))
-        if prepared.shares_run:
+        embedded = self.order.first(prepared.count)
+        examples = embedded.count_pairs()
+        if self.config.data.epoch == "pictures" or self.config.data.yfcc:
+            examples = embedded.count_images()
+        config = self.config_of(prepared.method, examples, build.store_folder(prepared.run.config, self.workdir))
+        if prepared.shares_run or config.init:
             return build.Run(config, self.mesh, self.workdir, data, like=prepared.run)
-        if not config.init:
-            self._load(config)
+        self._load(config)
         return build.Run(config, self.mesh, self.workdir, data)
 
     def _load(self, config: Config) -> formats.Bundle | None:

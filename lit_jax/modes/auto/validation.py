@@ -11,6 +11,7 @@ import numpy as np
 from input_pipeline.embeddings.captions import Captions
 from input_pipeline.embeddings.filling import OutOfTime
 from input_pipeline.embeddings.wanted import Wanted
+from input_pipeline.errors import InputError
 from input_pipeline.folds import Fold
 from input_pipeline.pairs import ImageSet
 from lit_jax import config as configs
@@ -73,6 +74,7 @@ class Candidate:
     config: Config
     first_fit: Fit
     evaluations: list[Evaluation]
+    was_hurried: bool = False  # its method had no time for its steps
     seconds: float = 0.0  # that its method took
 
     def evaluation(self, folds: int | None = None) -> Evaluation:
@@ -91,42 +93,52 @@ class Validation:
 
     def data(self, fold: int, count: int) -> Data:
         """Returns a run's data for one fold, of the first `count` images."""
-        task = Retrieval(self.folds[fold].held_out, "a fold", self.protocol)
+        pairs = dataclasses.replace(self.folds[fold].held_out, languages=None)  # a fold may lack some of them
+        task = Retrieval(pairs, "a fold", self.protocol)
         return Data(self.folds[fold].training(count), Tasks({"data.eval": task}))
 
-    def score(self, method: Method, run: Run, count: int, until: float | None, tested: Data) -> list[Candidate]:
+    def score(
+        self, method: Method, run: Run, count: int, until: float, tested: Data, is_needed: bool = False
+    ) -> list[Candidate]:
         """Fits a method on as many folds as leave time to fit it once more, on everything.
 
         Args:
             method: What to fit.
             run: Its run on the first fold.
             count: The images that it may train on.
-            until: The seconds that the clock may have spent once that last fit is done. None: there is no limit.
+            until: The seconds that the clock may have spent once that last fit is done.
             tested: The data on whose tasks the winner will be scored.
+            is_needed: The first fold is fitted however long it takes.
 
         Raises:
             OutOfTime: There is no time for one fold.
+            InputError: The method needs steps, and the pairs are too few for a batch.
         """
         began = self.clock.spent()
-        configs_by_variant = [configs.build(run.config, variant.changes) for variant in method.variants]
         deadline = None
-        if until is not None:
+        if not is_needed:
             deadline = self.clock.deadline(began + (until - began) / (1 + REFIT))
             _check_towers_are_quick_enough(run, tested, until - began)
         run.precompute(deadline)
         run.fit_heads()
+        without_steps = [variant for variant in method.variants if method.takes_no_steps(variant)]
+        was_hurried = False
         try:
             first = Fit(run, _train(run, deadline))
         except OutOfTime:
-            if not any(config.steps == 0 for config in configs_by_variant):
+            if not without_steps:
                 raise
-            first = Fit(Run(configs.build(run.config, {"steps": 0}), run.mesh, run.workdir, run.data, run), {})
-            first.run.trained = run.trained
+            was_hurried = True
+            untrained = Run(configs.build(run.config, {"steps": 0}), run.mesh, run.workdir, run.data, run)
+            untrained.trained = run.trained
+            first = Fit(untrained, run.trained)
 
         candidates = []
-        for variant, config in zip(method.variants, configs_by_variant, strict=True):
-            if config.steps == 0 or first.run.trainer.steps:
-                candidates.append(Candidate(variant.name, method, config, first, [first.evaluate(config)]))
+        for variant in method.variants if first.run.trainer.steps else without_steps:
+            config = configs.build(run.config, variant.changes)
+            candidates.append(Candidate(variant.name, method, config, first, [first.evaluate(config)], was_hurried))
+        if not candidates:
+            raise InputError(f"The pairs are too few for batches of {run.config.batch_size}.")
         self._score_other_folds(candidates, first.run, count, until, self.clock.spent() - began)
         seconds = self.clock.spent() - began
         for candidate in candidates:
@@ -134,12 +146,12 @@ class Validation:
         return candidates
 
     def _score_other_folds(
-        self, candidates: list[Candidate], like: Run, count: int, until: float | None, seconds: float
+        self, candidates: list[Candidate], like: Run, count: int, until: float, seconds: float
     ) -> None:
         """`seconds` is what the first fold took."""
         for fold in range(1, len(self.folds)):
             began = self.clock.spent()
-            is_late = until is not None and began + (1 + REFIT) * seconds > until
+            is_late = began + (1 + REFIT) * seconds > until
             if seconds > QUICK or is_late:
                 return
             run = Run(like.config, like.mesh, like.workdir, self.data(fold, count), like)
@@ -179,7 +191,7 @@ def _check_towers_are_quick_enough(run: Run, tested: Data, seconds: float) -> No
     pairs = training.count_pairs()
     fitted = min(pairs, head_fit.SAMPLE) if run.fits_heads else 0
     in_steps = STEP_COST * run.trainer.steps * run.config.batch_size
-    images_a_pair = len(run.data.train.pictures) / len(run.data.train)
+    images_a_pair = training.count_images() / pairs
     image_encoder, text_encoder = run.encoders(run.start)
     sides: list[tuple[Features, Encoder, ImageSet, float, list[Wanted]]] = [
         (run.features.image, image_encoder, run.data.train.pictures, fitted * images_a_pair, tested.evaluation_images),

@@ -15,7 +15,7 @@ from lit_jax.modes.auto import choice, methods, results
 from lit_jax.modes.auto.stores import Prepared, Stores
 from lit_jax.modes.auto.validation import Candidate
 from lit_jax.runtime import hosts
-from lit_jax.training import finish, held_out, resuming, run
+from lit_jax.training import finish, resuming, run
 from lit_jax.training.callbacks import Callback
 from lit_jax.training.data import Data
 from lit_jax.workdir import Results, Workdir
@@ -51,7 +51,9 @@ def fit_and_write(stores: Stores, outcome: Outcome, callbacks: Sequence[Callback
     writer = _Writer(stores, outcome, winner, data)
     if outcome.stopped:
         callbacks = ()
-    return run.train(config, folder, stores.mesh, callbacks=callbacks, data=data, show=False, write=writer)
+    # The run that filled the stores has them open for all the pairs, and has the published weights in memory.
+    like = outcome.prepared[winner.method.name].run if config.adapt.strength else None
+    return run.train(config, folder, stores.mesh, callbacks=callbacks, data=data, show=False, like=like, write=writer)
 
 
 def _fraction(stores: Stores, count: int) -> float:
@@ -73,7 +75,7 @@ class _Writer:
         is_cross_validated = "retrieval" not in evaluation.tasks
         ours = evaluation
         if is_cross_validated:
-            ours = results.cross_validated(self.winner) | evaluation
+            ours = results.cross_validated(self.winner, self._folds) | evaluation
             fit = self.winner.first_fit
             searches = self.stores.config.searches
             facts["searches"] = fit.run.data.tasks.search(fit.model(self.winner.config), fit.run.features, searches)
@@ -93,16 +95,24 @@ class _Writer:
             self._gather_files(own)
         return finish.write(workdir, model, ours, facts, config)
 
+    @property
+    def _folds(self) -> int:
+        """The number of folds that both the winner and the published model were scored on."""
+        published = choice.baseline(self.outcome.candidates) or self.winner
+        return min(len(published.evaluations), len(self.winner.evaluations))
+
     def _against_the_published_model(self, ours: Evaluation, is_cross_validated: bool, facts: Results) -> Results:
         published = choice.baseline(self.outcome.candidates)
         if published is None:
             return {}
         theirs = Evaluation()
         if is_cross_validated:
-            theirs = published.evaluation(len(self.winner.evaluations))
+            theirs = published.evaluation(self._folds)
         if self.data.tasks:
             stored = self.outcome.prepared[published.method.name].run
             model = stored.model(stored.trained, AdaptConfig())
+            stored.features.image.precompute(model.image_encoder, self.data.evaluation_images)
+            stored.features.text.precompute(model.text_encoder, self.data.evaluation_captions)
             theirs |= self.data.tasks.evaluate(model, stored.features, full=False)
         return results.against(str(published.config.init), theirs, ours, facts)
 
@@ -134,13 +144,11 @@ class _Writer:
         }
 
     def _gather_files(self, own: Workdir) -> None:
-        """Puts the winner's metrics and split beside its model, and removes the checkpoints of earlier winners."""
-        workdir, draw = self.stores.workdir, self.data.draw
+        """Puts the winner's metrics beside its model, and removes the checkpoints of earlier winners."""
+        workdir = self.stores.workdir
         workdir.metrics.unlink(missing_ok=True)
         if own.metrics.exists():
             files.copy_file(own.metrics, workdir.metrics)
-        if draw is not None:
-            held_out.write(draw.split, workdir, self.stores.config.data)
         for earlier in workdir.inner_runs():
             if earlier.path != own.path and earlier.has_weights() and not earlier.model.exists():
                 files.remove_folder(earlier.checkpoints)
