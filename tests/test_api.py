@@ -29,7 +29,8 @@ def global_state():
 
 def test_pairs_in_memory_train_as_files_do_and_leave_nothing_behind(toy, tmp_path, monkeypatch):
     def train(pairs, **keywords):
-        return lit_jax.train(pairs, toy.recipe, overrides=toy.fields(data__store=tmp_path / "store"), **keywords)
+        overrides = toy.fields(data__store=tmp_path / "store", eval__include_trained=True)
+        return lit_jax.train(pairs, toy.recipe, overrides=overrides, **keywords)
 
     from_files = train(toy.table, eval=toy.table, workdir=tmp_path / "run")
     assert from_files.results == lit_jax.load(tmp_path / "run").results and from_files.results["step"] == 6

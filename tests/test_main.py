@@ -70,7 +70,7 @@ def test_another_runs_workdir_or_store_is_refused_and_left_alone(toy, finished, 
 
 def test_a_folder_that_no_run_recorded_is_refused(toy, tmp_path, capsys):
     (tmp_path / "model").mkdir()
-    assert "Choose another --workdir" in refusal(toy.flags(tmp_path), capsys)
+    assert "Move it, or choose another --workdir" in refusal(toy.flags(tmp_path), capsys)
 
 
 def test_a_run_is_still_itself_after_its_data_has_moved(finished, tmp_path):

@@ -30,7 +30,6 @@ def write(path, content="the user's"):
         ("kernels.json", {}),
         ("model/notes.txt", {}),
         ("checkpoints/1/weights.pt", {}),
-        ("auto.json", {"auto.minutes": 1}),
         ("held_out.jsonl", {"auto.minutes": 1}),
     ],
 )

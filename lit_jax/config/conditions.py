@@ -23,7 +23,7 @@ Side = Literal["image", "text"]
 
 SIDES: tuple[Side, Side] = ("image", "text")
 TOKEN_HEADS = ("anchors", "joined")  # these read a tower's tokens
-BUILT_IN_HEADS = ("none", "linear", "mlp", *TOKEN_HEADS)
+BUILT_IN_HEADS = ("none", "linear", "mlp", "adapting", *TOKEN_HEADS)
 BUILT_IN_LOSSES = ("softmax", "sigmoid", "psd", "distill", "regression")
 
 # The candidates of auto have their own start, locking, heads, length and held-out pairs, whatever the config says.

@@ -9,6 +9,7 @@ from input_pipeline.errors import InputError
 from lit_jax.evaluation import probes
 from lit_jax.evaluation.run import evaluate, open_alone
 from lit_jax.evaluation.tasks import embedder
+from lit_jax.inference import encoders
 from lit_jax.inference.encoders import ImageEncoder
 from lit_jax.model import Model
 from lit_jax.models.layers import Compute
@@ -50,12 +51,12 @@ def test_103_examples_score_alike_at_any_batch_size_on_any_devices(toy, tmp_path
 
 
 def test_equal_captions_are_embedded_once_so_they_tie_across_batches(model, monkeypatch):
-    monkeypatch.setattr(embedder, "_TEXTS_AT_ONCE", 3)
-    captions, seen, encode = [toys.THINGS[n % 5] for n in range(20)], [], model.encode_texts
-    monkeypatch.setattr(model, "encode_texts", lambda texts: encode(seen.append(list(texts)) or seen[-1]))
+    monkeypatch.setattr(embedder, "TEXTS_AT_ONCE", 3)
+    captions, seen, encode = [toys.THINGS[n % 5] for n in range(20)], [], encoders.encode_texts
+    monkeypatch.setattr(encoders, "encode_texts", lambda *given: seen.append(list(given[1])) or encode(*given))
     found = embedder.Embedder(model, None, (embedder.Cache(), embedder.Cache()), False).captions(pa.array(captions))
     assert seen == [captions[:3], captions[3:5]]
-    np.testing.assert_allclose(found, encode(captions), atol=1e-5)
+    np.testing.assert_allclose(found, model.encode_texts(captions), atol=1e-5)
 
 
 def test_the_reports_data_agrees_with_the_embeddings(toy, model):

@@ -184,7 +184,13 @@ def test_the_closed_form_starts_a_linear_head_whose_tower_trains(toy, tmp_path):
 
 def test_going_on_from_a_model_keeps_its_heads_and_no_steps_need_no_whole_batch(trained, tmp_path):
     config, workdir, _ = trained
-    changes = {"init": workdir / "model", "steps": 0, "batch_size": 256, "head_ridge": 9.0}
+    changes = {
+        "init": workdir / "model",
+        "steps": 0,
+        "batch_size": 256,
+        "head_ridge": 9.0,
+        "eval.include_trained": True,
+    }
     run.train(configs.build(config, changes), tmp_path, toys.mesh(1))
     assert_close(*(lit_jax.load(folder).bundle.weights for folder in (tmp_path, workdir)))
 

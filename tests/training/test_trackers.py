@@ -51,7 +51,7 @@ def track(workdir, *steps, tracker="wandb", config={}):  # noqa: B006
     with trackers.tracking(tracker, config, workdir) as callbacks:
         for step in steps:
             assert not any([callback(step, {"loss": 1 / step}) for callback in callbacks])  # noqa: C419
-        (workdir / "results.json").write_text(json.dumps({"step": steps[-1], "scores": {"top@1": 0.5, "x": None}}))
+        Workdir(workdir).write_results({"step": steps[-1], "scores": {"top@1": 0.5, "x": None}})
 
 
 def refuse(*_):

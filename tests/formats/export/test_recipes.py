@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 from input_pipeline.errors import InputError
@@ -12,6 +13,8 @@ from lit_jax import formats
 from lit_jax.config import checks
 from lit_jax.formats import Bundle, ImageTower, TextTower
 from lit_jax.formats.export.exporter import PYTORCH, can_hold, export
+from lit_jax.models import two_tower
+from lit_jax.training import adaptation
 from lit_jax.training.init import initial_model
 from tests import exported
 
@@ -50,6 +53,10 @@ def test_a_recipes_model_reaches_pytorch_or_the_message_says_what_to_change(name
     spec, preprocessing, framing = initial_model.outline(config)
     vocabulary = exported.text_tower("bert")[1].vocabulary
     model = Bundle(spec, {}, preprocessing, Tokenizer(vocabulary, framing))
+    if config.adapt.strength:  # its heads are linear once it has finished
+        weights = {name: np.zeros(x.shape) for name, x in two_tower.shapes(spec).items() if "_head." in name}
+        weights |= {"log_scale": 0.0, "published_log_scale": 0.0}
+        model = adaptation.multiplied_out(dataclasses.replace(model, weights=weights), config.adapt)
     able = [format for format in PYTORCH if can_hold(format, model)]
     if name in ("lit_small", "lit_multilingual"):
         assert able == ["open_clip", "sentence_transformers"]
