@@ -4,21 +4,26 @@ from collections.abc import Sequence
 
 from lit_jax.evaluation import gains
 from lit_jax.evaluation.intervals import Estimate
+from lit_jax.evaluation.results import Evaluation
 from lit_jax.evaluation.scores import MEAN_RECALL
 from lit_jax.modes.auto.methods import PUBLISHED
-from lit_jax.modes.auto.validation import Candidate
+from lit_jax.modes.auto.validation import Candidate, mean_over_folds
 
 MARGIN = 1.5  # standard errors of the gain
 
 
 def score(candidate: Candidate) -> float:
-    return candidate.evaluation().scores[MEAN_RECALL]
+    return _mean_recall(candidate).scores[MEAN_RECALL]
 
 
 def gain(before: Candidate, after: Candidate) -> Estimate:
     """Returns the paired gain in mean recall, on the folds that both were scored on."""
     folds = min(len(before.evaluations), len(after.evaluations))
-    return gains.between(before.evaluation(folds), after.evaluation(folds))[MEAN_RECALL]
+    return gains.between(_mean_recall(before, folds), _mean_recall(after, folds))[MEAN_RECALL]
+
+
+def _mean_recall(candidate: Candidate, folds: int | None = None) -> Evaluation:
+    return mean_over_folds([each.only(MEAN_RECALL, called=MEAN_RECALL) for each in candidate.evaluations[:folds]])
 
 
 def best(candidates: Sequence[Candidate]) -> Candidate:

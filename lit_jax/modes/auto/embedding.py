@@ -93,6 +93,7 @@ class Filler:
                 now = clock.spent()
                 pace = (now - began) / size
                 done, count = done + size, end
+                log.info("%.0f%% of the training pairs are embedded.", 100 * count / order.size)
                 size = hosts.this().gather(self._next_round(done, max(0, len(to_do) - done), until - now, pace))[0]
         return Embedded(count, pace * max(0, len(to_do) - done))
 

@@ -15,8 +15,8 @@ from lit_jax.training import adaptation
 
 PUBLISHED = "published model"
 NEW_TEXT = "published images, new text model"
-CLOSED_FORM_WEIGHTS = (0.2, 0.4, 0.6)
-RESIDUAL_FRACTIONS = (0.5, 1.0)  # of the trained W. Half of it stands in for stopping early.
+CLOSED_FORM_WEIGHTS = (0.25, 0.5, 0.75)
+RESIDUAL_FRACTIONS = (0.4, 1.0)  # of the trained W. A part of it stands in for stopping early.
 
 Changes = Mapping[str, Any]
 
@@ -76,7 +76,7 @@ def heads_on(model: str, label: str) -> Method:
         for weight in CLOSED_FORM_WEIGHTS:
             changes = {"blend": (fraction,), "adapt.closed_form": weight}
             variants.append(Variant("trained heads + linear fit" + label, changes))
-    return Method("heads on " + model, "adapt", {"init": model}, variants, epochs=2, least_steps=60)
+    return Method("heads on " + model, "adapt", {"init": model}, variants, epochs=2, least_steps=150)
 
 
 def _own_loss(model: formats.Bundle) -> dict[str, Any]:

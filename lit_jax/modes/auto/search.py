@@ -4,14 +4,16 @@ The stores are all that it keeps on the way. A search that is started again, wit
 its embeddings there and repeats the rest, which is quick.
 """
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
 
+from input_pipeline.embeddings import filling
 from input_pipeline.embeddings.filling import OutOfTime
 from lit_jax import sharding
 from lit_jax.config import Config
@@ -57,7 +59,7 @@ def train(
     stores = Stores(config, folder, mesh or sharding.make_mesh(fsdp=config.fsdp), in_memory, clock)
     digests = stores.digests() | _names_of_models(config)
 
-    with folder.claim(Kind.AUTO, config):
+    with folder.claim(Kind.AUTO, config), _without_counts_of_stores():
         changes = resuming.check(folder, config, digests, accept_changes)
         for change in changes:
             log.warning("Going on although %s.", change)
@@ -79,6 +81,17 @@ def train(
             if show and hosts.is_lead():
                 summary.show(results, folder.path)
     return results
+
+
+@contextlib.contextmanager
+def _without_counts_of_stores() -> Iterator[None]:
+    """Every round and fold looks into the stores, and a line for each would bury the search's own."""
+    level = filling.log.level
+    filling.log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        filling.log.setLevel(level)
 
 
 def _names_of_models(config: Config) -> dict[str, str | None]:

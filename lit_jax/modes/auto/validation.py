@@ -79,8 +79,11 @@ class Candidate:
 
     def evaluation(self, folds: int | None = None) -> Evaluation:
         """Returns the mean over the first so many folds, or over all that were scored."""
-        by_fold = {f"fold {number}": each for number, each in enumerate(self.evaluations[:folds])}
-        return Evaluation.average(by_fold, independent=True)
+        return mean_over_folds(self.evaluations[:folds])
+
+
+def mean_over_folds(evaluations: Sequence[Evaluation]) -> Evaluation:
+    return Evaluation.average({f"fold {number}": each for number, each in enumerate(evaluations)}, independent=True)
 
 
 @dataclasses.dataclass(frozen=True)
