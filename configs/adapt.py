@@ -28,17 +28,20 @@ def get_config(method: str = "all") -> ConfigDict:
     config.init = "google/siglip2-base-patch16-224"
     config.locking = "LL"
     config.adapt.strength = 1.0
-    config.steps = 60
-    config.loss.initial_scale = 20
+    config.steps = 100
+    config.loss.initial_scale = 14
     config.optimizer.scale_rate = 0
     config.optimizer.weight_decay = 0  # it would pull the weights toward zero, and not toward the published model
     config.least_aligned = 0
     if method in ("centred", "heads"):
         config.adapt.closed_form = 0
+    if method == "closed_form":
+        config.adapt.closed_form = 0.5
     if method in ("centred", "closed_form"):
         config.steps = 0
     if method == "pool":
         config.locking = "UL"
+        config.batch_size = 64
         config.image.trained_blocks = 0
         config.optimizer.image_rate = 1e-4
     return config

@@ -404,7 +404,7 @@ class SweepConfig:
 class AdaptConfig:
     strength: PositiveFraction | None = setting(None, CONSENT, ON_IMAGES | PLAN)
     """Adapts `init` with residual heads. Lower values keep more of its skill outside your domain. None: no adapting."""
-    closed_form: BelowOne = setting(0.4, CONSENT, ON_IMAGES - AUTO, unless=[when.NOT_ADAPTING], in_auto=CHOSEN)
+    closed_form: BelowOne = setting(0.25, CONSENT, ON_IMAGES - AUTO, unless=[when.NOT_ADAPTING], in_auto=CHOSEN)
     """The closed form's weight in an adapted model's cosine. 0 leaves it out."""
 
 

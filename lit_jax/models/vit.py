@@ -90,10 +90,19 @@ class AttentionPool(nnx.Module):
         self.down = Dense(spec.mlp_width, spec.width, rngs)
 
     def __call__(self, x: Float[Array, "n length width"]) -> Float[Array, "n width"]:
+        # With one query, no token needs a key or a value of its own. The key's matrix goes onto the query, and the
+        # value's onto each head's mean of the tokens. That is a fiftieth of the work, which is what training it costs.
         count, _, width = x.shape
-        query = jnp.broadcast_to(self.query(self.probe[...].astype(x.dtype)), (count, 1, width))
-        by_head = (y.reshape(*y.shape[:2], self.spec.heads, -1) for y in (query, self.key(x), self.value(x)))
-        x = self.out(jax.nn.dot_product_attention(*by_head).reshape(count, width))
+        heads = self.spec.heads
+        assert self.key.bias is not None and self.value.bias is not None
+        query = self.query(self.probe[...]).reshape(heads, -1) * (width // heads) ** -0.5
+        to_logits = (self.key.kernel[...].reshape(width, heads, -1) * query).sum(axis=-1)
+        offsets = (self.key.bias[...].reshape(heads, -1) * query).sum(axis=-1)
+        logits = jnp.matmul(x, to_logits.astype(x.dtype), preferred_element_type=jnp.float32) + offsets
+        attention = jax.nn.softmax(logits.transpose(0, 2, 1)).astype(x.dtype)
+        means = jnp.matmul(attention, x)
+        values = jnp.einsum("nhw,whd->nhd", means, self.value.kernel[...].reshape(width, heads, -1).astype(x.dtype))
+        x = self.out(values.reshape(count, width) + self.value.bias[...].astype(x.dtype))
         return x + self.down(activate(self.spec.activation, self.up(self.mlp_norm(x))))
 
 

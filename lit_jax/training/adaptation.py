@@ -26,8 +26,8 @@ from lit_jax.training.init.closed_form import Matrix
 
 SIDES = ("image", "text")
 PUBLISHED_WEIGHTS = ("image_head.published.", "text_head.published.", "published_log_scale")  # which stay locked
-RIDGE = 0.5  # as a fraction of the mean variance
-POWER = 1  # of a direction's correlation, which is its weight
+RIDGE = 0.7  # as a fraction of the mean variance
+POWER = 0.5  # of a direction's correlation, which is its weight
 
 
 def can_adapt(model: Bundle) -> bool:

@@ -10,6 +10,7 @@ import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from input_pipeline.embeddings.filling import Batches, OutOfTime
 from input_pipeline.embeddings.store import Store, Subset
@@ -30,11 +31,11 @@ GROWTH = 4  # from one round to the next, at most
 CAUTION = 0.8  # of the time left that a round plans for
 
 
-@dataclasses.dataclass(frozen=True)
-class Embedded:
+class Embedded(NamedTuple):
     """How far the stores were filled."""
 
     count: int  # of the images in the random order
+    seconds: float  # that they took
     seconds_for_the_rest: float  # at the last round's pace
 
 
@@ -83,6 +84,7 @@ class Filler:
         to_do = order.places_of(
             functools.partial(features.lacking, sides.image), functools.partial(features.lacking, sides.text)
         )
+        first_began = clock.spent()
         done, count, size, pace = 0, 0, FIRST_ROUND, 0.0
         with contextlib.suppress(OutOfTime):  # the machine has slowed down, and that round does not count
             while size:
@@ -95,7 +97,7 @@ class Filler:
                 done, count = done + size, end
                 log.info("%.0f%% of the training pairs are embedded.", 100 * count / order.size)
                 size = hosts.this().gather(self._next_round(done, max(0, len(to_do) - done), until - now, pace))[0]
-        return Embedded(count, pace * max(0, len(to_do) - done))
+        return Embedded(count, clock.spent() - first_began, pace * max(0, len(to_do) - done))
 
     def _next_round(self, done: int, rest: int, seconds: float, pace: float) -> int:
         """Returns how many of the `rest` to embed next, in whole batches of the tower, or 0."""

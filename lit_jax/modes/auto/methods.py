@@ -15,8 +15,8 @@ from lit_jax.training import adaptation
 
 PUBLISHED = "published model"
 NEW_TEXT = "published images, new text model"
-CLOSED_FORM_WEIGHTS = (0.25, 0.5, 0.75)
-RESIDUAL_FRACTIONS = (0.4, 1.0)  # of the trained W. A part of it stands in for stopping early.
+CLOSED_FORM_WEIGHTS = (0.25, 0.5)
+RESIDUAL_FRACTIONS = (0.4, 0.7, 1.0)  # of the trained W. A part of it stands in for stopping early.
 
 Changes = Mapping[str, Any]
 
@@ -99,7 +99,7 @@ def can_train_pool(model: str) -> bool:
 def pool_of(model: str) -> Method:
     """Also trains the image tower's attention pool, from the stored tokens of its last block."""
     name = "trained image pooling"
-    return Method(name, "adapt:pool", {"init": model}, _with_closed_forms(name), 1, least_steps=40, largest_batch=128)
+    return Method(name, "adapt:pool", {"init": model}, _with_closed_forms(name), 1, least_steps=150, largest_batch=64)
 
 
 def lora_on(model: str) -> Method:
@@ -110,7 +110,7 @@ def lora_on(model: str) -> Method:
         "locking": "UU",
         "image.lora_rank": 8,
         "text.lora_rank": 8,
-        "microbatch_size": "auto",
+        "microbatch_size": 32,
     }
     changes |= {"optimizer.image_rate": 1e-4, "optimizer.text_rate": 3e-4}
     outline = formats.load_model(model, weights=False)
@@ -121,7 +121,7 @@ def lora_on(model: str) -> Method:
 
 
 def _with_closed_forms(name: str) -> list[Variant]:
-    return [Variant(name, {"adapt.closed_form": weight}) for weight in (0, *CLOSED_FORM_WEIGHTS)]
+    return [Variant(name, {"adapt.closed_form": weight}) for weight in (0, CLOSED_FORM_WEIGHTS[0])]
 
 
 # Methods that join an image tower and a text tower that have never met.
@@ -163,7 +163,7 @@ def lit_from(start: Method) -> Method:
     """LiT: the text tower of `start` trains too. From random heads it would end far lower."""
     name = "trained text model (LiT)"
     changes = {**start.changes, "locking": "LU", "optimizer.warmup_steps": None, "optimizer.text_rate": 1e-4}
-    changes["microbatch_size"] = "auto"
+    changes["microbatch_size"] = 256
     if changes.pop("steps", None) == 0:  # the closed form's own matrices train now, so gently
         changes |= {"optimizer.learning_rate": 2e-4, "loss.initial_scale": 14}
     return Method(name, start.recipe, changes, [Variant(name, {})])
@@ -172,14 +172,15 @@ def lit_from(start: Method) -> Method:
 # A method's config.
 
 
-def config_of(method: Method, asked: Config, pairs: int, multiple: int) -> Config:
+def config_of(method: Method, asked: Config, pairs: int, devices: int, multiple: int = 1) -> Config:
     """Returns the config of a method's fit, without anything that scores it.
 
     Args:
         method: What to fit.
         asked: The config of the search. The user's settings in it go to every method that does not set its own.
         pairs: How many there are to train on.
-        multiple: What the size of a batch must divide by.
+        devices: How many share a batch.
+        multiple: What else the size of a batch must divide by.
     """
     users = _changed(asked, roles.InAuto.PASSED)
     if "init" in method.changes:
@@ -189,11 +190,14 @@ def config_of(method: Method, asked: Config, pairs: int, multiple: int) -> Confi
     if "image.init" in method.changes:
         users = _without(users, "image.")
 
-    batch_size = users.get("batch_size") or _batch_size(method, pairs, multiple)
+    batch_size = users.get("batch_size") or _batch_size(method, pairs, math.lcm(devices, multiple))
     sized = {"batch_size": batch_size, "steps": _steps(method, pairs, batch_size)}
     if batch_size > pairs // 2:  # a fold might not fill one batch
         sized["steps"] = 0
     changes = {**sized, **users, **method.changes, "least_aligned": 0}
+    if "microbatch_size" in method.changes:  # the user's is for their devices, and the method's must divide the batch
+        rows = max(1, batch_size // devices)
+        changes["microbatch_size"] = users.get("microbatch_size") or math.gcd(rows, changes["microbatch_size"])
     return configs.build(configs.recipe(method.recipe), changes)
 
 

@@ -22,7 +22,7 @@ from lit_jax.modes.auto import captions, choice, methods, winner
 from lit_jax.modes.auto.clock import Clock
 from lit_jax.modes.auto.methods import Method
 from lit_jax.modes.auto.stores import Prepared, Stores
-from lit_jax.modes.auto.validation import Candidate, TooSlow, Validation
+from lit_jax.modes.auto.validation import REFIT, STEP_COST, Candidate, TooSlow, Validation
 from lit_jax.reports import tables
 from lit_jax.runtime import hosts
 from lit_jax.training import finish, held_out, resuming
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 WRITING = 0.04  # of the budget, kept for writing the winner
 LEAST_FOR_EXPENSIVE = 30.0  # seconds, without which no tower is even loaded
+LEAST_FOR_LORA = 120.0  # seconds. On a CPU, merely timing its towers takes a quarter of that.
 WEAK = 0.5  # the mean recall under which another text tower might do better
 WITHIN_REACH = 0.9  # of the best score so far, for a start that is worth training further
 
@@ -203,18 +204,22 @@ class Search:
 
     def _try_lora(self, heads: Prepared) -> None:
         method = methods.lora_on(str(heads.run.config.init))
+        at_least = (1 + REFIT) * (1 + STEP_COST) * heads.seconds  # for the closed form and an epoch, and both again
         if not self._heads_have_gained():
             self.skipped[method.name] = "the quick fits gained too little"
+        elif at_least > self._until() - self.clock.spent():
+            self.seconds_needed.append(at_least)
+            self.skipped[method.name] = f"it would take over {tables.duration(at_least)}"
         else:
-            self._try(method, heads)
+            self._try(method, heads, LEAST_FOR_LORA)
 
     # Trying a method.
 
-    def _try(self, method: Method, like: Prepared) -> None:
+    def _try(self, method: Method, like: Prepared, least_seconds: float = LEAST_FOR_EXPENSIVE) -> None:
         """Validates an expensive method on the pairs, and with the store, of a quick one."""
         if self.stopped:
             self.skipped[method.name] = "a callback stopped the search"
-        elif self._until() - self.clock.spent() < LEAST_FOR_EXPENSIVE:
+        elif self._until() - self.clock.spent() < least_seconds:
             self._lacked_time(method.name)
         else:
             self._validate(dataclasses.replace(like, method=method, shares_run=False))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -50,6 +49,7 @@ class Prepared:
         method: What to fit.
         run: The run that filled the stores.
         count: The images, in their random order, that are in them.
+        seconds: What embedding those took.
         seconds_for_the_rest: What embedding the others would take.
         has_tokens: Whether the image tower's last tokens are stored too.
         shares_run: Whether `run` is the method's own. If not, the method only has its pairs and its folder.
@@ -58,6 +58,7 @@ class Prepared:
     method: Method
     run: build.Run
     count: int
+    seconds: float
     seconds_for_the_rest: float
     has_tokens: bool
     shares_run: bool = True
@@ -145,8 +146,7 @@ class Stores:
             spent = self.clock.spent()
             until = spent + (budget - kept_back - spent) / (len(choices) - number)
             embedded = filler.fill(self.clock, until)
-            has_tokens = filler.tokens is not None
-            prepared.append(Prepared(method, filler.run, embedded.count, embedded.seconds_for_the_rest, has_tokens))
+            prepared.append(Prepared(method, filler.run, *embedded, has_tokens=filler.tokens is not None))
         return self._with_settled_split(prepared)
 
     def _quick_methods(self) -> list[list[Method]]:
@@ -186,7 +186,7 @@ class Stores:
 
     def _folder_for(self, method: Method) -> Path:
         """Returns the store of a method's image tower."""
-        config = methods.config_of(method, self.config, pairs=2, multiple=1)
+        config = methods.config_of(method, self.config, pairs=2, devices=1)
         finished = self._load(config)
         if external.is_external(config.data.train):
             return self._root / "captions"
@@ -234,8 +234,7 @@ class Stores:
 
     def config_of(self, method: Method, pairs: int, folder: Path) -> Config:
         """Returns the config with which a method trains on so many pairs, with its embeddings in `folder`."""
-        multiple = math.lcm(self.mesh.size, self.data.training.batch_multiple)
-        config = methods.config_of(method, self.config, pairs, multiple)
+        config = methods.config_of(method, self.config, pairs, self.mesh.size, self.data.training.batch_multiple)
         if features.why_nothing_is_stored(features.choose(config, folder, locked_towers.cut(config))):
             return config
         return configs.build(config, {"data.store": str(folder)})
