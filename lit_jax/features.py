@@ -365,9 +365,7 @@ def _stored(folder: Path | None, dtype: str, cut: Cut | None) -> Features:
 
 
 def lacking(features: Features, inputs: Inputs) -> Bool[np.ndarray, " inputs"]:
-    """Says which inputs `precompute` has still to run the tower on. The features must be open."""
-    if isinstance(features, StoredBlocks):
-        features = features.states
+    """Says which inputs a locked tower's store lacks. The features must be open."""
     if not isinstance(features, Stored):
         return np.zeros(len(inputs), bool)
     return features.store.find(inputs.identities) < 0

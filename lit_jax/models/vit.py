@@ -91,7 +91,7 @@ class AttentionPool(nnx.Module):
 
     def __call__(self, x: Float[Array, "n length width"]) -> Float[Array, "n width"]:
         # With one query, no token needs a key or a value of its own. The key's matrix goes onto the query, and the
-        # value's onto each head's mean of the tokens. That is a fiftieth of the work, which is what training it costs.
+        # value's onto each head's mean of the tokens. That is a fiftieth of the work, where only the pool trains.
         count, _, width = x.shape
         heads = self.spec.heads
         assert self.key.bias is not None and self.value.bias is not None

@@ -15,10 +15,8 @@ import lit_jax
 from input_pipeline.errors import InputError
 from lit_jax import config as configs
 from lit_jax import formats
-from lit_jax.formats import model_folder
 from lit_jax.inference import encoders
 from lit_jax.main import main
-from lit_jax.models import two_tower
 from lit_jax.modes import evaluate, export
 from lit_jax.modes.auto import choice, methods, search, stores, validation
 from tests import toys
@@ -214,20 +212,16 @@ def test_every_expensive_method_runs_where_the_quick_ones_gain_and_can_win(toy, 
     monkeypatch.setattr(validation, "QUICK", 0)
     monkeypatch.setattr(search, "WITHIN_REACH", 0)
     monkeypatch.setattr(search.Search, "_heads_have_gained", lambda self: True)
-    plain = toys.model()
-    spec = dataclasses.replace(plain.spec, image=dataclasses.replace(plain.spec.image, pooling="attention"))
-    weights = two_tower.random_weights("image", spec.image, 0) | plain.weights
-    weights = {name: np.asarray(weights[name]) for name in two_tower.shapes(spec)}
-    model_folder.write(dataclasses.replace(plain, spec=spec, weights=weights), tmp_path / "siglip")
+    weights = toys.model().weights
     pairs, tested = two_colours(120), as_table(tmp_path / "test", two_colours(40, seed=1))
 
     last = "fine-tuning (LoRA)"
     monkeypatch.setattr(choice, "winner", lambda found: found[-1])
-    changes = {"auto__published": tmp_path / "siglip", "text__init": toy.model, "text__max_tokens": 12}
+    changes = {"text__init": toy.model, "text__max_tokens": 12}
     model = auto(toy, pairs, tmp_path / "run", tested, **changes)
     rows = model.results["candidates"]
     assert all("scores" in row for row in rows.values()) and model.results["winner"] == last
-    assert {"trained image pooling", methods.NEW_TEXT, "trained text model (LiT)"} < rows.keys()
+    assert {methods.NEW_TEXT, "trained text model (LiT)"} < rows.keys()
     assert model.results["scores"] == pytest.approx(lit_jax.evaluate(model, pairs=tested).scores, abs=0.03)
     changed = {name for name, weight in weights.items() if not np.array_equal(weight, model.bundle.weights.get(name))}
     assert "image.encoder.blocks.0.query.kernel" in changed

@@ -5,21 +5,15 @@ last one ends in time on any machine, however busy it is and however slowly the 
 """
 
 import contextlib
-import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from input_pipeline.embeddings.filling import Batches, OutOfTime
-from input_pipeline.embeddings.store import Store, Subset
+from input_pipeline.embeddings.filling import OutOfTime
 from input_pipeline.embeddings.wanted import Wanted
 from input_pipeline.folds import RandomOrder
-from input_pipeline.pairs import ImageSet, Indices
 from lit_jax import features
-from lit_jax.features import Features
-from lit_jax.inference.encoders import Encoder
 from lit_jax.modes.auto.clock import Clock
 from lit_jax.runtime import hosts
 from lit_jax.training.build import Run
@@ -42,33 +36,19 @@ class Embedded(NamedTuple):
 class Filler:
     """Fills the stores of a run that has all the data."""
 
-    def __init__(self, run: Run, order: RandomOrder, tokens: Features | None = None) -> None:
-        """With `tokens`, the image tower's last tokens are stored too, at no cost but the disk's."""
+    def __init__(self, run: Run, order: RandomOrder) -> None:
         self.run = run
         self.order = order
-        self.tokens = tokens
         self.image_encoder, self.text_encoder = run.encoders(run.start)
         images, captions = order.wanted(0, order.size)
         self.images = images + run.data.evaluation_images
         self.captions = captions + run.data.evaluation_captions
         run.features.image.open(self.image_encoder, self.images)
         run.features.text.open(self.text_encoder, self.captions)
-        if tokens is not None:
-            tokens.open(self.image_encoder, self.images)
 
     def bytes_to_store(self) -> int:
         sides = self.run.features
-        needed = sides.image.bytes_to_store(self.images) + sides.text.bytes_to_store(self.captions)
-        if self.tokens is not None:
-            needed += self.tokens.bytes_to_store(self.images)
-        return needed
-
-    def tokens_are_free(self) -> bool:
-        """Whether storing the tokens takes no more passes of the tower than storing its features does."""
-        assert self.tokens is not None
-        images = self.order.data.sample.pictures
-        only_tokens = features.lacking(self.tokens, images) & ~features.lacking(self.run.features.image, images)
-        return hosts.this().gather(not only_tokens.any())[0]
+        return sides.image.bytes_to_store(self.images) + sides.text.bytes_to_store(self.captions)
 
     def fill(self, clock: Clock, until: float) -> Embedded:
         """Embeds the test data and then training pairs, until the clock has spent so many seconds."""
@@ -110,24 +90,5 @@ class Filler:
 
     def _embed(self, images: Sequence[Wanted], captions: Sequence[Wanted], deadline: float | None) -> None:
         sides = self.run.features
-        if self.tokens is None:
-            sides.image.precompute(self.image_encoder, images, deadline)
-        else:
-            self.tokens.precompute(self.image_encoder, images, deadline)
-            sides.image.precompute(_FromTokens(self.image_encoder, self.tokens), images)
+        sides.image.precompute(self.image_encoder, images, deadline)
         sides.text.precompute(self.text_encoder, captions, deadline)
-
-
-@dataclasses.dataclass
-class _FromTokens:
-    """An image tower that runs only its pool, on stored tokens."""
-
-    tower: Encoder
-    tokens: Features
-    unit = "images"
-
-    def run(self, images: ImageSet, chosen: Indices) -> Batches:
-        return self.tokens.read(self.tower, images, chosen)
-
-    def open_store(self, folder: Path, dtype: str, subset: Subset) -> Store:
-        return self.tower.open_store(folder, dtype, subset)

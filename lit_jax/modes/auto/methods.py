@@ -90,18 +90,6 @@ def _blends(name: str) -> list[Variant]:
     return [Variant(name, {"blend": (fraction,)}) for fraction in (0.25, 0.5, 1.0)]
 
 
-def can_train_pool(model: str) -> bool:
-    outline = formats.load_model(model, weights=False)
-    tower = outline.spec.image
-    return adaptation.can_adapt(outline) and isinstance(tower, ViTSpec) and tower.pooling == "attention"
-
-
-def pool_of(model: str) -> Method:
-    """Also trains the image tower's attention pool, from the stored tokens of its last block."""
-    name = "trained image pooling"
-    return Method(name, "adapt:pool", {"init": model}, _with_closed_forms(name), 1, least_steps=150, largest_batch=64)
-
-
 def lora_on(model: str) -> Method:
     """Also trains low-rank updates to both towers, which must then run in every step."""
     name = "fine-tuning (LoRA)"

@@ -143,12 +143,9 @@ class Search:
         for number, prepared in enumerate(self.quick):
             self._validate(prepared, sharing_with=len(self.quick) - 1 - number)
         leader = choice.winner(self.candidates)
-        model = leader.config.init
-        if model:
-            self._try_the_pool(self.prepared[leader.method.name])
         self._try_a_new_text_tower()
         self._try_lit()
-        if model:
+        if leader.config.init:
             self._try_lora(self.prepared[leader.method.name])
 
     # Which expensive methods may win.
@@ -158,15 +155,6 @@ class Search:
         published = choice.baseline(self.candidates)
         leader = choice.winner(self.candidates)
         return published is not None and leader.config.init is not None and choice.gain(published, leader).low > 0
-
-    def _try_the_pool(self, heads: Prepared) -> None:
-        method = methods.pool_of(str(heads.run.config.init))
-        if not heads.has_tokens:
-            return
-        if not self._heads_have_gained():
-            self.skipped[method.name] = "the quick fits gained too little"
-        else:
-            self._try(method, heads)
 
     def _try_a_new_text_tower(self) -> None:
         published = choice.baseline(self.candidates)

@@ -38,7 +38,6 @@ FOR_A_BASELINE = 0.2  # of the groups, held out where the user names a `baseline
 FOR_FITS = 0.15  # of the budget
 FOR_NEW_HEADS = 0.5  # of the budget, where heads train from scratch
 LEAST_FOR_FITS = 75.0  # seconds, or a third of a shorter budget
-MOST_TOKEN_BYTES = 4e9  # of the tokens that are stored in case the pool is worth training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +50,6 @@ class Prepared:
         count: The images, in their random order, that are in them.
         seconds: What embedding those took.
         seconds_for_the_rest: What embedding the others would take.
-        has_tokens: Whether the image tower's last tokens are stored too.
         shares_run: Whether `run` is the method's own. If not, the method only has its pairs and its folder.
     """
 
@@ -60,7 +58,6 @@ class Prepared:
     count: int
     seconds: float
     seconds_for_the_rest: float
-    has_tokens: bool
     shares_run: bool = True
 
 
@@ -146,7 +143,7 @@ class Stores:
             spent = self.clock.spent()
             until = spent + (budget - kept_back - spent) / (len(choices) - number)
             embedded = filler.fill(self.clock, until)
-            prepared.append(Prepared(method, filler.run, *embedded, has_tokens=filler.tokens is not None))
+            prepared.append(Prepared(method, filler.run, *embedded))
         return self._with_settled_split(prepared)
 
     def _quick_methods(self) -> list[list[Method]]:
@@ -166,19 +163,11 @@ class Stores:
             config = self.config_of(method, self.order.data.count_pairs(), self._folder_for(method))
             run = build.Run(configs.build(config, {"steps": 0}), self.mesh, self.workdir, self.data)
             room = hosts.this().gather(min(free_space(self._root), 1e18))[0]
-            if config.init and methods.can_train_pool(config.init):
-                filler = Filler(run, self.order, self._token_store(config))
-                if filler.bytes_to_store() < min(MOST_TOKEN_BYTES, room / 4) and filler.tokens_are_free():
-                    return method, filler
             filler = Filler(run, self.order)
             if filler.bytes_to_store() < room or method is forms[-1]:
                 break
             self.without_room.append(method.name)
         return method, filler
-
-    def _token_store(self, heads: Config) -> features.Features:
-        pool = configs.build(heads, {"locking": "UL", "image.trained_blocks": 0})
-        return features.choose(pool, build.store_folder(pool, self.workdir), locked_towers.cut(pool)).image
 
     @property
     def _root(self) -> Path:
