@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from PIL import Image
 
 import lit_jax
-from input_pipeline.pairs import Pairs, location
+from input_pipeline.images import decoding
+from input_pipeline.pairs import Pairs
 from input_pipeline.sources import Options, read_pairs
 
 WARMUP_STEPS = 4
@@ -34,7 +34,7 @@ def batches(pairs: Pairs, size: int, processor: Any) -> Iterator[Any]:
             rows = [rng.choice(np.flatnonzero(pairs.picture == image)) for image in chosen]
             yield processor(
                 text=[caption.lower() for caption in pairs.captions.take(rows).to_pylist()],
-                images=[Image.open(location(pairs.pictures, image)).convert("RGB") for image in chosen],
+                images=[decoding.decode(pairs.pictures.open(image)) for image in chosen],
                 padding="max_length",
                 max_length=64,
                 truncation=True,
