@@ -277,7 +277,8 @@ class Workdir:
             InputError: as `check` does, or if another run is at work here, or the hosts see different folders.
         """
         self.check(kind, config)
-        hosts.check_shared(self.path)
+        if kind is not Kind.EVAL:  # whose other hosts never read what the first one writes
+            hosts.check_shared(self.path)
         with self._locked():
             self.check(kind, config)  # another run may just have ended
             hosts.wait_for_all_hosts("checked the workdir")

@@ -94,6 +94,7 @@ def _rows(found: items.Items, options: Options) -> pa.Table:
         splits = as_text(meanings.get(answer.lower(), "") for answer in splits.to_pylist())
     metadata = [joined(cells(place), ", ") for place in roles.metadata] or [blank]
 
+    assert batch.images is not None
     rows = {
         "number": batch.numbers[captions.row],
         "fault": _faults(batch, roles).take(captions.row),

@@ -276,7 +276,9 @@ def test_a_killed_update_leaves_the_file_unchanged(toy, tmp_path):
     (tmp_path / "a.csv").write_text("text\na dog\nred cat\na hat\n")
     program = (
         "import os, sys; from lit_jax import main; from lit_jax.search import layout; layout.CHUNK = 1; "
-        "layout.group_checksum = lambda _, first: first and os.kill(os.getpid(), 9); main.main(sys.argv[1:])"
+        "from pyarrow.parquet import ParquetWriter as Writer; write = Writer.write_table; "
+        "Writer.write_table = lambda *given, **more: write(*given, **more) or os.kill(os.getpid(), 9); "
+        "main.main(sys.argv[1:])"
     )
     flags = ["--mode=encode", "--update", "--side=captions", f"--model={toy.model}", f"--source={tmp_path}/a.csv"]
     done = subprocess.run([sys.executable, "-c", program, *flags, f"--output={file}"], cwd=toys.ROOT)

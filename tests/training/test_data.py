@@ -100,9 +100,10 @@ def given(toy, tmp_path):
 
 @pytest.mark.heavy
 def test_given_embeddings_train_as_their_images_do(toy, given, tmp_path):
-    same = {"data__eval_share": 0.25, "data__store_dtype": "float32", "least_aligned": 2}
-    wanted = run.train(toy.config(**same), tmp_path / "pictures", toys.mesh(1))
-    got = run.train(toy.config(data__train=given, image__init=None, **same), tmp_path / "given", toys.mesh(1))
+    same = {"eval__include_trained": True, "data__store_dtype": "float32", "least_aligned": 2}
+    wanted = run.train(toy.config(data__eval=toy.table, **same), tmp_path / "pictures", toys.mesh(1))
+    config = toy.config(data__train=given, data__eval=given, image__init=None, **same)
+    got = run.train(config, tmp_path / "given", toys.mesh(1))
     assert got["loss"] == pytest.approx(wanted["loss"], rel=1e-3) and not (tmp_path / "given/store").exists()
     assert got["scores"] == pytest.approx(wanted["scores"], rel=1e-3)
 
@@ -130,6 +131,7 @@ def test_a_joint_run_sums_a_loss_for_each_text_and_alternates_with_plain_caption
         (tmp_path / f"{name}.tsv").write_text("\n".join([f"image\t{header}", *rows]))
     mixed = {"data__train": f"{tmp_path}/yfcc.tsv::{tmp_path}/plain.tsv", "data__weights": (1, 1)}
     still = {"init": toy.model, "steps": 2, "optimizer__learning_rate": 0, "data__store_dtype": "float32"}
+    still["loss__mask_equal_captions"] = False
     run.train(toy.config(data__yfcc="joint", data__alternate=True, **mixed, **still), tmp_path / "run", toys.mesh(2))
 
     model = lit_jax.load(toy.model)

@@ -177,7 +177,8 @@ class _Parser:
         """Parses the records that start within `count` lines, the first being line `number`, and counts theirs."""
         regular = pc.match_substring_regex(lines[:count], self._regular).to_numpy(zero_copy_only=False)
         regular &= pc.binary_length(lines[:count]).to_numpy() > 0
-        starts, records, overlong, used = [], [], {}, 0
+        records: list[list[str]] = []
+        starts, overlong, used = [], {}, 0
         for index in np.flatnonzero(~regular).tolist():
             if index >= used:
                 record, length = self._record(lines, index)

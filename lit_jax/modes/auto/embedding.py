@@ -28,7 +28,7 @@ CAUTION = 0.8  # of the time left that a round plans for
 class Embedded(NamedTuple):
     """How far the stores were filled."""
 
-    count: int  # of the images in the random order
+    images: int  # the first so many of the random order
     seconds: float  # that they took
     seconds_for_the_rest: float  # at the last round's pace
 
@@ -45,6 +45,10 @@ class Filler:
         self.captions = captions + run.data.evaluation_captions
         run.features.image.open(self.image_encoder, self.images)
         run.features.text.open(self.text_encoder, self.captions)
+        self.teachers_encoder = None
+        if run.teacher:
+            self.teachers_encoder, _ = run.encoders(run.teacher)
+            run.teacher_features.image.open(self.teachers_encoder, images)
 
     def bytes_to_store(self) -> int:
         sides = self.run.features
@@ -70,7 +74,7 @@ class Filler:
             while size:
                 end = int(to_do[done + size]) if done + size < len(to_do) else order.size
                 end, began = hosts.this().gather(end)[0], clock.spent()
-                self._embed(*order.wanted(count, end), clock.deadline(until) if count else None)
+                self._embed_for_training(count, end, clock.deadline(until) if count else None)
                 order.check_unreadable(end)
                 now = clock.spent()
                 pace = (now - began) / size
@@ -87,6 +91,12 @@ class Filler:
         batch = min(self.image_encoder.batch_size, FIRST_ROUND)
         batches = int(min(CAUTION * affordable, GROWTH * done)) // batch
         return batches * batch
+
+    def _embed_for_training(self, start: int, end: int, deadline: float | None) -> None:
+        images, captions = self.order.wanted(start, end)
+        self._embed(images, captions, deadline)
+        if self.teachers_encoder:
+            self.run.teacher_features.image.precompute(self.teachers_encoder, images, deadline)
 
     def _embed(self, images: Sequence[Wanted], captions: Sequence[Wanted], deadline: float | None) -> None:
         sides = self.run.features

@@ -74,8 +74,8 @@ def heads_on(model: str, label: str) -> Method:
         variants.append(Variant("trained heads" + label, {"blend": (fraction,), "adapt.closed_form": 0}))
     for fraction in RESIDUAL_FRACTIONS:
         for weight in CLOSED_FORM_WEIGHTS:
-            changes = {"blend": (fraction,), "adapt.closed_form": weight}
-            variants.append(Variant("trained heads + linear fit" + label, changes))
+            both = {"blend": (fraction,), "adapt.closed_form": weight}
+            variants.append(Variant("trained heads + linear fit" + label, both))
     return Method("heads on " + model, "adapt", {"init": model}, variants, epochs=2, least_steps=150)
 
 

@@ -196,7 +196,6 @@ class Search:
         if not self._heads_have_gained():
             self.skipped[method.name] = "the quick fits gained too little"
         elif at_least > self._until() - self.clock.spent():
-            self.seconds_needed.append(at_least)
             self.skipped[method.name] = f"it would take over {tables.duration(at_least)}"
         else:
             self._try(method, heads, LEAST_FOR_LORA)

@@ -126,7 +126,9 @@ class _Writer:
         published = choice.baseline(outcome.candidates)
         prepared = outcome.prepared[winner.method.name]
         has_gained = published is None or choice.gain(published, winner).low > 0
-        missing_seconds = prepared.seconds_for_the_rest or min(outcome.seconds_needed, default=0)
+        missing_seconds = prepared.seconds_for_the_rest
+        if not (missing_seconds or has_gained):
+            missing_seconds = min(outcome.seconds_needed, default=0)
         minutes, images = stores.clock.budget / 60, len(stores.data.train.pictures)
         advice = results.advice(minutes, fractions[winner.method.name], missing_seconds, has_gained, images)
 
