@@ -279,6 +279,8 @@ class Workdir:
         self.check(kind, config)
         if kind is not Kind.EVAL:  # whose other hosts never read what the first one writes
             hosts.check_shared(self.path)
+        elif hosts.is_lead():
+            files.make_folder(self.path)
         with self._locked():
             self.check(kind, config)  # another run may just have ended
             hosts.wait_for_all_hosts("checked the workdir")

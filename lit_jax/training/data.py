@@ -138,7 +138,8 @@ def make_sampler(config: Config, data: Data, microbatches: int = 1) -> HostSampl
         alternate=config.data.alternate,
         joint=config.data.yfcc == "joint",
     )
-    sampler = data.training.sampler(sampling, microbatches, mixture.split(config.data.train or ""))
+    names = mixture.split(config.data.train) if config.data.train else []  # a caller may bring the data itself
+    sampler = data.training.sampler(sampling, microbatches, names)
     examples = sampler.order.examples
     if config.steps != 0 and config.batch_size > examples:
         unit = "images" if sampling.by_image else "pairs"
