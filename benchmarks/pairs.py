@@ -11,7 +11,8 @@ from PIL import Image, ImageDraw
 from benchmarks.worker import Job
 from benchmarks.works import Work
 from input_pipeline import sources
-from input_pipeline.pairs import ImageFiles, Pairs
+from input_pipeline.embeddings.identities import Identities
+from input_pipeline.pairs import NamedImages, Pairs
 
 _SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _COLOURS = ["red", "green", "blue", "yellow", "purple", "orange", "white", "black", "pink", "brown", "cyan", "grey"]
@@ -46,7 +47,18 @@ def made_up(job: Job, work: Work) -> Pairs:
     words = np.array(_words(work), object)
     rows = np.arange(len(lengths))
     captions = pa.array(" ".join(words[rng.integers(len(words), size=length)]) for length in lengths)
-    return Pairs(ImageFiles("made up", ".", pa.array(map(str, rows)), 0), rows, captions, rows)
+    return Pairs(_NoImages("made up", pa.array(map(str, rows)), max_unreadable=0), rows, captions, rows)
+
+
+class _NoImages(NamedImages):
+    """Images that a run can tell apart, and never opens: their pixels are fed by hand."""
+
+    def open(self, index: int) -> str:
+        raise NotImplementedError
+
+    @property
+    def identities(self) -> Identities:
+        return np.arange(1, 1 + 2 * len(self), dtype=np.uint64).reshape(-1, 2)
 
 
 def write_vocabulary(work: Work, folder: Path) -> str:
