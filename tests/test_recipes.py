@@ -44,6 +44,7 @@ def no_downloads(monkeypatch):
     monkeypatch.setattr(formats, "load_model", lambda name, weights: toy)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", WHOLE_MODELS)
 def test_every_recipe_and_variant_builds_its_model_and_traces_its_step(toy, tmp_path, no_downloads, monkeypatch, name):
     one_source = {"data.weights": (), "data.yfcc": None, "data.alternate": False}

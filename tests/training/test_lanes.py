@@ -18,7 +18,7 @@ from input_pipeline.embeddings.wanted import subset_of
 from input_pipeline.errors import InputError
 from input_pipeline.feeds import LiveTexts, StoredImages
 from input_pipeline.pairs import image_names
-from input_pipeline.sources import dividing, image_folder
+from input_pipeline.sources import dividing
 from input_pipeline.sources.formats import tar
 from input_pipeline.text import corpus
 from lit_jax.formats import model_folder
@@ -194,7 +194,8 @@ def test_a_restart_repeats_no_work_and_ends_as_an_unbroken_run(toy, folder, tmp_
         raise AssertionError("done again")
 
     looked_at = []
-    monkeypatch.setattr(image_folder, "CHECKED", 1)
+    # Finding the images' folder tries a sample of limited size, which here is all of them, so that is not counted.
+    monkeypatch.setattr(os.path, "exists", lambda path: os.access(path, os.F_OK))
     monkeypatch.setenv("LIT_JAX_INDEX", str(tmp_path / "a fresh machine"))
     for owner, name in (dividing, "_blocks"), (corpus, "tokenize"), (filling, "_embed"):
         monkeypatch.setattr(owner, name, never)
@@ -206,8 +207,7 @@ def test_a_restart_repeats_no_work_and_ends_as_an_unbroken_run(toy, folder, tmp_
             toy.config(**fields | {"data.lanes": None, "data.unchanged": True}), tmp_path / "run", toys.mesh(2)
         )
     assert "450 pairs of 226 images, in 2 lanes" in caplog.text and "Resuming from step 2" in caplog.text
-    images = {path for path in looked_at if path.startswith(str(folder)) and path.endswith(".png")}
-    assert len(images) < 130  # a sample of about 100 finds their folder
+    assert not [path for path in looked_at if path.startswith(str(folder)) and path.endswith(".png")]
     assert again["unreadable_pictures"] == whole["unreadable_pictures"]
     np.testing.assert_equal(*(model_folder.read(tmp_path / name / "model").weights for name in ("run", "whole")))
 
