@@ -33,7 +33,7 @@ from lit_jax.workdir import Kind, Results, Workdir
 
 log = logging.getLogger(__name__)
 
-WRITING = 0.04  # of the budget, kept for writing the winner
+WRITING = 30.0  # seconds, or a sixth of a shorter budget, kept for scoring and writing the winner
 LEAST_FOR_EXPENSIVE = 30.0  # seconds, without which no tower is even loaded
 LEAST_FOR_LORA = 120.0  # seconds. On a CPU, merely timing its towers takes a quarter of that.
 WEAK = 0.5  # the mean recall under which another text tower might do better
@@ -255,4 +255,4 @@ class Search:
 
     def _until(self) -> float:
         """The seconds by which the winner must be fitted."""
-        return (1 - WRITING) * self.clock.budget
+        return self.clock.budget - min(WRITING, self.clock.budget / 6)

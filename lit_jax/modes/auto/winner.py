@@ -105,6 +105,8 @@ class _Writer:
         published = choice.baseline(self.outcome.candidates)
         if published is None:
             return {}
+        if published is self.winner:
+            return results.against(str(published.config.init), ours, ours, facts)
         theirs = Evaluation()
         if is_cross_validated:
             theirs = published.evaluation(self._folds)
