@@ -88,12 +88,8 @@ class Features(Protocol):
         """Returns the disk space that one input takes in the store, or 0 if there is no store."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Live:
-    """The tower runs whenever its features are needed."""
-
-    reason: str = "no store was asked for"
-    runs_tower = True
+class _WithoutStore:
+    """For the cases that have nothing to do before training, and take no disk."""
 
     def open(self, encoder: Encoder, wanted: Sequence[Wanted]) -> None:
         pass
@@ -103,6 +99,17 @@ class Live:
 
     def precompute(self, encoder: Encoder, wanted: Sequence[Wanted], deadline: float | None = None) -> None:
         pass
+
+    def bytes_per_input(self, width: int) -> int:
+        return 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Live(_WithoutStore):
+    """The tower runs whenever its features are needed."""
+
+    reason: str = "no store was asked for"
+    runs_tower = True
 
     def feed(self, live: feeds.LiveFeed) -> Any:
         return live
@@ -118,9 +125,6 @@ class Live:
 
     def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
         return live
-
-    def bytes_per_input(self, width: int) -> int:
-        return 0
 
 
 @dataclasses.dataclass
@@ -226,19 +230,10 @@ class StoredBlocks:
 
 
 @dataclasses.dataclass(frozen=True)
-class External:
+class External(_WithoutStore):
     """The source holds embeddings that were computed elsewhere. They are read where they lie."""
 
     runs_tower = False
-
-    def open(self, encoder: Encoder, wanted: Sequence[Wanted]) -> None:
-        pass
-
-    def bytes_to_store(self, wanted: Sequence[Wanted]) -> int:
-        return 0
-
-    def precompute(self, encoder: Encoder, wanted: Sequence[Wanted], deadline: float | None = None) -> None:
-        pass
 
     def feed(self, live: feeds.LiveFeed) -> Any:
         return feeds.ExternalImages()
@@ -254,9 +249,6 @@ class External:
 
     def shape_in_batch(self, live: Shape, width: int, rows: Callable[[int, str], Shape]) -> Shape:
         return rows(width, "float32")
-
-    def bytes_per_input(self, width: int) -> int:
-        return 0
 
 
 def _read_store(store: Store, inputs: Inputs, chosen: Indices) -> Batches:

@@ -4,7 +4,6 @@ Sweeps are made of them, and auto of lighter fits that fail alike. The same comm
 """
 
 import re
-import time
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -33,14 +32,12 @@ class Finished(NamedTuple, Generic[Found]):
     """A trial that has a model. A run's results say `stopped_early` if a callback cut it short."""
 
     results: Found
-    seconds: float
 
 
 class Failed(NamedTuple):
     """A trial that has no model. `OutOfTime` means that the deadline passed before it could have one."""
 
     error: InputError | OutOfTime
-    seconds: float
 
 
 def run(
@@ -57,12 +54,11 @@ def run(
 
 
 def attempt(work: Callable[[], Found]) -> Finished[Found] | Failed:
-    """Returns what `work` found or how it failed, with the seconds that it took. All hosts get the same seconds.
+    """Returns what `work` found or how it failed.
 
     Raises:
         InputError: It failed on one of several hosts. The others may not know, so none can go on.
     """
-    began = time.monotonic()
     try:
         found = work()
     except (InputError, OutOfTime) as error:
@@ -70,18 +66,13 @@ def attempt(work: Callable[[], Found]) -> Finished[Found] | Failed:
             raise
         # Its frames would keep the failed run's arrays on the devices.
         error.__traceback__ = error.__context__ = error.__cause__ = None
-        return Failed(error, _since(began))
+        return Failed(error)
     except JaxRuntimeError as error:
         if hosts.this().count > 1 or "RESOURCE_EXHAUSTED" not in str(error):
             raise
         advice = "Set --config.microbatch_size=auto, or ask --mode=plan what would fit."
-        return Failed(InputError(f"Out of memory. {advice}"), _since(began))
-    return Finished(found, _since(began))
-
-
-def _since(began: float) -> float:
-    """Returns the seconds that have passed on the first host, so that all hosts plan alike."""
-    return hosts.this().gather(time.monotonic() - began)[0]
+        return Failed(InputError(f"Out of memory. {advice}"))
+    return Finished(found)
 
 
 def folder_name(name: str) -> str:

@@ -18,13 +18,13 @@ from jaxtyping import Float
 
 from input_pipeline.errors import InputError
 from lit_jax.config import AdaptConfig
+from lit_jax.config.conditions import SIDES
 from lit_jax.formats import Bundle
 from lit_jax.formats.export import heads
 from lit_jax.models.two_tower import HeadSpec, Weights
 from lit_jax.training.init import closed_form
 from lit_jax.training.init.closed_form import Matrix
 
-SIDES = ("image", "text")
 PUBLISHED_WEIGHTS = ("image_head.published.", "text_head.published.", "published_log_scale")  # which stay locked
 RIDGE = 0.7  # as a fraction of the mean variance
 POWER = 0.5  # of a direction's correlation, which is its weight

@@ -9,6 +9,7 @@ from input_pipeline.embeddings import external
 from lit_jax import config as configs
 from lit_jax import formats
 from lit_jax.config import Config, roles
+from lit_jax.config.fields import DEFAULTS
 from lit_jax.models.vit import ViTSpec
 from lit_jax.modes.auto import captions
 from lit_jax.training import adaptation
@@ -195,8 +196,7 @@ def for_the_winner(asked: Config) -> Changes:
 
 
 def _changed(config: Config, kind: roles.InAuto) -> dict[str, Any]:
-    defaults = configs.flatten(Config())
-    changed = {name: value for name, value in configs.flatten(config).items() if value != defaults[name]}
+    changed = {name: value for name, value in configs.flatten(config).items() if value != DEFAULTS[name]}
     return {name: value for name, value in changed.items() if roles.ALL[name].in_auto is kind}
 
 
