@@ -390,7 +390,7 @@ class EvalConfig:
     include_trained: bool = setting(False, CONSENT, SCORING | TEACH, unless=[when.NO_HELD_OUT_DATA], scoring=True)
     """Also scores the images that the model was trained on. By default they are left out."""
     tasks: tuple[str, ...] = setting((), FINISH, HELD_OUT, scoring=True, in_auto=WINNER)
-    """Named benchmarks, such as `cifar10` or `imagenet_a=FOLDER`."""
+    """Named benchmarks, such as `cifar10` or `imagenet_a=FOLDER`, or further held-out pairs, as in `test=test.tsv`."""
     data_dir: str | None = setting(None, DIGEST, HELD_OUT, unless=[when.NO_CLASSES], scoring=True, in_auto=WINNER)
     """Where the named benchmarks' data is. None: TFDS's own folder."""
     prompts: str | None = setting(None, DIGEST, HELD_OUT, unless=[when.NO_TASKS], scoring=True, in_auto=WINNER)

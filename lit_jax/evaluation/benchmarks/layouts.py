@@ -16,7 +16,7 @@ from input_pipeline.io import files
 from input_pipeline.io.tf import tensorflow
 from input_pipeline.sources.formats import clip_benchmark, tfds
 from lit_jax.evaluation.benchmarks import prompts
-from lit_jax.evaluation.benchmarks.catalogue import Benchmark
+from lit_jax.evaluation.benchmarks.catalogue import BENCHMARKS, Benchmark
 from lit_jax.evaluation.benchmarks.labelled import Labelled
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,9 @@ ReadSplit = Callable[..., Labelled]  # takes a folder, a title for the split, an
 
 
 def locate(name: str, benchmark: Benchmark, folder: str | None, data_dir: str | None) -> Path | None:
-    """The task's folder, or None if TFDS has yet to prepare it. A download that needs the user is an error."""
+    """The task's folder or table, or None if TFDS has yet to prepare it. A download that needs the user is an error."""
+    if folder and name not in BENCHMARKS and files.path(folder).is_file():
+        return files.path(folder)
     root = _find_folder(name, benchmark, folder, data_dir)
     if root is not None and benchmark.pairs and not clip_benchmark.fits(root):
         file, _, _ = benchmark.pairs.partition("@")

@@ -12,6 +12,7 @@ import numpy as np
 from input_pipeline import sources
 from input_pipeline.errors import InputError, StorageError
 from input_pipeline.io import files
+from input_pipeline.sources import mixture
 from input_pipeline.sources.formats import clip_benchmark
 from lit_jax.config import DataConfig, EvalConfig
 from lit_jax.evaluation.benchmarks import catalogue, layouts, prompts
@@ -93,7 +94,7 @@ def _with_class_names(task: ZeroShot, folders: list[str], file: str) -> ZeroShot
 
 
 def locate_named_tasks(settings: EvalConfig) -> dict[str, Path | None]:
-    """Returns the folder of each of eval.tasks, or None where TFDS has yet to prepare it. Nothing is read or fetched.
+    """Returns the place of each of eval.tasks, or None where TFDS has yet to prepare it. Nothing is read or fetched.
 
     Raises:
         InputError: It lists all that the user must fetch or mend, so that one attempt is enough to learn of it.
@@ -126,14 +127,18 @@ def _noting(faults: list[str]) -> Iterator[None]:
         faults.append(str(error))
 
 
-def named_tasks(settings: EvalConfig, max_unreadable: float) -> dict[str, Task]:
+def named_tasks(data: DataConfig, settings: EvalConfig) -> dict[str, Task]:
     """Opens eval.tasks. All that the user must fetch or mend comes up before any download starts."""
     published = Published(settings.prompts, settings.language)
     roots = locate_named_tasks(settings)
     tasks: dict[str, Task] = {}
     for name, root in roots.items():
         root = root or layouts.prepare(name, BENCHMARKS[name], settings.data_dir)
-        tasks |= _open_named(name, root, published, settings, max_unreadable)
+        if root.is_file():
+            pairs = mixture.read_evaluation(str(root), sources.Options.of(data))
+            tasks[f"the task {name}"] = Retrieval(pairs, "all", settings.protocol, name)
+        else:
+            tasks |= _open_named(name, root, published, settings, data.max_unreadable)
     return tasks
 
 

@@ -149,7 +149,7 @@ def open_tasks(data: DataConfig, settings: EvalConfig, held_out: Pairs | None = 
         table = judgments.read(data)
         tasks["data.queries"] = GradedSearch(table, np.arange(len(table.gallery)))
     tasks |= opening.own_classes(data, settings)
-    tasks |= opening.named_tasks(settings, data.max_unreadable)
+    tasks |= opening.named_tasks(data, settings)
     if (settings.few_shot or settings.linear_probe) and not any(isinstance(task, Probing) for task in tasks.values()):
         raise InputError(
             "The probes need labelled images to fit on. Name them with --config.eval.probe_train=FOLDER, beside "
