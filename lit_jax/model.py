@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, UInt8
 from input_pipeline.errors import InputError
 from input_pipeline.images.decoding import SUFFIXES, ImageLike
 from input_pipeline.io import files
-from input_pipeline.text import packing
 from input_pipeline.text.tokenizer import Tokens
 from lit_jax import formats, sharding
 from lit_jax.formats import model_folder
@@ -26,6 +25,7 @@ from lit_jax.inference import arguments, description, encoders, image_input
 from lit_jax.inference.encoders import Embeddings, ImageEncoder, NotFinite, TextEncoder
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
+from lit_jax.models.text import one_to_a_row
 from lit_jax.search import cut_offs, query
 from lit_jax.search.cut_offs import MinScore
 from lit_jax.search.index import Hit, Index
@@ -288,12 +288,7 @@ class Model:
 
     def text_features(self, weights: two_tower.Weights, tokens: Tokens) -> Float[Array, "n d"]:
         """`encode_texts` as a pure function of the weights and `tokenize`'s tokens, for `jit` and `grad`."""
-        ids, lengths = map(jnp.asarray, tokens)
-        rows = jnp.arange(len(ids))
-        width = ids.shape[1]
-        # Each text has a row to itself: its tokens carry the row's number, and its padding -1.
-        caption = jnp.where(jnp.arange(width) < lengths[:, None], rows[:, None], -1)
-        text = packing.PackedText(ids, caption, rows * width, lengths)  # type: ignore[arg-type]
+        text = one_to_a_row(*map(jnp.asarray, tokens))
         features = two_tower.text_features(self.bundle.spec.text, weights, text, self.compute)
         return two_tower.project(self.bundle.spec, weights, "text", features)
 

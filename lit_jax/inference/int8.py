@@ -18,6 +18,7 @@ from lit_jax import formats
 from lit_jax.formats.export import graphs
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
+from lit_jax.models.text import one_to_a_row
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,7 @@ def of_texts(tower: formats.TextTower) -> Tower:
     """Returns a text tower in int8. Only texts of one length share a batch, so no padding can change their rounding."""
 
     def forward(weights: two_tower.Weights, ids: Array, lengths: Array) -> Array:
-        return two_tower.text_features(tower.spec, weights, graphs.one_to_a_row(ids, lengths), Compute())
+        return two_tower.text_features(tower.spec, weights, one_to_a_row(ids, lengths), Compute())
 
     inputs = graphs.token_inputs(tower, any_length=True)
     runtime = _Runtime(graphs.Graph(forward, graphs.in_numpy(tower.weights), inputs))

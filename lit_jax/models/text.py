@@ -105,6 +105,15 @@ class TextTransformer(nnx.Module):
         return x
 
 
+def one_to_a_row(ids: Int[Array, "rows width"], lengths: Int[Array, " rows"]) -> PackedText:
+    """Gives each text a row to itself, within a traced function. Its tokens carry the row's number, and padding -1."""
+    rows = jnp.arange(ids.shape[0])
+    width = ids.shape[1]
+    real = jnp.arange(width) < lengths[:, None]
+    caption = jnp.where(real, rows[:, None], -1)
+    return PackedText(jnp.where(real, ids, 0), caption, rows * width, lengths)  # type: ignore[arg-type]
+
+
 def _leading_tokens(
     x: Float[Array, "tokens states"],
     start: Int[Array, " captions"],

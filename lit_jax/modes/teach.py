@@ -22,7 +22,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.pairs import Pairs
 from input_pipeline.seen import Seen
 from lit_jax import config as configs
-from lit_jax import formats, sharding
+from lit_jax import features, formats, sharding
 from lit_jax.config import Config, DataConfig, checks, conditions, flatten, roles
 from lit_jax.config.roles import Resume
 from lit_jax.evaluation import calibration, gains, scores
@@ -138,6 +138,8 @@ def _query_encoder(
         student = Model(joined, teacher.compute, mesh)
         theirs, ours = teach_queries.compare(lesson, teacher, sides, student)
         results = _results(workdir, ours, {"teacher": theirs})
+        if any(map(features.is_int8, sides)):
+            results["precision"] = "int8"
         results["text_sides"] = {"teacher": teach_queries.cost(teacher), "student": teach_queries.cost(student)}
         if not joined.calibration:  # the teacher's cut-offs are of its own cosines, and are not passed on
             joined = joined.with_calibration(calibration.fit(ours.right_hits.get("retrieval")))

@@ -136,6 +136,19 @@ def test_each_language_is_a_test_set_of_its_own(toy, model, tmp_path):
     assert [counts["pictures"] for counts in found.tasks["retrieval"]["languages"].values()] == [10, 32, 1]
 
 
+def test_a_table_among_the_named_tasks_scores_as_it_would_alone(toy, model, tmp_path):
+    tables = {}
+    for name, numbers in {"val": range(6), "test": range(6, 15)}.items():
+        for n in numbers:
+            toys.picture(n).save(tmp_path / f"{n}.png")
+        rows = [(f"{n}.png", "a note", toys.THINGS[n % 7]) for n in numbers]
+        tables[name] = table(tmp_path / f"{name}.tsv", rows, ("filepath", "caption", "thing"))
+    both = evaluate(model, f"test={tables['test']}", pairs=tables["val"], caption_column="thing")
+    val, test = (evaluate(model, pairs=path, caption_column="thing").scores for path in tables.values())
+    assert both.scores == val | {f"test/{name}": value for name, value in test.items()}
+    assert val != test
+
+
 def test_an_unreadable_image_is_neither_query_nor_candidate(toy, model, tmp_path):
     (tmp_path / "broken.png").write_text("no image")
     rows = [(toy.folder / name, caption) for name, caption in toy.rows]

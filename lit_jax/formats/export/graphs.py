@@ -8,19 +8,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from input_pipeline.errors import InputError
 from input_pipeline.images import decoding
 from input_pipeline.text import cleaning
-from input_pipeline.text.packing import PackedText
 from lit_jax.formats.bundle import Bundle, ImageTower, TextTower
 from lit_jax.formats.export.settings import require_known
 from lit_jax.formats.export.target import sides
 from lit_jax.models import two_tower
 from lit_jax.models.layers import Compute
+from lit_jax.models.text import one_to_a_row
 from lit_jax.models.two_tower import Weights
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -140,10 +139,3 @@ def write_companions(model: Bundle, folder: Path, example: str) -> None:
     code = re.sub(r"from jaxtyping import .*\n", "", code)
     code = re.sub(r'\w+\[np\.ndarray, ".*?"\]', "np.ndarray", code)
     (folder / "preprocessing.py").write_bytes(code.encode())
-
-
-def one_to_a_row(ids: Int[Array, "batch width"], lengths: Int[Array, " batch"]) -> PackedText:
-    rows = jnp.arange(ids.shape[0])
-    width = ids.shape[1]
-    real = jnp.arange(width) < lengths[:, None]
-    return PackedText(jnp.where(real, ids, 0), jnp.where(real, rows[:, None], -1), rows * width, lengths)  # type: ignore[arg-type]
