@@ -12,9 +12,9 @@ from lit_jax.config import recipe
 
 def get_config() -> ConfigDict:
     config = recipe("lit_fast:closed_form")
-    quickstart = recipe("quickstart")
-    config.data = quickstart.data
-    config.searches = quickstart.searches
+    config.data.train = "demo:emoji/train"
+    config.data.eval = "demo:emoji/val"
+    config.searches = ("something to eat", "a happy face", "an animal", "a way to travel", "what time is it?")
     config.text.max_tokens = 16
     config.image.size = 168  # in the same time, more pixels gain more than anchors or training do
     return config

@@ -93,11 +93,12 @@ def test_lit_smalls_first_steps_on_real_pairs_give_the_released_losses(real_data
 @pytest.mark.slow
 def test_the_quickstart_learns(tmp_path):
     results = run.train(configs.build(configs.recipe("quickstart")), tmp_path, toys.mesh(1))
-    assert results["scores_before"]["text_to_image_r10"] < 0.15 and results["scores"]["text_to_image_r10"] >= 0.6
+    assert results["scores"]["text_to_image_r1"] >= 0.42 and results["scores"]["text_to_image_r10"] >= 0.72
+    assert results["scores"]["validation_loss"] < results["scores_before"]["validation_loss"]
 
 
 @pytest.mark.slow
-def test_the_fast_quickstart_does_better(tmp_path):
+def test_the_fast_quickstart_learns_without_steps(tmp_path):
     results = run.train(configs.build(configs.recipe("quickstart_fast")), tmp_path, toys.mesh(1))
     assert results["scores"]["text_to_image_r1"] > 0.315
 

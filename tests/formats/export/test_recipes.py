@@ -21,7 +21,7 @@ from tests import exported
 # auto only runs other recipes, and those of --mode=teach take their image tower from the teacher.
 WHOLE_MODELS = sorted(configs.shipped_recipes().keys() - {"auto", "new_language", "query_encoder"})
 # Their heads and features are ones that only a graph holds.
-NEED_A_GRAPH = ("lit_fast", "quickstart_fast")
+NEED_A_GRAPH = ("lit_fast", "quickstart", "quickstart_fast")
 
 
 @pytest.fixture
