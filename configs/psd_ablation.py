@@ -45,8 +45,7 @@ def _heads_over_stored_features() -> ConfigDict:
     config.embed_dim = 256
     config.loss.name = "psd"
     config.batch_size = 512
-    config.steps = 1000
-    config.eval_every = 100
-    config.best_score = "mean_recall"
+    config.steps = 100  # with this rate, the best for the baseline on Flickr8k's validation pairs
+    config.optimizer.learning_rate = 6e-3
     config.least_aligned = 0
     return config
