@@ -1,7 +1,7 @@
 """Sums up the sweeps that test the papers' claims. It prints each study's table, and draws its figure.
 
-  python -m benchmarks.studies lockings runs/lockings --figure docs/lockings.svg
-  python -m benchmarks.studies psd runs/clean runs/noisy runs/kilogram --ablation runs/ablation --figure docs/losses.svg
+  python -m benchmarks.studies lockings runs/lockings --figure lockings.svg
+  python -m benchmarks.studies psd runs/clean runs/noisy runs/kilogram --ablations runs/ablation --figure psd.svg
 
 The sweeps need validation pairs in `data.eval`, and test pairs in `eval.tasks=test=TABLE`. Rates and steps are chosen
 by the mean recall on the first, averaged over the seeds. Only the second is reported.
@@ -26,6 +26,15 @@ TEST = "test/mean_recall"
 LOCKINGS = ("LU", "Lu", "UU", "Uu", "uu")
 LOCKING_SCORES = {TEST: "Mean recall on test pairs", "zero_shot_top1": "Zero-shot", "few_shot_10": "10-shot probe"}
 LOSSES = {"softmax": "Softmax", "psd": "PSD"}
+ABLATION = [  # in the paper's order
+    "softmax",
+    "forward, static",
+    "swapped, static",
+    "forward, dynamic",
+    "swapped, dynamic",
+    "forward, annealed",
+    "swapped, annealed",
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,36 +109,42 @@ def lockings(sweep: Path) -> plt.Figure:
     return figure
 
 
-def psd(sweeps: Sequence[Path], ablation: Path) -> plt.Figure:
-    figure, panels = _panels([sweep.name for sweep in sweeps] + ["The ablation, at the last step"])
+def psd(sweeps: Sequence[Path], ablations: Sequence[Path]) -> plt.Figure:
+    figure, panels = _panels([sweep.name for sweep in sweeps] + ["The ablation"])
     lines = []
     for sweep, panel in zip(sweeps, panels, strict=False):
         variants = read(sweep)
-        lengths = sorted({variant.config.steps for variant in variants})
         for number, (loss, name) in enumerate(LOSSES.items()):
             own = [variant for variant in variants if variant.config.loss.name == loss]
-            by_length = [best_at_the_end([each for each in own if each.config.steps == steps]) for steps in lengths]
-            for variant in by_length:
-                label = name if variant is by_length[-1] else None
-                _draw(panel, variant, TEST, first=1, label=label, color=f"C{number}")
-            lines.append([sweep.name, name, best_at_any_step(own).best_cell(), *(x.cell(TEST) for x in by_length)])
+            last = best_at_the_end(own)
+            _draw(panel, last, TEST, first=1, label=name, color=f"C{number}")  # step 0 is at chance
+            lines.append([sweep.name, name, best_at_any_step(own).best_cell(), last.cell(TEST)])
     panels[0].set_ylabel("Mean recall on test pairs")
     panels[0].legend(frameon=False)
-    print(table(["Pairs", "Loss", "Best step", *(f"Last of {steps:,} steps" for steps in lengths)], lines))
+    print(table(["Pairs", "Loss", "Best step", "Last step"], lines))
     print()
-    _ablation(read(ablation), panels[-1])
+    _ablations(ablations, panels[-1])
     return figure
 
 
-def _ablation(variants: Sequence[Variant], panel: plt.Axes) -> None:
-    rows = {_ablation_row(variant.config): variant for variant in variants}
-    rows = dict(sorted(rows.items(), key=lambda row: row[1].curves(TEST)[:, -1].mean()))
-    for name, variant in rows.items():
-        last = variant.curves(TEST)[:, -1]
-        panel.plot(last, [name] * len(last), "o", markersize=4, color="C0" if name == "softmax" else "C1")
+def _ablations(sweeps: Sequence[Path], panel: plt.Axes) -> None:
+    """Compares the last steps, as the paper does. Each sweep is a column of the table, and each seed a dot."""
+    header = ["Targets and split"]
+    cells = collections.defaultdict(list)
+    for number, sweep in enumerate(sweeps):
+        variants = {_ablation_row(variant.config): variant for variant in read(sweep)}
+        header.append(f"{variants['softmax'].config.steps:,} steps")
+        rows, recalls = [], []
+        for row in ABLATION:
+            cells[row].append(variants[row].cell(TEST))
+            for recall in variants[row].curves(TEST)[:, -1]:
+                rows.append(row)
+                recalls.append(recall)
+        panel.scatter(recalls, rows, s=10, color=f"C{2 + number}", label=header[-1])
+    panel.invert_yaxis()
     panel.set_xlabel("Mean recall on test pairs")
-    lines = [[name, variant.best_cell(), variant.cell(TEST)] for name, variant in rows.items()]
-    print(table(["Targets and split", "Best step", "Last step"], lines))
+    panel.legend(frameon=False, ncols=len(sweeps), loc="upper center", bbox_to_anchor=(0.5, -0.2))
+    print(table(header, [[row, *cells[row]] for row in ABLATION]))
 
 
 def _ablation_row(config: Config) -> str:
@@ -163,7 +178,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     of_lockings.add_argument("sweep", type=Path, help="the workdir of locking_study")
     of_psd = studies.add_parser("psd")
     of_psd.add_argument("sweeps", type=Path, nargs="+", help="workdirs of psd_study, whose names title their panels")
-    of_psd.add_argument("--ablation", type=Path, required=True, help="the workdir of psd_ablation:stored")
+    of_psd.add_argument("--ablations", type=Path, nargs="+", required=True, help="workdirs of psd_ablation:stored")
     for study in (of_lockings, of_psd):
         study.add_argument("--figure", type=Path, required=True)
     arguments = parser.parse_args(argv)
@@ -173,7 +188,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.study == "lockings":
         figure = lockings(arguments.sweep)
     else:
-        figure = psd(arguments.sweeps, arguments.ablation)
+        figure = psd(arguments.sweeps, arguments.ablations)
     figure.savefig(arguments.figure, metadata={"Date": None})
 
 
