@@ -81,7 +81,10 @@ def _learned(config: Config, model: str, reader: Reader, output: Path, column: s
     tables.write(wrong_labels_path, [wrong])
     print(audit.summary())
     print(f"\nThe tags of {len(images):,} images are in {output}")
-    print(f"{len(wrong):,} label(s) look wrong. They are in {wrong_labels_path}")
+    if len(wrong):
+        print(f"{len(wrong):,} label(s) look wrong. They are in {wrong_labels_path}")
+    else:
+        print("No label looks wrong.")
 
 
 def _zero_shot(config: Config, model: str, reader: Reader, width: int, classes: Sequence[str]) -> Linear:

@@ -71,8 +71,8 @@ def read(config: Config, seen: Seen, index: str | None) -> Lesson:
         asked += its_texts
         if count := sum(plain(text) in known for text in its_texts):
             tasks.caveats.append(
-                f"The student was taught {count:,} of the {len(its_texts):,} texts of {field}, though not their "
-                "images. The agreement leaves those out."
+                f"The student was taught {count:,} of the {len(its_texts):,} distinct texts of {field}, though not "
+                "their images. The agreement leaves those out."
             )
     new = [text for text in dict.fromkeys(asked) if plain(text) not in known]
     if len(new) > MOST_COMPARED:

@@ -25,14 +25,15 @@ _TITLES = {
     "languages": "Retrieval, mean over languages",
 }
 _CANDIDATES = {  # what each of auto's candidates is, by its name in results.json
-    "centred embeddings": "the published model, with the mean of your data subtracted from its embeddings",
+    "published model": "the starting model as it is, which is your own if you gave init",
+    "centred embeddings": "the starting model, with the mean of your data subtracted from its embeddings",
     "linear fit": "the centred embeddings, mixed with a projection that is fitted in closed form (CCA)",
-    "trained heads": "the published model's locked towers, with a small trained layer after each",
+    "trained heads": "the starting model's locked towers, with a small trained layer after each",
     "published image tower + new text tower": "the published image tower, joined to another text tower in closed form",
     "separate towers, linear fit": "two separately pretrained towers, locked, and joined in closed form (CCA)",
     "separate towers, trained heads": "two separately pretrained towers, locked, and joined by trained heads",
     "trained text model (LiT)": "a locked image tower, and a separately pretrained text tower that trains",
-    "fine-tuning (LoRA)": "trained heads, and low-rank updates inside the published model",
+    "fine-tuning (LoRA)": "trained heads, and low-rank updates inside the starting model",
 }
 
 
@@ -151,9 +152,12 @@ def _short_label(score: str) -> str:
 def notes_on_candidates(results: Results) -> list[str]:
     """Says how to read the table of candidates, what each one is, and why any has no score."""
     rows = results["candidates"]
-    notes = ["Each candidate is scored, in percent, on training pairs that were held out from it (cross-validation)."]
+    notes = [
+        "Each candidate is scored, in percent, on training pairs that were held out from it (cross-validation). These "
+        "scores choose the winner, and do not compare with those on other data. Candidates of one fit share its time."
+    ]
     if any("gain" in row for row in rows.values()):
-        notes.append("Mean recall averages R@1, R@5 and R@10 both ways. The gain in it is over the published model.")
+        notes.append("Mean recall averages R@1, R@5 and R@10 both ways. The gain in it is over the starting model.")
     for name, meaning in _CANDIDATES.items():
         # With several published models, a candidate's name ends with its model's in brackets.
         if any(each == name or each.startswith(f"{name} (") for each in rows if "scores" in rows[each]):

@@ -27,8 +27,6 @@ ReadSplit = Callable[..., Labelled]  # takes a folder, a title for the split, an
 
 def locate(name: str, benchmark: Benchmark, folder: str | None, data_dir: str | None) -> Path | None:
     """The task's folder or table, or None if TFDS has yet to prepare it. A download that needs the user is an error."""
-    if folder and name not in BENCHMARKS and files.path(folder).is_file():
-        return files.path(folder)
     root = _find_folder(name, benchmark, folder, data_dir)
     if root is not None and benchmark.pairs and not clip_benchmark.fits(root):
         file, _, _ = benchmark.pairs.partition("@")
@@ -39,9 +37,12 @@ def locate(name: str, benchmark: Benchmark, folder: str | None, data_dir: str | 
 
 def _find_folder(name: str, benchmark: Benchmark, folder: str | None, data_dir: str | None) -> Path | None:
     if folder:
-        if not files.path(folder).is_dir():
+        given = files.path(folder)
+        if not given.exists():
+            raise InputError(f"{folder}, the data of the task {name}, does not exist.")
+        if name in BENCHMARKS and not given.is_dir():  # any other task may be a table of pairs
             raise InputError(f"{folder}, the data of the task {name}, is not a folder.")
-        return files.path(folder)
+        return given
     root = tfds.data_root(data_dir)
     if benchmark.tfds is None:
         if not (root / name).is_dir():

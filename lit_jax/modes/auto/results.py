@@ -79,11 +79,12 @@ def verdict(results: Results, published: Candidate | None, winner: Candidate) ->
     reference = "before" if results["scores_before"] else "baseline"
     value, low, high = results["gains"][reference].get(MEAN_RECALL) or choice.gain(published, winner)
     points = [scores.show_gain(MEAN_RECALL, number) for number in (value, low, high)]
-    sentence = "The gain in mean recall over {} is {} points ({} to {}).".format(model, *points)
+    where = "In cross-validation" if results["optimistic"] else "On the held-out pairs"
+    sentence = "{}, the gain in mean recall over {} is {} points ({} to {}).".format(where, model, *points)
     if high < 0:
         return (
             f"{sentence} The winner did better on the training pairs, so the test data is of another kind. On such "
-            "data, use the published model."
+            f"data, use {model}."
         )
     if low <= 0:
         return f"{sentence} That could be chance, so nothing was clearly gained."
