@@ -18,10 +18,12 @@ from jaxtyping import Float
 
 from benchmarks.report import table
 from lit_jax.config import Config
+from lit_jax.evaluation.scores import MEAN_RECALL
+from lit_jax.modes.sweep_table import mean_and_spread
 from lit_jax.workdir import Workdir
 
-VALIDATION = "mean_recall"
-TEST = "test/mean_recall"
+VALIDATION = MEAN_RECALL
+TEST = f"test/{MEAN_RECALL}"
 AXIS = "Mean recall on test pairs"
 LOSSES = {"softmax": "Softmax", "psd": "PSD"}
 ABLATION = [  # in the paper's order
@@ -58,10 +60,7 @@ class Variant:
 
     def cell(self, evaluation: int = -1) -> str:
         """Returns the test score's mean and standard deviation over the seeds."""
-        values = self.curves(TEST)[:, evaluation]
-        if len(values) == 1:
-            return f"{values[0]:.1f}"
-        return f"{values.mean():.1f} ± {values.std(ddof=1):.1f}"
+        return mean_and_spread(TEST, [seed[evaluation][TEST] for seed in self.evaluations])
 
     def best_cell(self) -> str:
         best = int(self.curves(VALIDATION).mean(axis=0).argmax())

@@ -96,7 +96,7 @@ def _show(summaries: Mapping[str, _Summary]) -> None:
     for variant, found in summaries.items():
         names = [name for name in found.scores if name.endswith(("1", "auroc", "ndcg_at_10"))]
         names = [name for name in names if scores.is_headline(name)]
-        means[variant] = {name: _mean_and_spread(name, found.scores[name]) for name in names}
+        means[variant] = {name: mean_and_spread(name, found.scores[name]) for name in names}
         if found.gains:
             gained[variant] = {name: summary.gain(name, *found.gains[name]) for name in names if name in found.gains}
 
@@ -118,7 +118,8 @@ def _show_cells(title: str, cells: Mapping[str, Mapping[str, str]]) -> None:
     summary.show_table(lines)
 
 
-def _mean_and_spread(name: str, values: list[float]) -> str:
+def mean_and_spread(name: str, values: list[float]) -> str:
+    """Writes a score's mean over the seeds, with its standard deviation if there are several."""
     mean, spread = scores.show(name, statistics.mean(values)), _spread(values)
     if spread is None:
         return mean

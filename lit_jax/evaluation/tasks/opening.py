@@ -134,18 +134,17 @@ def named_tasks(data: DataConfig, settings: EvalConfig) -> dict[str, Task]:
     tasks: dict[str, Task] = {}
     for name, root in roots.items():
         root = root or layouts.prepare(name, BENCHMARKS[name], settings.data_dir)
-        if root.is_file():
-            pairs = mixture.read_evaluation(str(root), sources.Options.of(data))
-            tasks[f"the task {name}"] = Retrieval(pairs, "all", settings.protocol, name)
-        else:
-            tasks |= _open_named(name, root, published, settings, data.max_unreadable)
+        tasks |= _open_named(name, root, published, data, settings)
     return tasks
 
 
-def _open_named(
-    name: str, root: Path, published: Published, settings: EvalConfig, max_unreadable: float
-) -> dict[str, Task]:
+def _open_named(name: str, root: Path, published: Published, data: DataConfig, settings: EvalConfig) -> dict[str, Task]:
     field = f"the task {name}"
+    if root.is_file():  # the user's own table, which is read and scored as data.eval is
+        pairs = mixture.read_evaluation(str(root), sources.Options.of(data))
+        return {field: Retrieval(pairs, "all", settings.protocol, name)}
+
+    max_unreadable = data.max_unreadable
     if clip_benchmark.fits(root) and clip_benchmark.kind(root) == "retrieval":
         pairs = sources.read_pairs(str(root), sources.Options(max_unreadable=max_unreadable, split="test"))
         return {field: Retrieval(pairs, "test", "papers", name)}  # so that it compares with published scores
